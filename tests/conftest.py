@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+VLTK = [sys.executable, "-m", "vltk"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_workspace(tmp_path_factory):
+    """Keeps fixtures of wider scope out of the user's own workspace."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLTK_HOME", str(tmp_path_factory.mktemp("workspace")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLTK_HOME", str(tmp_path / "workspace"))
+    return tmp_path / "workspace"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not os.environ.get("VLTK_TEST_DATA"):
+        pytest.skip("set VLTK_TEST_DATA to the folder of public test files")
+    return Path(os.environ["VLTK_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def vltk():
+    """Run the real command. `piped` is text for its stdin; `status` is the exit status it must give."""
+
+    def run(*arguments, piped=None, status=0, **options):
+        stdin = {"stdin": subprocess.DEVNULL} if piped is None else {"input": piped}
+        command = [*VLTK, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=600, **stdin, **options)
+        assert result.returncode == status, result.stderr
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run

@@ -1,0 +1,23 @@
+"""Errors meant for the user. Any other exception is a bug, and keeps its traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class VltkError(Exception):
+    """The stage cannot go on. The message is a sentence with the cause and the cure."""
+
+    exit_status = 1
+
+
+class UsageError(VltkError):
+    """The request itself is wrong."""
+
+    exit_status = 2
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `choices`."""
+    choices = list(choices)
+    guess = "".join(f" (did you mean {match!r}?)" for match in get_close_matches(name.lower(), choices, n=1))
+    return UsageError(f"Unknown {what} {name!r}{guess}: choose from {', '.join(choices)}.")

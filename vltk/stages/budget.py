@@ -1,0 +1,28 @@
+"""What a stage expects to need, said before it starts."""
+
+import shutil
+from pathlib import Path
+
+from vltk.errors import VltkError
+from vltk.progress import format_bytes, format_seconds, say
+
+USABLE_SHARE = 0.9  # of the free space: estimates are rough
+
+
+def announce(
+    work: str, output: Path, *, disk_bytes: float, seconds: float, rows: int | None = None, rows_done: int = 0
+) -> None:
+    """Print the estimate for the work that is left, and refuse it if the disk cannot hold it.
+
+    Where the disk use grows with `rows` source rows, after `rows_done`, a refusal names a --limit that fits.
+    """
+    nearest = next(folder for folder in (output, *output.parents) if folder.exists())
+    free = shutil.disk_usage(nearest).free
+    need = format_bytes(disk_bytes)
+    say(f"{work}: about {need} of disk ({format_bytes(free)} free) and {format_seconds(max(seconds, 1))}.")
+    if disk_bytes <= USABLE_SHARE * free:
+        return
+    cure = "free some space, or choose another disk with -o"
+    if rows and (fitting := int(rows * USABLE_SHARE**2 * free / disk_bytes)):
+        cure = f"fetch with --limit {rows_done + fitting}, {cure}"
+    raise VltkError(f"This needs about {need} but only {format_bytes(free)} is free at {nearest}: {cure}.")

@@ -1,0 +1,1 @@
+"""Manifests, shards and indexes: the only code that knows the file layout."""

@@ -1,0 +1,124 @@
+"""Reading an artifact, and following it back to the artifacts it was made from."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+
+from vltk.errors import UsageError, VltkError
+from vltk.store.files import sha256_of
+from vltk.store.manifest import MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
+from vltk.store.shards import Shard
+
+PathLike = str | os.PathLike[str]
+
+KIND_PHRASES = {"dataset": "a dataset", "features": "features", "model": "a model", "scores": "scores"}
+
+
+def describe_kinds(kinds: Sequence[Kind]) -> str:
+    return " or ".join(KIND_PHRASES[kind] for kind in kinds)
+
+
+def local_path(path: PathLike) -> Path:
+    if "://" in os.fspath(path):
+        raise UsageError(f"{path} is not a local folder: artifacts must be on a mounted disk.")
+    return Path(path).expanduser().resolve()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    manifest: Manifest
+    revision: int
+
+    @classmethod
+    def open(cls, path: PathLike, *kinds: Kind) -> "Artifact":
+        """A complete artifact of one of `kinds` (of any kind, if none is named), at its latest revision."""
+        artifact = cls.peek(path)
+        if kinds and artifact.kind not in kinds:
+            found = KIND_PHRASES[artifact.kind]
+            raise UsageError(f"{artifact.path} holds {found}, but this needs {describe_kinds(kinds)}.")
+        if not artifact.manifest.complete:
+            raise VltkError(f"{artifact.path} is incomplete: {artifact.how_to_finish}")
+        return artifact
+
+    @classmethod
+    def peek(cls, path: PathLike) -> "Artifact":
+        """The artifact as it stands, complete or not."""
+        folder = local_path(path)
+        if not folder.exists():
+            raise VltkError(f"{path} does not exist: `vltk list artifacts` shows those in the workspace.")
+        if not (folder / MANIFEST).is_file():
+            raise UsageError(f"{path} is not an artifact (it has no {MANIFEST}): `vltk fetch` makes one.")
+        manifest = Manifest.read(folder)
+        return cls(folder, manifest, len(manifest.revisions))
+
+    @property
+    def kind(self) -> Kind:
+        return self.manifest.kind
+
+    @property
+    def how_to_finish(self) -> str:
+        command = self.manifest.command
+        return f"finish it with `{command}`." if command else "repeat the call that began it."
+
+    @property
+    def shards(self) -> list[Shard]:
+        count = self.manifest.revisions[self.revision - 1] if self.revision else 0
+        return [Shard(self.path, number) for number in range(count)]
+
+    def at(self, revision: int) -> "Artifact":
+        return self if revision == self.revision else replace(self, revision=revision)
+
+    def index(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return pa.concat_tables([shard.index(columns) for shard in self.shards])
+
+    def table_names(self) -> list[str]:
+        return sorted({name for shard in self.shards for name in shard.table_names()})
+
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        parts = [shard.table(name, columns) for shard in self.shards if shard.table_path(name).exists()]
+        if not parts:
+            raise VltkError(f"{self.path} has no {name} table: fetch it from a source that has {name}.")
+        return pa.concat_tables(parts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content as it is now. An index holds its tar's checksum, and so stands for it."""
+        paths = [self.path / name for name in self.manifest.files]
+        for shard in self.shards:
+            paths += [shard.index_path, *map(shard.table_path, shard.table_names())]
+        for path in paths:
+            if not path.is_file():
+                raise VltkError(f"{path} is missing: `vltk verify {self.path}` lists what is wrong.")
+        return hashlib.sha256("".join(map(sha256_of, paths)).encode()).hexdigest()[:32]
+
+    def is_or_grew_from(self, record: Input) -> bool:
+        return record.revision <= self.revision and self.at(record.revision).fingerprint == record.fingerprint
+
+    def input(self, record: Input) -> "Artifact":
+        """The artifact that `record` names, exactly as this one read it."""
+        path = (self.path / record.path).resolve()
+        if not (path / MANIFEST).is_file():
+            raise VltkError(f"{self.path} was made from {path}, which is gone: put it back there.")
+        found = Artifact.peek(path)
+        if not found.is_or_grew_from(record):
+            raise VltkError(f"{path} has changed since {self.path} was made from it: run that stage again.")
+        if self.kind in SHARDED_KINDS and len(self.shards) in found.manifest.revisions:
+            return found.at(found.manifest.revisions.index(len(self.shards)) + 1)  # shard for shard
+        return found.at(record.revision)
+
+    def inputs(self) -> list["Artifact"]:
+        return [self.input(record) for record in self.manifest.inputs]
+
+    def lineage(self) -> Iterator["Artifact"]:
+        """This artifact and those of its ancestors that still exist, nearest first, unchecked."""
+        queue = [self]
+        for artifact in queue:
+            yield artifact
+            paths = [(artifact.path / record.path).resolve() for record in artifact.manifest.inputs]
+            queue += [Artifact.peek(path) for path in paths if (path / MANIFEST).is_file()]

@@ -1,0 +1,147 @@
+"""Writing an artifact, and the one rule for resuming: the same options and inputs continue it."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from vltk.errors import UsageError, VltkError
+from vltk.store import workspace
+from vltk.store.artifact import KIND_PHRASES, Artifact, PathLike, local_path
+from vltk.store.files import PARTIAL_SUFFIX, sha256_of
+from vltk.store.manifest import MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
+from vltk.store.shards import Shard
+
+LOCK = ".lock"
+
+# The shell command being run, if there is one. An incomplete artifact names it as the way to finish.
+current_command: ContextVar[str | None] = ContextVar("current_command", default=None)
+
+
+class Output:
+    """The artifact that a stage is about to begin or continue. Nothing is written outside `writing()`.
+
+    `options` are all that decides the result, as JSON values. `name` begins the default folder's name.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        name: str,
+        options: Mapping[str, Any],
+        inputs: Sequence[Artifact] = (),
+        folder: PathLike | None = None,
+    ) -> None:
+        self._kind, self._inputs = kind, inputs
+        self._options = json.loads(json.dumps(options))  # as they will read back: tuples become lists
+        self.path = local_path(folder) if folder is not None else workspace.home() / self._default_name(name)
+        self.manifest = self._found_or_new()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether an earlier run finished it, from these very inputs, and none of its files has gone."""
+        artifact = Artifact(self.path, self.manifest, len(self.manifest.revisions))
+        return (
+            self.manifest.complete
+            and [record.revision for record in self.manifest.inputs] == [a.revision for a in self._inputs]
+            and all(shard.is_finished() for shard in artifact.shards)
+            and all((self.path / name).is_file() for name in self.manifest.files)
+        )
+
+    def shard(self, number: int) -> Shard:
+        return Shard(self.path, number)
+
+    def reuse(self) -> Path:
+        """The path of an artifact that needs no more work. It becomes the workspace's last."""
+        workspace.remember(self.path)
+        return self.path
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the artifact, marked incomplete until `finish`. The system frees a dead writer's lock."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK)
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            raise VltkError(f"Another process is writing {self.path}: wait for it, or stop it.") from None
+        try:
+            self.manifest = self._found_or_new()  # a writer may have come and gone since we looked
+            for leftover in self.path.rglob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink(missing_ok=True)
+            self.manifest.inputs = [self._record(artifact) for artifact in self._inputs]
+            self.manifest.complete = False
+            self.manifest.command = current_command.get()
+            self.save()
+            workspace.remember(self.path)
+            yield
+        finally:
+            lock.release()
+
+    def save(self) -> None:
+        """Keep changes to `manifest.details` for a run that resumes this one."""
+        self.manifest.write(self.path)
+
+    def finish(self, counts: Mapping[str, Any], *, shards: int = 0, files: Sequence[str] = ()) -> Path:
+        """Mark it complete. More `shards` than before make a new revision."""
+        if shards > max(self.manifest.revisions, default=0):
+            self.manifest.revisions.append(shards)
+        self.manifest.files = {name: sha256_of(self.path / name) for name in files}
+        self.manifest.counts = dict(counts)
+        self.manifest.complete = True
+        self.save()
+        return self.path
+
+    def _default_name(self, name: str) -> str:
+        # Shards can be added as their input grows, so a sharded output is named after the first revision.
+        inputs = [source.at(1) if self._kind in SHARDED_KINDS else source for source in self._inputs]
+        identity = json.dumps([self._kind, self._options, [a.fingerprint for a in inputs]], sort_keys=True)
+        readable = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or self._kind
+        return f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+    def _record(self, source: Artifact) -> Input:
+        path = Path(os.path.relpath(source.path, self.path)).as_posix()
+        return Input(path, source.kind, source.revision, source.fingerprint)
+
+    def _found_or_new(self) -> Manifest:
+        if (self.path / MANIFEST).is_file():
+            found = Manifest.read(self.path)
+            if difference := self._difference_from(found):
+                raise UsageError(f"{self.path} {difference}: repeat what made it, or choose another -o.")
+            return found
+        if self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            raise UsageError(f"{self.path} holds files that vltk did not write: choose a new folder for -o.")
+        return Manifest(self._kind, self._options)
+
+    def _difference_from(self, found: Manifest) -> str | None:
+        if found.kind != self._kind:
+            return f"holds {KIND_PHRASES[found.kind]}"
+        if changes := list(_changes(found.options, self._options)):
+            return f"was made with {'; '.join(changes)}"
+        same_inputs = len(found.inputs) == len(self._inputs) and all(
+            source.is_or_grew_from(record)
+            and (self._kind in SHARDED_KINDS or source.revision == record.revision)
+            for source, record in zip(self._inputs, found.inputs, strict=True)
+        )
+        return None if same_inputs else "was made from other input, or from input that has since changed"
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name in sorted(before.keys() | now.keys()):
+        old, new = before.get(name), now.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _changes(old, new, f"{prefix}{name}.")
+        elif old != new:
+            yield f"{prefix}{name} {old!r}, not {new!r}"
+
+
+def stem(artifact: Artifact) -> str:
+    """An artifact's folder name without its hash, to begin the names of those made from it."""
+    return re.sub(r"-[0-9a-f]{8}$", "", artifact.path.name)

@@ -1,0 +1,135 @@
+"""A shard: a WebDataset tar, a Parquet index with each member's place in it, and its part of each table."""
+
+import hashlib
+import json
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vltk.errors import VltkError
+from vltk.store.files import atomic, sha256_of
+
+SUCCESS = "success"  # the `status` of a row that has members in the tar
+CHECKSUMS_KEY = b"vltk.sha256"
+
+# Every table starts with these columns, and adds its task's own.
+EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
+
+
+def place_columns(extension: str) -> tuple[str, str]:
+    """The index columns with a member's byte offset and size: `jpg_offset`, `boxes_size`, and so on."""
+    name = extension.partition(".")[0]
+    return f"{name}_offset", f"{name}_size"
+
+
+def write_parquet(table: pa.Table, path: Path) -> None:
+    with atomic(path) as partial:
+        pq.write_table(table, partial, compression="zstd")
+
+
+def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise VltkError(f"{path} is missing or damaged: `vltk verify` lists what is wrong.") from error
+
+
+@dataclass(frozen=True)
+class Shard:
+    folder: Path
+    number: int
+
+    @property
+    def tar_path(self) -> Path:
+        return self.folder / f"{self.number:05d}.tar"
+
+    @property
+    def index_path(self) -> Path:
+        return self.folder / f"{self.number:05d}.parquet"
+
+    def table_path(self, name: str) -> Path:
+        return self.folder / "tables" / name / self.index_path.name
+
+    def table_names(self) -> list[str]:
+        return sorted(path.parent.name for path in self.folder.glob(f"tables/*/{self.index_path.name}"))
+
+    def is_finished(self) -> bool:
+        """The index is written last, so it vouches for the rest."""
+        return self.index_path.exists() and self.tar_path.exists()
+
+    def index(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return read_parquet(self.index_path, columns)
+
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return read_parquet(self.table_path(name), columns)
+
+    def checksums(self) -> dict[str, str]:
+        """The SHA-256 that the tar and each table part had when written, by path within the artifact."""
+        return json.loads(self.index(["key"]).schema.metadata[CHECKSUMS_KEY])
+
+    def members(self, extension: str) -> Iterator[tuple[dict[str, Any], bytes]]:
+        """Each stored sample's index row, with the bytes of one of its members."""
+        offset, size = place_columns(extension)
+        with self.tar_path.open("rb") as tar:
+            for row in self.index().to_pylist():
+                if row["status"] == SUCCESS:
+                    yield row, read_range(tar, row[offset], row[size])
+
+    @contextmanager
+    def writer(self, schema: pa.Schema, extensions: Sequence[str]) -> Iterator["ShardWriter"]:
+        """Write this shard, whose index has the columns in `schema` and the places of `extensions`."""
+        with atomic(self.tar_path) as partial, partial.open("wb") as tar:
+            writer = ShardWriter(tar)
+            yield writer
+            writer.end_tar()
+        checksums = {self.tar_path.name: writer.digest.hexdigest()}
+        for name, table in writer.tables.items():
+            path = self.table_path(name)
+            write_parquet(table, path)
+            checksums[path.relative_to(self.folder).as_posix()] = sha256_of(path)
+        places = [(column, pa.int64()) for extension in extensions for column in place_columns(extension)]
+        schema = pa.schema([*schema, *places], metadata={CHECKSUMS_KEY: json.dumps(checksums)})
+        rows = sorted(writer.rows, key=lambda row: row["key"])
+        write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
+
+
+def read_range(tar: BinaryIO, offset: int, size: int) -> bytes:
+    tar.seek(offset)
+    data = tar.read(size)
+    if len(data) < size:
+        raise VltkError(f"{tar.name} ends early: delete it and run the command that made it again.")
+    return data
+
+
+class ShardWriter:
+    def __init__(self, tar: BinaryIO) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self.tables: dict[str, pa.Table] = {}  # this shard's examples, by table name
+        self.digest = hashlib.sha256()
+        self._tar = tar
+
+    def add(self, row: Mapping[str, Any], members: Mapping[str, bytes] | None = None) -> None:
+        """Add a row, which has at least `key` and `status`, and its members by extension."""
+        row = dict(row)
+        for extension, data in (members or {}).items():
+            header = tarfile.TarInfo(f"{row['key']}.{extension}")
+            header.size = len(data)
+            self._write(header.tobuf(tarfile.USTAR_FORMAT))
+            row.update(zip(place_columns(extension), (self._tar.tell(), len(data)), strict=True))
+            self._write(data)
+            self._write(bytes(-len(data) % tarfile.BLOCKSIZE))
+        self.rows.append(row)
+
+    def end_tar(self) -> None:
+        self._write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _write(self, data: bytes) -> None:
+        self._tar.write(data)
+        self.digest.update(data)

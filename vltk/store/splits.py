@@ -1,0 +1,23 @@
+"""Splits keep their dataset's own names, and the usual names for validation stand for one another."""
+
+from collections.abc import Collection
+
+from vltk.errors import unknown
+
+VALIDATION_NAMES = ("val", "dev", "validation", "valid")
+
+
+def validation_split(available: Collection[str]) -> str | None:
+    return next((name for name in VALIDATION_NAMES if name in available), None)
+
+
+def resolve_splits(names: str, available: Collection[str]) -> list[str]:
+    """The dataset's own names for `names`, which is one split or several joined by `+`."""
+    resolved = []
+    for name in names.split("+"):
+        if name not in available and name in VALIDATION_NAMES:
+            name = validation_split(available) or name
+        if name not in available:
+            raise unknown("split", name, sorted(available))
+        resolved.append(name)
+    return list(dict.fromkeys(resolved))
