@@ -1,0 +1,162 @@
+"""The extractor against transformers and torchvision, with the real weights."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torchvision.ops import box_convert, roi_align
+from transformers import AutoImageProcessor, DetrForObjectDetection
+
+from vltk.errors import UsageError, VltkError
+from vltk.features import layers
+from vltk.features.checkpoint import Checkpoint
+from vltk.features.region import DEFAULT_MODEL, plan
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def detr():
+    return DetrForObjectDetection.from_pretrained(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="module")
+def photos(test_data):
+    paths = sorted((test_data / "coco-mini/val2017").glob("*.jpg"))
+    return [np.array(Image.open(path).convert("RGB")) for path in paths[:6]]
+
+
+def noise(height, width, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.NEAREST))
+
+
+@torch.inference_mode()
+def by_transformers(detr, image, boxes=None, **processing):
+    """Every query's arrays, or the features of `boxes`."""
+    inputs = AutoImageProcessor.from_pretrained(DEFAULT_MODEL)(image, return_tensors="pt", **processing)
+    maps = []
+    with detr.model.backbone.register_forward_hook(lambda _, __, output: maps.append(output[-1][0])):
+        output = detr(**inputs)
+    found = box_convert(output.pred_boxes[0], "cxcywh", "xyxy").clamp(0, 1)
+    boxes = found if boxes is None else torch.tensor(boxes)
+    height, width = inputs["pixel_values"].shape[-2:]
+    in_pixels = boxes * torch.tensor([width, height, width, height])
+    features = roi_align(maps[0], [in_pixels], 7, spatial_scale=1 / 32, aligned=True).mean((2, 3))
+    return {"features": features, "boxes": boxes, "classes": output.logits[0].softmax(-1)}
+
+
+def assert_equals_transformers(detr, region_plan, image, **processing):
+    [actual] = region_plan.load(CPU, torch.float32)([image])
+    expected = by_transformers(detr, image, **processing)
+    outputs = [detr.config.label2id[name] for name in region_plan.details["classes"]]
+    expected["classes"] = expected["classes"][:, outputs]
+    confidence = expected["classes"].amax(1)
+    # Two queries of all but equal confidence may swap places, so regions are paired by their boxes.
+    queries = torch.cdist(torch.tensor(actual["boxes"]), expected["boxes"], p=1).argmin(1)
+
+    assert len(queries.unique()) == 36
+    np.testing.assert_allclose(confidence[queries], confidence.topk(36).values, atol=1e-4)
+    for name, array in actual.items():
+        np.testing.assert_allclose(array, expected[name][queries], atol=1e-4, rtol=1e-4, err_msg=name)
+
+
+def test_fp32_equals_transformers_at_the_published_size(detr, photos):
+    assert_equals_transformers(detr, plan(), photos[0])
+
+
+def test_the_path_without_onednn_equals_transformers(detr, photos, monkeypatch):
+    monkeypatch.setattr(layers, "can_fuse", lambda weight: False)
+    size = {"shortest_edge": 320, "longest_edge": 533}
+    assert_equals_transformers(detr, plan(image_size=320), photos[1], size=size)
+
+
+def test_a_folder_saved_by_transformers_gives_the_same(detr, tmp_path):
+    detr.save_pretrained(tmp_path)
+    AutoImageProcessor.from_pretrained(DEFAULT_MODEL).save_pretrained(tmp_path)
+    [saved], [hub] = (
+        plan(model, 96).load(CPU, torch.float32)([noise(90, 120)]) for model in (str(tmp_path), None)
+    )
+    np.testing.assert_equal(saved, hub)
+
+
+def test_given_boxes_are_pooled_from_the_same_map(detr):
+    image, boxes = noise(150, 100), np.array([[0, 0, 1, 1], [0.1, 0.5, 0.4, 0.9]], np.float32)
+    [actual] = plan(image_size=128, boxes=True).load(CPU, torch.float32)([image], [boxes])
+    expected = by_transformers(detr, image, boxes, size={"shortest_edge": 128, "longest_edge": 213})
+    np.testing.assert_allclose(actual["features"], expected["features"], atol=1e-4)
+
+
+def test_bf16_stays_close_to_fp32(photos):
+    halves = plan(image_size=320).load(CPU, torch.bfloat16)(photos[:3])
+    exact = plan(image_size=320, regions=100).load(CPU, torch.float32)(photos[:3])
+    for half, full in zip(halves, exact, strict=True):
+        nearest = np.abs(half["boxes"][:, None] - full["boxes"]).sum(-1).argmin(1)
+        cosines = torch.cosine_similarity(
+            torch.tensor(half["features"]), torch.tensor(full["features"][nearest])
+        )
+        assert cosines.mean() > 0.99
+
+
+def test_an_image_gives_the_same_bits_alone_and_in_any_company():
+    extractor = plan(image_size=96).load(CPU, torch.float32)
+    image = noise(100, 100)
+    [alone] = extractor([image])
+    company = [noise(100, 100, seed) for seed in range(1, 4)] + [noise(300, 500), noise(1, 900)]
+    np.testing.assert_equal(extractor([*company, image])[-1], alone)
+
+
+def test_the_classes_are_the_80_that_coco_annotates(test_data):
+    annotations = json.loads((test_data / "coco-mini/annotations/instances_val2017.json").read_bytes())
+    assert plan().classes == tuple(sorted((each["id"], each["name"]) for each in annotations["categories"]))
+
+
+def edited_model(folder, filename="config.json", **changes):
+    for name in ("config.json", "preprocessor_config.json"):
+        shutil.copyfile(Checkpoint(DEFAULT_MODEL).file(name), folder / name)
+    (folder / filename).write_text(json.dumps(json.loads((folder / filename).read_text()) | changes))
+    return str(folder)
+
+
+def test_a_detector_with_classes_of_its_own_keeps_them_all(tmp_path):
+    model = edited_model(tmp_path, id2label={"1": "row", "0": "table"})
+    assert plan(model).details["classes"] == ["table", "row"]
+
+
+def test_an_older_image_processor_is_read(tmp_path):
+    model = edited_model(tmp_path, "preprocessor_config.json", size=600, max_size=1000)
+    assert plan(model).input_size((100, 400)) == (250, 1000)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["BertModel"], "model_type": "bert"}, "not a DETR object detector .*bert"),
+        ({"backbone": "resnet18"}, "backbone other than"),
+        ({"backbone_config": {"model_type": "resnet"}}, "backbone other than"),
+        ({"dilation": True}, "dilated"),
+        ({"position_embedding_type": "learned"}, "sine positions"),
+        ({"num_queries": 10}, "proposes 10 regions"),
+        ({"filename": "preprocessor_config.json", "size": {"height": 64, "width": 64}}, "image processor"),
+        ({"filename": "preprocessor_config.json", "do_normalize": False}, "image processor"),
+    ],
+)
+def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, changes, cause):
+    with pytest.raises(UsageError, match=cause):
+        plan(edited_model(tmp_path, **changes), regions=36)
+
+
+def test_missing_damaged_and_foreign_weights_are_named(tmp_path):
+    region_plan, weights = plan(edited_model(tmp_path)), tmp_path / "model.safetensors"
+    with pytest.raises(UsageError, match=r"has no model\.safetensors"):
+        region_plan.load(CPU, torch.float32)
+    weights.write_text("a pointer to the weights")
+    with pytest.raises(VltkError, match="is damaged"):
+        region_plan.load(CPU, torch.float32)
+    save_file({"pooler.weight": torch.ones(1)}, weights)
+    with pytest.raises(VltkError, match="not the model that its config names"):
+        region_plan.load(CPU, torch.float32)

@@ -1,0 +1,74 @@
+"""Frozen convolutions and projections, each one call with its bias and its ReLU or shortcut.
+
+On x86 the call is a fused oneDNN kernel whose weights are laid out once, here. Elsewhere it is
+plain torch. Both give the same values, up to rounding. Channels always come last.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+onednn = torch.ops.mkldnn
+
+
+def can_fuse(weight: Tensor) -> bool:
+    """Whether oneDNN has fast kernels for this weight's device and type."""
+    return (
+        weight.is_cpu
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and (
+            weight.dtype == torch.float32
+            or (weight.dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported())
+        )
+    )
+
+
+class Convolution:
+    """A padded square convolution and a ReLU, over [batch, height, width, channels]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, stride: int) -> None:
+        self.fused = can_fuse(weight)
+        self.weight = weight.contiguous(memory_format=torch.channels_last)
+        self.bias = bias
+        self.padding, self.stride = [weight.shape[-1] // 2] * 2, [stride] * 2
+        if self.fused:
+            typical_input = [1, weight.shape[1], 64, 64]
+            self.weight = onednn._reorder_convolution_weight(
+                self.weight, self.padding, self.stride, [1, 1], 1, typical_input
+            )
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        maps = maps.permute(0, 3, 1, 2)
+        if self.fused:
+            maps = onednn._convolution_pointwise(
+                maps, self.weight, self.bias, self.padding, self.stride, [1, 1], 1, "relu", [], ""
+            )
+        else:
+            maps = functional.conv2d(maps, self.weight, self.bias, self.stride, self.padding).relu_()
+        return maps.permute(0, 2, 3, 1)
+
+
+class Projection:
+    """A linear layer over the last dimension.
+
+    It serves for 1x1 convolutions too: oneDNN's own want another weight layout for each size of
+    map, and converting between layouts takes longer than a small image's whole forward pass.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self.fused = can_fuse(weight)
+        self.weight = onednn._reorder_linear_weight(weight, 128) if self.fused else weight
+        self.bias = bias
+
+    def __call__(self, states: Tensor, *, relu: bool = False) -> Tensor:
+        if self.fused:
+            activation = "relu" if relu else "none"
+            return onednn._linear_pointwise(states, self.weight, self.bias, activation, [], "")
+        states = functional.linear(states, self.weight, self.bias)
+        return states.relu_() if relu else states
+
+    def plus(self, states: Tensor, shortcut: Tensor) -> Tensor:
+        if self.fused:
+            return onednn._linear_pointwise.binary(states, shortcut, self.weight, self.bias, "add")
+        return self(states).add_(shortcut)

@@ -1,0 +1,171 @@
+"""The extract stage: a dataset's images become features, shard for shard."""
+
+import json
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from vltk.errors import UsageError, VltkError, unknown
+from vltk.features import EXTRACTORS
+from vltk.features.given_boxes import GivenBoxes
+from vltk.features.interface import Plan, Size
+from vltk.jobs.local import run_jobs, worker_count
+from vltk.progress import ProgressBar, say
+from vltk.stages.budget import announce
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.output import Output, stem
+from vltk.store.shards import SUCCESS, Shard
+
+IMAGE_SIZES = range(32, 2049)  # from one cell of a backbone's map; memory grows with the square
+CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
+ACCELERATOR_THREADS = 4  # enough to keep it fed; each has a batch in its memory
+START_SECONDS = 1
+MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
+# Rough working speeds in FLOP/s, for the estimate alone. The CPU's is for one core.
+SPEEDS = {
+    "cpu": {"bf16": 400e9, "fp32": 150e9},
+    "cuda": {"bf16": 10e12, "fp32": 5e12},
+    "mps": {"bf16": 1.5e12, "fp32": 1.5e12},
+}
+
+
+def extract(
+    dataset: PathLike,
+    *,
+    features: str = "region",
+    model: PathLike | None = None,
+    image_size: int | None = None,
+    regions: int | None = None,
+    boxes: bool = False,
+    output: PathLike | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    dry_run: bool = False,
+) -> Path:
+    """Extract features from a dataset's images, and return the folder that holds them.
+
+    The keywords are the options of `vltk extract`. Calling it again finishes an interrupted run, and
+    computes only the shards that the dataset has gained.
+    """
+    cores = worker_count(workers)
+    source = Artifact.open(dataset, "dataset")
+    plan = make_plan(features, model, image_size, regions, boxes)
+    given = GivenBoxes.read(source, regions) if boxes else None
+    details = json.loads(json.dumps(given.describe(plan.details) if given else plan.details))
+    options = {"features": features, **plan.options, "precision": precision}
+    out = Output("features", f"{stem(source)}-{features}", options, [source], output)
+
+    finished = [shard for shard in source.shards if out.shard(shard.number).is_finished()]
+    if finished:
+        refuse_to_mix(out, details | {"weights": plan.weights_hash()})
+        precision = out.manifest.details["precision"]
+    if out.is_complete:
+        say(f"extract: {out.path} is already complete.")
+        return out.path if dry_run else out.reuse()
+
+    from vltk.devices import PRECISIONS, choose_device, choose_precision
+    from vltk.features.shard import ShardJob, extract_shard, load_extractor
+
+    hardware = choose_device(device)
+    precision = choose_precision(precision, hardware)
+    sizes = image_sizes([shard for shard in source.shards if shard not in finished])
+    images, images_done = sizes.total(), image_sizes(finished).total()
+    rows = given.mean_count() if given else plan.rows
+    speed = SPEEDS[hardware.type][precision] * (cores if hardware.type == "cpu" else 1)
+    flops = sum(count * plan.flops(plan.input_size(size)) for size, count in sizes.items())
+    announce(
+        f"extract: {features} features of {images:,} images ({hardware}, {precision})",
+        out.path,
+        disk_bytes=images
+        * sum(2 * rows * width + MEMBER_OVERHEAD_BYTES for width in details["widths"].values()),
+        seconds=START_SECONDS + flops / speed,
+        rows=images,
+        rows_done=images_done,
+    )
+    if dry_run:
+        return out.path
+
+    details |= {"weights": plan.weights_hash(), "precision": precision}
+    with out.writing():
+        out.manifest.details = details
+        out.save()
+        waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
+        processes, threads = share_cores(cores, hardware.type, len(waiting))
+        jobs = (
+            ShardJob(
+                shard,
+                out.shard(shard.number),
+                plan,
+                tuple(details["widths"]),
+                given and given.only(shard.index(["key"])["key"]),
+                hardware,
+                PRECISIONS[precision],
+                threads,
+            )
+            for shard in waiting
+        )
+        try:
+            with ProgressBar("extract", images_done + images, "images", images_done) as bar:
+                list(run_jobs(extract_shard, jobs, processes, bar.advance))
+        finally:
+            load_extractor.cache_clear()
+        return out.finish(count_rows(out, len(source.shards)), shards=len(source.shards))
+
+
+def make_plan(
+    features: str, model: PathLike | None, image_size: int | None, regions: int | None, boxes: bool
+) -> Plan:
+    if features not in EXTRACTORS:
+        raise unknown("kind of features", features, EXTRACTORS)
+    if image_size is not None and image_size not in IMAGE_SIZES:
+        raise UsageError(
+            f"--image-size must be from {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]}, not {image_size}."
+        )
+    if regions is not None and regions < 1:
+        raise UsageError(f"--regions must be at least 1, not {regions}.")
+    name = None if model is None else str(model)
+    return import_module(EXTRACTORS[features].module).plan(name, image_size, regions, boxes)
+
+
+def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
+    """Equal options are not enough: a model's folder can change, and new rows can bring new labels."""
+    earlier = out.manifest.details
+    if changed := [name for name in details if name != "widths" and details[name] != earlier.get(name)]:
+        raise UsageError(
+            f"{out.path} was made with other {' and '.join(changed)} than this run has: "
+            "delete it, or choose another -o."
+        )
+
+
+def image_sizes(shards: list[Shard]) -> Counter[Size]:
+    sizes: Counter[Size] = Counter()
+    for shard in shards:
+        stored = shard.index(["status", "height", "width"]).filter(pc.field("status") == SUCCESS)
+        sizes.update(zip(stored["height"].to_pylist(), stored["width"].to_pylist(), strict=True))
+    return sizes
+
+
+def share_cores(cores: int, device_type: str, shards: int) -> tuple[int, int]:
+    """How many processes to run, and how many threads in each."""
+    if device_type != "cpu":
+        return 1, min(cores, ACCELERATOR_THREADS)
+    processes = max(min(cores // CORES_PER_PROCESS, shards), 1)
+    return processes, cores // processes
+
+
+def count_rows(out: Output, shards: int) -> dict[str, int]:
+    """The manifest's counts. Failures are reported, and are an error if nothing else is left."""
+    messages: Counter[str | None] = Counter()
+    for number in range(shards):
+        messages.update(out.shard(number).index(["error_message"])["error_message"].to_pylist())
+    successes, failures = messages.pop(None, 0), messages.total()
+    cause = messages.most_common(1)[0][0] if failures else "the dataset holds none"
+    if not successes:
+        raise VltkError(f"No image gave features ({cause}): check the dataset with `vltk inspect`.")
+    if failures:
+        say(f"extract: {failures:,} of {successes + failures:,} images failed; most often, {cause}.")
+    return {"rows": successes + failures, SUCCESS: successes, "failed": failures}
