@@ -1,0 +1,174 @@
+"""The one path from an image file's bytes to upright sRGB pixels, and back to a JPEG."""
+
+import io
+import math
+import struct
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from vltk.media.colour import needs_conversion, to_srgb
+from vltk.media.jpeg import can_scale, without_metadata
+
+MAX_PIXELS = 120_000_000
+JPEG_QUALITY = 95
+# Pillow knows many more, some of which start other programs (EPS runs Ghostscript).
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
+HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
+# Pillow's readers report damaged files in all of these ways.
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+
+
+class BadImage(Exception):
+    """Bytes that give no picture. `failure` is `not_image`, `corrupt_image` or `too_large`."""
+
+    def __init__(self, failure: str, message: str) -> None:
+        super().__init__(failure, message)
+        self.failure, self.message = failure, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    """Sizes are those of the upright picture; `orientation` is the EXIF value that was undone."""
+
+    width: int
+    height: int
+    original_width: int
+    original_height: int
+    orientation: int
+
+
+def decode_image(data: bytes, short_side: int | None = None) -> np.ndarray:
+    """Upright sRGB pixels, uint8 [height, width, 3], with the short side at most `short_side`.
+
+    Transparency goes onto white and an animation gives its first frame. Raises `BadImage`.
+    """
+    image = _open(data)
+    return _upright(_pixels(image, data, short_side), _orientation(image))
+
+
+def prepare_jpeg(data: bytes, short_side: int | None = None) -> tuple[bytes, ImageInfo]:
+    """The picture that `decode_image` gives, as a JPEG without metadata.
+
+    A JPEG that needs no change keeps its compressed data, and so loses no quality.
+    """
+    image = _open(data)
+    pixels = _pixels(image, data, short_side)  # even if the bytes are kept: it proves them whole
+    orientation = _orientation(image)
+    pixels = _upright(pixels, orientation)
+    height, width = pixels.shape[:2]
+    original = image.size[::-1] if orientation >= 5 else image.size
+    unchanged = (
+        _is_plain_jpeg(image)
+        and orientation == 1
+        and (width, height) == original
+        and not needs_conversion(image)
+    )
+    jpeg = (unchanged and without_metadata(data)) or encode_jpeg(pixels)
+    return jpeg, ImageInfo(width, height, original[0], original[1], orientation)
+
+
+def encode_jpeg(pixels: np.ndarray, subsampling: str = "420") -> bytes:
+    if max(pixels.shape) > 65_500:
+        raise BadImage("too_large", f"a side of {max(pixels.shape):,} pixels does not fit a JPEG")
+    return simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling=subsampling)
+
+
+def _open(data: bytes) -> Image.Image:
+    """Read the header only, so that the size is checked before any memory is spent."""
+    formats: tuple[str, ...] = FORMATS
+    if data.startswith(HEIF_BRANDS, 4):
+        from pi_heif import register_heif_opener
+
+        register_heif_opener()
+        formats += ("HEIF",)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=formats)
+    except Image.DecompressionBombError:
+        raise BadImage("too_large", f"more than {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise BadImage("not_image", _describe(data)) from None
+    except DAMAGE as error:
+        raise BadImage("corrupt_image", str(error)) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise BadImage("too_large", f"more than {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _describe(data: bytes) -> str:
+    start = data[:1024].lower()
+    if b"<html" in start or b"<!doctype html" in start:
+        return "a web page, not an image"
+    if b"<svg" in start:
+        return "an SVG drawing, which has no pixels"
+    return f"not a known image format (it begins {data[:8]!r})" if data else "an empty file"
+
+
+def _is_plain_jpeg(image: Image.Image) -> bool:
+    return image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+
+
+def _pixels(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarray:
+    pixels = _decode_scaled(image, data, short_side) if _is_plain_jpeg(image) else None
+    if pixels is None:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                image.load()
+        except DAMAGE as error:
+            raise BadImage("corrupt_image", str(error)) from None
+        return _shrink(to_srgb(image), image.size, short_side)
+    pixels = _shrink(pixels, image.size, short_side)
+    if needs_conversion(image):
+        small = Image.fromarray(pixels)
+        small.info = image.info
+        return to_srgb(small)
+    return pixels
+
+
+def _decode_scaled(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarray | None:
+    """Decode at 1/2, 1/4 or 1/8 size where that is enough; None if libjpeg-turbo objects."""
+    spare = min(image.size) // short_side if short_side else 1
+    try:
+        if spare < 2 or not can_scale(data):
+            return simplejpeg.decode_jpeg(data)
+        divisor = next(divisor for divisor in (8, 4, 2) if divisor <= spare)
+        width, height = (math.ceil(side / divisor) for side in image.size)
+        return simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
+    except ValueError:
+        return None  # Pillow tells harmless oddities from missing data
+
+
+def _shrink(pixels: np.ndarray, size: tuple[int, int], short_side: int | None) -> np.ndarray:
+    if not short_side or min(size) <= short_side:
+        return pixels
+    import cv2  # slow to import, and small pictures never need it
+
+    cv2.setNumThreads(0)  # callers run a process per core
+    width, height = (round(side * short_side / min(size)) for side in size)
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = image.getexif().get(ExifTags.Base.Orientation)
+    except DAMAGE:
+        return 1
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation >= 5:
+        pixels = pixels.transpose(1, 0, 2)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
