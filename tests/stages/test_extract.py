@@ -129,6 +129,13 @@ def test_a_new_revision_costs_only_its_own_shards(dataset):
     assert sorted(arrays(after, "features")) == list(range(7))
 
 
+def test_a_deleted_shard_is_made_again(dataset):
+    features = extract(dataset)
+    whole = contents(features)
+    features.shards[1].index_path.unlink()
+    assert contents(extract(dataset)) == whole
+
+
 def test_a_complete_run_returns_without_torch(dataset):
     path = extract(dataset).path
     script = (

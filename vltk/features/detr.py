@@ -14,6 +14,15 @@ from torch.nn import functional
 
 from vltk.features.weights import Weights
 
+MOST_KEYS_IN_ONE_PRODUCT = 1500  # beyond this, the scores of all pairs take too much memory
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if keys.is_cpu and keys.dtype == torch.bfloat16 and keys.shape[-2] <= MOST_KEYS_IN_ONE_PRODUCT:
+        # With heads this narrow, torch's fused kernel takes nearly twice as long.
+        return ((queries * keys.shape[-1] ** -0.5) @ keys.mT).softmax(-1) @ values
+    return functional.scaled_dot_product_attention(queries, keys, values)
+
 
 class Attention:
     """Multi-head attention, then the shortcut and the norm."""
@@ -30,7 +39,7 @@ class Attention:
             projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [batch, heads, tokens, 32]
             for projected in (self.query(queries), self.key(keys), self.value(values))
         )
-        attended = functional.scaled_dot_product_attention(queries, keys, values)
+        attended = attend(queries, keys, values)
         return self.norm(self.output.plus(attended.transpose(1, 2).flatten(2), states))
 
 

@@ -1,6 +1,6 @@
 """Frozen convolutions and projections, each one call with its bias and its ReLU or shortcut.
 
-On x86 the call is a fused oneDNN kernel whose weights are laid out once, here. Elsewhere it is
+On x86 the call is a fused oneDNN kernel, on weights laid out for it beforehand. Elsewhere it is
 plain torch. Both give the same values, up to rounding. Channels always come last.
 """
 
@@ -49,10 +49,29 @@ class Convolution:
         return maps.permute(0, 2, 3, 1)
 
 
+class ResidualConvolution:
+    """relu(shortcut + a 1x1 convolution), written over the shortcut.
+
+    One pass over a ResNet's widest maps instead of three is worth laying these weights out at every call.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        self.fused = can_fuse(weight)
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, maps: Tensor, shortcut: Tensor) -> Tensor:
+        if not self.fused:
+            return shortcut.add_(functional.linear(maps, self.weight.flatten(1), self.bias)).relu_()
+        target, maps = shortcut.permute(0, 3, 1, 2), maps.permute(0, 3, 1, 2)
+        return onednn._convolution_pointwise_.binary(
+            target, maps, self.weight, self.bias, [0, 0], [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
+        ).permute(0, 2, 3, 1)
+
+
 class Projection:
     """A linear layer over the last dimension.
 
-    It serves for 1x1 convolutions too: oneDNN's own want another weight layout for each size of
+    It serves for most 1x1 convolutions too: oneDNN's own want another weight layout for each size of
     map, and converting between layouts takes longer than a small image's whole forward pass.
     """
 

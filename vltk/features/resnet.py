@@ -1,8 +1,8 @@
 """A frozen bottleneck ResNet, from weights named as timm and torchvision name them."""
 
 from torch import Tensor
-from torch.nn import functional
 
+from vltk.features.layers import ResidualConvolution
 from vltk.features.weights import Weights
 
 STRIDE = 32  # pixels to a cell of the last map
@@ -13,7 +13,7 @@ class Bottleneck:
         self.stride = stride
         self.narrow = weights.projection("conv1", "bn1")
         self.mix = weights.convolution("conv2", "bn2", stride)
-        self.widen = weights.projection("conv3", "bn3")
+        self.widen = ResidualConvolution(*weights.affine("conv3", "bn3"))
         self.downsample = (
             weights.projection("downsample.0", "downsample.1") if "downsample" in weights else None
         )
@@ -22,7 +22,7 @@ class Bottleneck:
         mixed = self.mix(self.narrow(maps, relu=True))
         if self.downsample:
             maps = self.downsample(maps[:, :: self.stride, :: self.stride].contiguous())
-        return self.widen.plus(mixed, maps).relu_()
+        return self.widen(mixed, shortcut=maps)
 
 
 class ResNet:
@@ -36,8 +36,18 @@ class ResNet:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[batch, height, width, 3] to the last map, [batch, height / 32, width / 32, 2048]."""
-        maps = self.stem(pixels).permute(0, 3, 1, 2)
-        maps = functional.max_pool2d(maps, kernel_size=3, stride=2, padding=1).permute(0, 2, 3, 1)
+        maps = max_pool(self.stem(pixels))
         for block in self.blocks:
             maps = block(maps)
         return maps
+
+
+def max_pool(maps: Tensor) -> Tensor:
+    """3x3 with stride 2, an axis at a time. torch's own also writes an int64 index for every output."""
+    for axis in (1, 2):
+        lines = maps.movedim(axis, 0)
+        even, odd = lines[::2].clone(), lines[1::2]
+        even[: len(odd)].clamp_(min=odd)
+        even[1:].clamp_(min=odd[: len(even) - 1])
+        maps = even.movedim(0, axis)
+    return maps

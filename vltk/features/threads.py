@@ -5,6 +5,7 @@ same however many cores there are.
 """
 
 import ctypes
+import os
 import platform
 import warnings
 from collections import deque
@@ -18,11 +19,13 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+# Maps come in as many sizes as images do. Reusing larger ones would fragment the heap by gigabytes.
+LARGEST_REUSED_MAP_BYTES = 12 << 20
 
 
 def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], cores: int) -> Iterator[Result]:
     """Yield `function(task)` for each task, in order. Tasks are drawn only as they are needed."""
-    reuse_freed_memory()
+    reuse_freed_memory(LARGEST_REUSED_MAP_BYTES)
     usual_threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
     running: deque[Future[Result]] = deque()
@@ -40,12 +43,15 @@ def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], core
         torch.set_num_threads(usual_threads)
 
 
-def reuse_freed_memory() -> None:
-    """Stop glibc from returning each large map to the system, which must then zero it page by page.
+def reuse_freed_memory(largest_bytes: int = 256 << 20) -> None:
+    """Keep freed tensors up to this size on glibc's heap, and ask for larger ones in huge pages.
 
-    Without this, the page faults of an early layer take several times as long as its arithmetic.
+    By default they go back to the system, and faulting one in again, 4 kB at a time, can take longer
+    than computing it.
     """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it makes its first tensor
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        for setting, megabytes in ((M_MMAP_THRESHOLD, 256), (M_TRIM_THRESHOLD, 512), (M_TOP_PAD, 64)):
-            mallopt(setting, megabytes << 20)
+        mallopt(M_MMAP_THRESHOLD, largest_bytes)
+        mallopt(M_TRIM_THRESHOLD, 512 << 20)
+        mallopt(M_TOP_PAD, min(largest_bytes, 64 << 20))

@@ -6,15 +6,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
-
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.features import EXTRACTORS
 from vltk.features.given_boxes import GivenBoxes
 from vltk.features.interface import Plan, Size
 from vltk.jobs.local import run_jobs, worker_count
 from vltk.progress import ProgressBar, say
-from vltk.stages.budget import announce
+from vltk.stages.budget import announce, flop_rate
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
 from vltk.store.shards import SUCCESS, Shard
@@ -24,12 +22,6 @@ CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than th
 ACCELERATOR_THREADS = 4  # enough to keep it fed; each has a batch in its memory
 START_SECONDS = 1
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
-# Rough working speeds in FLOP/s, for the estimate alone. The CPU's is for one core.
-SPEEDS = {
-    "cpu": {"bf16": 400e9, "fp32": 150e9},
-    "cuda": {"bf16": 10e12, "fp32": 5e12},
-    "mps": {"bf16": 1.5e12, "fp32": 1.5e12},
-}
 
 
 def extract(
@@ -75,14 +67,13 @@ def extract(
     sizes = image_sizes([shard for shard in source.shards if shard not in finished])
     images, images_done = sizes.total(), image_sizes(finished).total()
     rows = given.mean_count() if given else plan.rows
-    speed = SPEEDS[hardware.type][precision] * (cores if hardware.type == "cpu" else 1)
     flops = sum(count * plan.flops(plan.input_size(size)) for size, count in sizes.items())
     announce(
         f"extract: {features} features of {images:,} images ({hardware}, {precision})",
         out.path,
         disk_bytes=images
         * sum(2 * rows * width + MEMBER_OVERHEAD_BYTES for width in details["widths"].values()),
-        seconds=START_SECONDS + flops / speed,
+        seconds=START_SECONDS + flops / flop_rate(hardware.type, precision, cores),
         rows=images,
         rows_done=images_done,
     )
@@ -144,7 +135,7 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
 def image_sizes(shards: list[Shard]) -> Counter[Size]:
     sizes: Counter[Size] = Counter()
     for shard in shards:
-        stored = shard.index(["status", "height", "width"]).filter(pc.field("status") == SUCCESS)
+        stored = shard.stored(["height", "width"])
         sizes.update(zip(stored["height"].to_pylist(), stored["width"].to_pylist(), strict=True))
     return sizes
 
