@@ -1,0 +1,90 @@
+"""Downloading many URLs on a thread of their own, while the caller works on those that have come."""
+
+import asyncio
+import queue
+import resource
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import uvloop
+
+from vltk.download.client import Client, open_client
+from vltk.download.policy import Crew, Failed, Policy
+
+WINDOW = 4096  # URLs under way or waiting for their host: enough to see past a slow one
+BACKLOG = 32  # bodies waiting for the caller, beyond which no request starts
+OPEN_FILES = 10_240  # macOS starts at 256
+
+Arrival = tuple[int, bytes | Failed]
+
+
+def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Arrival]:
+    """Each URL's position, with its bytes or its failure, in the order in which they finish."""
+    _allow_open_files()
+    arrivals: queue.SimpleQueue[Arrival | BaseException] = queue.SimpleQueue()
+    loop = uvloop.new_event_loop()
+    has_room, stop = asyncio.Event(), asyncio.Event()
+
+    async def get(client: Client, position: int, window: asyncio.Semaphore) -> None:
+        try:
+            arrivals.put((position, await client.get(urls[position])))
+        except Failed as error:
+            arrivals.put((position, error.copy()))
+        if arrivals.qsize() > BACKLOG:
+            has_room.clear()
+        window.release()
+
+    async def get_all() -> None:
+        window = asyncio.Semaphore(WINDOW)
+        try:
+            async with open_client(policy, crew, has_room) as client, asyncio.TaskGroup() as tasks:
+                for position in range(len(urls)):
+                    await window.acquire()
+                    tasks.create_task(get(client, position, window))
+        except ExceptionGroup as errors:
+            arrivals.put(errors.exceptions[0])
+        except Exception as error:  # noqa: BLE001 - raised again by the caller's thread
+            arrivals.put(error)
+
+    async def run_until_stopped() -> None:
+        has_room.set()
+        task = asyncio.create_task(get_all())
+        await stop.wait()
+        task.cancel()
+        await asyncio.wait([task])
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(run_until_stopped())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        for _ in urls:
+            arrival = _next(arrivals, loop, has_room)
+            if isinstance(arrival, BaseException):
+                raise arrival
+            yield arrival
+    finally:
+        loop.call_soon_threadsafe(stop.set)
+        thread.join()
+
+
+def _next(
+    arrivals: "queue.SimpleQueue[Arrival | BaseException]",
+    loop: asyncio.AbstractEventLoop,
+    has_room: asyncio.Event,
+) -> Arrival | BaseException:
+    if arrivals.empty() or (arrivals.qsize() < BACKLOG // 2 and not has_room.is_set()):
+        loop.call_soon_threadsafe(has_room.set)
+    return arrivals.get()
+
+
+def _allow_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(hard, OPEN_FILES), hard)
+            )

@@ -1,0 +1,45 @@
+"""The limits of a download, and the ways in which one fails."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vltk import __version__
+
+ROBOT_NAME = "vltk"
+USER_AGENT = f"{ROBOT_NAME}/{__version__} (image dataset downloader; obeys robots.txt and X-Robots-Tag)"
+
+PRIVATE_ADDRESS = "private_address"
+# Failure classes that a later run tries again. An unknown name is one: being offline looks the same.
+TEMPORARY = frozenset({"dns", "connection", "tls", "timeout", "rate_limited", "server_error"})
+
+
+@dataclass(frozen=True)
+class Policy:
+    allow_private: bool = False
+    timeout: float = 30  # seconds for one try: connecting, every redirect and the body
+    per_host: int = 8  # requests at once, over all workers
+    max_bytes: int = 50_000_000
+    max_redirects: int = 10
+    retries: int = 2
+    backoff: float = 0.5  # seconds before the first retry; it doubles
+    in_flight: int = 256  # requests at once in each worker
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The workers that share the per-host limits, and the scratch file through which they do."""
+
+    file: Path
+    size: int = 1
+
+
+class Failed(Exception):
+    """A URL gave nothing. `failure` is its class, and `retry` says that trying again soon may help."""
+
+    def __init__(self, failure: str, message: str, *, retry: bool = False) -> None:
+        super().__init__(message)
+        self.failure, self.retry = failure, retry
+
+    def copy(self) -> "Failed":
+        """A remembered failure for another row: raising one object many times piles up its traceback."""
+        return Failed(self.failure, str(self))

@@ -1,0 +1,151 @@
+"""The files in a folder or a zip archive, and which of them a row means."""
+
+import hashlib
+import os
+import re
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import unquote
+
+from vltk.errors import VltkError
+from vltk.sources.columns import IMAGE_NAME, URL
+from vltk.sources.source import Row, Unreadable
+from vltk.store.manifest import MANIFEST
+
+MAX_FILE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def names(self) -> list[str]:
+        """Every file below it, but for hidden ones and vltk's own output."""
+        names, visited = [], set()
+        for parent, folders, files in os.walk(self.path, onerror=_raise, followlinks=True):
+            real = os.path.realpath(parent)
+            if real in visited or MANIFEST in files:
+                folders.clear()
+                continue
+            visited.add(real)
+            folders[:] = sorted(filter(_is_visible, folders))
+            prefix = "".join(f"{part}/" for part in Path(parent).relative_to(self.path).parts)
+            names += [prefix + name for name in files if _is_visible(name)]
+        return sorted(names)
+
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """From sizes and times, since reading every image would take as long as fetching it."""
+        digest = hashlib.sha256()
+        for name in names:
+            path = self.path / name
+            status = path.stat() if path.is_symlink() and path.exists() else path.lstat()
+            digest.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
+        return digest.hexdigest()[:16]
+
+    def read(self, name: str) -> bytes:
+        path = self.path / name
+        try:
+            if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+                raise Unreadable("not a regular file of at most 1 GiB")
+            return path.read_bytes()
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A zip file, read in place: nothing is unpacked."""
+
+    path: Path
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Archive, (self.path,)  # each worker opens its own
+
+    @cached_property
+    def _zip(self) -> zipfile.ZipFile:
+        try:
+            return zipfile.ZipFile(self.path)
+        except zipfile.BadZipFile:
+            raise VltkError(f"{self.path} is not a whole zip file: delete it and get it again.") from None
+
+    def names(self) -> list[str]:
+        return sorted(name for name in self._zip.namelist() if all(map(_is_visible, name.split("/"))))
+
+    def read(self, name: str) -> bytes:
+        try:
+            if self._zip.getinfo(name).file_size > MAX_FILE_BYTES:
+                raise Unreadable("larger than 1 GiB")
+            return self._zip.read(name)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise Unreadable(str(error)) from error
+
+
+def _is_visible(name: str) -> bool:
+    return bool(name) and not name.startswith((".", "__MACOSX"))
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+class Matcher:
+    """Finds the file that a row names. Only listed files can be found, so a row cannot reach outside."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self.unclaimed = {name for name in self._names if IMAGE_NAME.search(name)}
+
+    def locate(self, row: Row) -> Row:
+        """The row with its file's own name as its location, or with a problem."""
+        wanted = re.sub(r"#\d+$", "", row.location) if IMAGE_NAME.search(row.location) else row.location
+        if row.problem:
+            return row
+        found = [wanted] if wanted in self._names else self._candidates(wanted)
+        if len(found) == 1:
+            self.unclaimed.discard(found[0])
+            return row._replace(location=found[0])
+        if found:
+            return row._replace(location=wanted, problem=("bad_row", f"it could be {found[0]} or {found[1]}"))
+        return row._replace(location=wanted, problem=("missing_file", "there is no such file"))
+
+    def _candidates(self, wanted: str) -> list[str]:
+        """Files whose path ends as `wanted` does, or the reverse, with or without the extension."""
+        wanted = _loose(unquote(wanted.partition("?")[0]) if URL.match(wanted) else wanted).removeprefix("./")
+        if wanted in self._by_ending:
+            return self._by_ending[wanted]
+        for ending in _endings(wanted):
+            whole = [name for name in self._by_ending.get(ending, ()) if _loose(name) == ending]
+            if whole:
+                return whole
+        return []
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        table: dict[str, list[str]] = {}
+        for name in sorted(filter(IMAGE_NAME.search, self._names)):
+            for ending in _endings(_loose(name)):
+                stem = ending.rpartition(".")[0]
+                for key in {ending, stem, stem.lstrip("0") if stem.isdigit() else stem}:  # COCO pads its ids
+                    table.setdefault(key, []).append(name)
+        return table
+
+    def notes(self) -> list[str]:
+        if not self.unclaimed:
+            return []
+        count, example = len(self.unclaimed), min(self.unclaimed)
+        return [f"Left out, because no row names them: {count:,} images, such as {example}."]
+
+
+def _loose(name: str) -> str:
+    """Windows and macOS ignore these differences."""
+    return unicodedata.normalize("NFC", name).replace("\\", "/").casefold()
+
+
+def _endings(path: str) -> Iterator[str]:
+    parts = path.split("/")
+    return ("/".join(parts[at:]) for at in range(len(parts)))

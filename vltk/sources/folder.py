@@ -1,0 +1,63 @@
+"""A folder of images as a source, with a captions file or a `.txt` beside each image."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path, PurePosixPath
+
+from vltk.errors import UsageError, VltkError
+from vltk.sources.coco import box_rows
+from vltk.sources.columns import IMAGE_NAME
+from vltk.sources.files import Folder, Matcher
+from vltk.sources.gather import gather
+from vltk.sources.lists import read_rows, read_text
+from vltk.sources.source import LIST_OPTIONS, Listing, Obtain, Request, Row, Source
+
+
+def source(path: Path, request: Request) -> Source:
+    if request.captions:
+        identity = request.identity("a folder", "captions", "boxes", *LIST_OPTIONS)
+    else:
+        identity = request.identity("a folder without --captions", "boxes", "encoding", "group_by")
+        if request.group_by not in (None, "folder"):
+            raise UsageError("Without --captions there are no columns: only `--group-by folder` applies.")
+    folder = Folder(path.resolve())
+    names = folder.names()
+    images = list(filter(IMAGE_NAME.search, names))
+    if not images:
+        raise VltkError(f"{path} has no images: name a folder that has, or a URL list.")
+    texts = {} if request.captions else _texts_beside(images, names)
+
+    def open_(limit: int | None, obtain: Obtain) -> Listing:
+        matcher = Matcher(names)
+        boxes = box_rows(request.boxes, request) if request.boxes else ()
+        if request.captions:
+            rows = chain(read_rows(request.captions, request, urls=False), boxes)
+        else:
+            rows = chain(_rows_beside(folder, images, texts, request), boxes)
+        listing = gather(map(matcher.locate, rows), limit)
+        listing.read, listing.notes = folder.read, matcher.notes()
+        if not (request.captions or request.boxes) and (
+            bare := [name for name in images if name not in texts]
+        ):
+            listing.notes.append(
+                f"Without captions, having no .txt beside them and no --captions: {len(bare):,} images, "
+                f"such as {bare[0]}."
+            )
+        return listing
+
+    identity |= {"source": "folder", "files": folder.fingerprint([*images, *texts.values()])}
+    return Source(folder.path.name, identity, open_)
+
+
+def _texts_beside(images: list[str], names: list[str]) -> dict[str, str]:
+    """For `a.jpg`, either `a.txt` or `a.jpg.txt`."""
+    by_stem = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
+    found = {name: by_stem.get(name) or by_stem.get(name.rpartition(".")[0]) for name in images}
+    return {image: text for image, text in found.items() if text}
+
+
+def _rows_beside(folder: Folder, images: list[str], texts: dict[str, str], request: Request) -> Iterator[Row]:
+    for name in images:
+        lines = read_text(folder.path / texts[name], request).split("\n") if name in texts else []
+        group = str(PurePosixPath(name).parent) if request.group_by else ""
+        yield Row(name, group=group, captions=[line.strip() for line in lines if line.strip()])

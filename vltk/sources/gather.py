@@ -1,0 +1,78 @@
+"""From a row per caption, in any order, to a row per image, in memory that does not grow with the list."""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from vltk.errors import VltkError
+from vltk.progress import ProgressBar
+from vltk.sources.source import TRAIN, Listing, Row
+
+QUIET_ROWS = 200_000  # a shorter list is read too soon to need a progress bar
+
+
+def gather(rows: Iterable[Row], limit: int | None) -> Listing:
+    """Merge the rows of each location. An image has the place, id and split of its first row.
+
+    Rows with nothing to fetch go last, where they do not use up the limit.
+    """
+    database = sqlite3.connect("")  # spills to a nameless temporary file
+    entries = (
+        (number, ascii(row.location), row.split, bool(row.problem), json.dumps((number, row)))
+        for number, row in enumerate(_within(_with_progress(rows), limit))
+    )
+    try:
+        database.execute("CREATE TABLE rows (number, location, split, is_bad, row)")
+        database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
+        database.execute(
+            "CREATE TABLE images AS SELECT min(number) AS first, split, group_concat(row) AS rows "
+            "FROM rows GROUP BY location ORDER BY is_bad, first"
+        )
+    except sqlite3.OperationalError as error:
+        raise VltkError(f"The list cannot be sorted ({error}): point TMPDIR at a disk with room.") from error
+    found = dict(database.execute("SELECT split, count(*) FROM images GROUP BY split ORDER BY split"))
+    counts: Counter[str] = Counter()
+    for split, count in found.items():
+        counts[split or TRAIN] += count
+
+    def rows_of(split: str) -> Iterator[Row]:
+        query = "SELECT rows FROM images WHERE coalesce(nullif(split, ''), ?) = ? ORDER BY rowid"
+        for (text,) in database.execute(query, (TRAIN, split)):
+            yield _merge([Row(*row) for _, row in sorted(json.loads(f"[{text}]"))])
+
+    return Listing(counts, rows_of, names_splits=any(found))
+
+
+def _merge(rows: list[Row]) -> Row:
+    if len(rows) == 1:
+        return rows[0]
+    return rows[0]._replace(
+        captions=list(chain.from_iterable(row.captions for row in rows)),
+        questions=list(chain.from_iterable(row.questions for row in rows)),
+        boxes=next((row.boxes for row in rows if row.boxes), None),
+    )
+
+
+def _within(rows: Iterable[Row], limit: int | None) -> Iterator[Row]:
+    """Spare the database the images past the limit. The last line may still hold a caption of the first."""
+    chosen: set[int] = set()  # hashes, which are smaller than URLs
+    for row in rows:
+        if limit is None or row.split or row.problem or hash(row.location) in chosen:
+            yield row
+        elif len(chosen) < limit:
+            chosen.add(hash(row.location))
+            yield row
+
+
+def _with_progress(rows: Iterable[Row]) -> Iterator[Row]:
+    remaining = iter(rows)
+    yield from (row for _, row in zip(range(QUIET_ROWS), remaining, strict=False))
+    with ProgressBar("Reading the list", None, "rows", QUIET_ROWS) as bar:
+        count = 0
+        for count, row in enumerate(remaining, 1):
+            if count % 10_000 == 0:
+                bar.advance(10_000)
+            yield row
+        bar.advance(count % 10_000)

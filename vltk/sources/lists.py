@@ -1,0 +1,114 @@
+"""Streaming the rows of a list, whatever its format."""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from vltk.errors import UsageError, VltkError
+from vltk.sources.columns import Record, find_columns
+from vltk.sources.delimited import SAMPLE_LINES, BadRecord, delimited_records
+from vltk.sources.json_lists import json_records
+from vltk.sources.source import Request, Row
+
+OPENERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: pa.input_stream(path, compression="zstd"),
+}
+JSON_START = re.compile(r'[\s\ufeff]*(\{(?=\s*["}])|\[(?=\s*[\[\]{"]))')
+
+
+def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
+    """A row for each record of a list whose images are `urls`, or else files."""
+    with _explaining(path, request):
+        records = _records(path, request)
+        first = list(islice(records, SAMPLE_LINES))
+        sample = [record for _, record in first if not isinstance(record, BadRecord)]
+        if not sample:
+            raise VltkError(f"{path} has no rows to fetch: check that it is the right file.")
+        columns = find_columns(sample, request, str(path), urls=urls)
+        for number, record in chain(first, records):
+            if not isinstance(record, BadRecord) and (row := columns.row(record)).location:
+                yield row
+            else:
+                place = f"{path.name}:{number}"
+                reason = record.reason if isinstance(record, BadRecord) else "it names no image"
+                yield Row(place, problem=("bad_row", reason))
+
+
+def read_text(path: Path, request: Request) -> str:
+    with _explaining(path, request), _open_text(path, request) as text:
+        return text.read()
+
+
+def read_json(path: Path, request: Request) -> Any:
+    with _explaining(path, request):
+        return json.loads(read_text(path, request))
+
+
+def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRecord]]:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        yield from enumerate(_parquet_records(path), 1)
+        return
+    if magic == b"PK\x03\x04":
+        raise VltkError(f"{path} is a zip archive or a spreadsheet: unpack it, or save it as CSV.")
+    with _open_text(path, request) as text:
+        start = text.read(4096)
+    if "\0" in start:
+        raise UnicodeError
+    with _open_text(path, request) as text:
+        if opening := JSON_START.match(start):
+            yield from json_records(text, opening[1])
+        else:
+            hints = (request.url_column, request.caption_column, request.id_column, request.group_by)
+            yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        for batch in file.iter_batches(4096, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def _open_text(path: Path, request: Request) -> TextIO:
+    encoding = request.encoding or "utf-8-sig"
+    try:
+        codecs.lookup(encoding)
+    except LookupError:
+        raise UsageError(f"Unknown --encoding {encoding!r}: try utf-8, cp1252, latin-1 or utf-16.") from None
+    opener = OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))
+    return io.TextIOWrapper(opener(path), encoding=encoding)
+
+
+@contextmanager
+def _explaining(path: Path, request: Request) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise VltkError(
+            f"{path} is not {request.encoding or 'UTF-8'} text: if it is text at all, name its encoding "
+            "with --encoding (cp1252 and utf-16 are common)."
+        ) from None
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        raise VltkError(f"{path} is not valid JSON ({error.msg}, near {near!r}): repair it.") from None
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowInvalid) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise VltkError(f"{path} is damaged or cut short ({error}): get a whole copy.") from None

@@ -1,0 +1,109 @@
+"""What every source is asked, and what it answers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+from vltk.errors import UsageError, VltkError
+from vltk.store.files import sha256_of
+
+TRAIN = "train"
+
+
+class Boxes(TypedDict):
+    boxes: list[list[float]]  # x0, y0, x1, y1 in 0..1
+    labels: list[str]
+    attributes: list[str] | None
+    drawn_on: list[int]  # the width and height of the picture that the boxes were drawn on
+
+
+class Row(NamedTuple):
+    """An image, and what is said about it."""
+
+    location: str  # a URL, or whatever the listing's `read` takes
+    source_id: str = ""
+    split: str = ""  # empty where the source does not say
+    group: str = ""
+    captions: Sequence[str] = ()
+    questions: Sequence[tuple[str, list[str]]] = ()  # each with its answers
+    boxes: Boxes | None = None
+    problem: tuple[str, str] | None = None  # a failure class and message, if there is nothing to fetch
+
+
+class Unreadable(Exception):
+    """One file of a source cannot be read."""
+
+
+@dataclass
+class Listing:
+    """A source's images, once each, in an order that never changes."""
+
+    counts: Mapping[str, int]  # by split; under a limit, a count may stop at that limit
+    rows: Callable[[str], Iterator[Row]]  # one split's
+    read: Callable[[str], bytes] | None = None  # sent to the workers; None if the locations are URLs
+    names_splits: bool = True
+    notes: list[str] = field(default_factory=list)  # for the user
+
+
+@dataclass(frozen=True)
+class Download:
+    """A file that a named dataset needs."""
+
+    url: str
+    name: str  # within the cache
+
+
+Obtain = Callable[[Download], Path]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    identity: dict[str, Any]  # all that decides its rows, with a fingerprint of the files they come from
+    open: Callable[[int | None, Obtain], Listing]  # given the limit
+    default_limit: int | None = None
+    # Where opening it means downloading, these give the estimate that comes first.
+    published_counts: Mapping[str, int] | None = None
+    download_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `fetch` that sources read. None means not given."""
+
+    split: str | None = None
+    from_: Path | None = None
+    captions: Path | None = None
+    boxes: Path | None = None
+    seed: int | None = None
+    encoding: str | None = None
+    url_column: str | None = None
+    caption_column: str | None = None
+    id_column: str | None = None
+    group_by: str | None = None
+
+    def identity(self, what: str, *accepted: str) -> dict[str, Any]:
+        """The options that were given, with a checksum for each file. Those not `accepted` are refused."""
+        given = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+        identity: dict[str, Any] = {}
+        for name, value in given.items():
+            option = name.rstrip("_")
+            if name not in (*accepted, "split"):
+                raise UsageError(f"--{option.replace('_', '-')} does not apply to {what}: leave it out.")
+            if not isinstance(value, Path):
+                identity[option] = value
+            elif not value.exists():
+                raise VltkError(f"{value} does not exist: check the path given to --{option}.")
+            elif name != "from_":
+                identity[option] = checksum(value)
+        return identity
+
+
+LIST_OPTIONS = ("encoding", "url_column", "caption_column", "id_column", "group_by")
+
+
+def checksum(path: Path) -> str:
+    if not path.is_file():
+        raise UsageError(f"{path} is not a regular file: save the list as one, and name that.")
+    return f"sha256:{sha256_of(path)[:16]}"
