@@ -66,7 +66,7 @@ def run_jobs(
             yield from (future.result() for future in finished)
     except BrokenProcessPool as error:
         raise VltkError(
-            "A worker process died: run the command again to continue, with fewer --workers if memory ran out "
+            "A worker process died: run the command again, with fewer --workers if memory ran out "
             "(a Python script must call vltk under `if __name__ == '__main__':`)."
         ) from error
     finally:

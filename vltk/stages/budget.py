@@ -7,6 +7,12 @@ from vltk.errors import VltkError
 from vltk.progress import format_bytes, format_seconds, say
 
 USABLE_SHARE = 0.9  # of the free space: estimates are rough
+# Rough working speeds in FLOP/s, for estimates alone. The CPU's is for one core.
+FLOP_RATES = {
+    "cpu": {"bf16": 400e9, "fp32": 150e9},
+    "cuda": {"bf16": 30e12, "fp32": 10e12},
+    "mps": {"bf16": 1.5e12, "fp32": 1.5e12},
+}
 
 
 def announce(
@@ -26,3 +32,7 @@ def announce(
     if rows and (fitting := int(rows * USABLE_SHARE**2 * free / disk_bytes)):
         cure = f"fetch with --limit {rows_done + fitting}, {cure}"
     raise VltkError(f"This needs about {need} but only {format_bytes(free)} is free at {nearest}: {cure}.")
+
+
+def flop_rate(device_type: str, precision: str, cores: int) -> float:
+    return FLOP_RATES[device_type][precision] * (cores if device_type == "cpu" else 1)

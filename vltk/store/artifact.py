@@ -77,6 +77,10 @@ class Artifact:
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
         return pa.concat_tables([shard.index(columns) for shard in self.shards])
 
+    def stored(self, columns: Sequence[str]) -> pa.Table:
+        """The index rows of the samples that are in the tars. A sample's number is its row here."""
+        return pa.concat_tables([shard.stored(columns) for shard in self.shards])
+
     def table_names(self) -> list[str]:
         return sorted({name for shard in self.shards for name in shard.table_names()})
 
@@ -100,9 +104,15 @@ class Artifact:
     def is_or_grew_from(self, record: Input) -> bool:
         return record.revision <= self.revision and self.at(record.revision).fingerprint == record.fingerprint
 
+    def disk_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
+
+    def input_path(self, record: Input) -> Path:
+        return (self.path / record.path).resolve()
+
     def input(self, record: Input) -> "Artifact":
         """The artifact that `record` names, exactly as this one read it."""
-        path = (self.path / record.path).resolve()
+        path = self.input_path(record)
         if not (path / MANIFEST).is_file():
             raise VltkError(f"{self.path} was made from {path}, which is gone: put it back there.")
         found = Artifact.peek(path)
@@ -120,5 +130,5 @@ class Artifact:
         queue = [self]
         for artifact in queue:
             yield artifact
-            paths = [(artifact.path / record.path).resolve() for record in artifact.manifest.inputs]
+            paths = map(artifact.input_path, artifact.manifest.inputs)
             queue += [Artifact.peek(path) for path in paths if (path / MANIFEST).is_file()]

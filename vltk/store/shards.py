@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vltk.errors import VltkError
@@ -66,6 +67,11 @@ class Shard:
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
         return read_parquet(self.index_path, columns)
+
+    def stored(self, columns: Sequence[str]) -> pa.Table:
+        """The index rows of the samples that are in the tar."""
+        index = self.index(list(dict.fromkeys(["status", *columns])))
+        return index.filter(pc.field("status") == SUCCESS).select(columns)
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
         return read_parquet(self.table_path(name), columns)

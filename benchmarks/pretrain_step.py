@@ -1,0 +1,133 @@
+"""A base LXMERT pretraining step: vltk beside transformers with bf16 autocast and fused AdamW.
+
+    python benchmarks/pretrain_step.py FLICKR8K_FOLDER [--batch-size 32] [--steps 8]
+
+Both sides get the same Flickr8k captions, masks and negatives, all six published objectives, dropout 0.1
+and gradient clipping. Region features and labels are random, in the published shapes. The peer's batches
+are padded only to their longest caption and are corrupted before its clock starts; vltk corrupts its own.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LxmertConfig, LxmertForPreTraining
+
+from vltk.batches.draws import Draws
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Stream
+from vltk.batches.tokenizer import Tokenizer
+from vltk.devices import choose_device
+from vltk.features.threads import reuse_freed_memory
+from vltk.nn.layers import initialise
+from vltk.systems.lxmert import PRESETS, Lxmert
+from vltk.systems.system import DataShape
+from vltk.train.loop import update
+from vltk.train.optimiser import Optimiser
+
+PRESET = PRESETS["base"]
+DATA = DataShape({"features": 2048, "boxes": 4, "classes": 1600, "attributes": 400}, 9500 * ["answer"])
+REGIONS = 36
+IGNORED = -100
+WARM_UP_STEPS = 2
+
+
+def make_batch(captions, tokenizer, size, step, device):
+    rng, places = np.random.default_rng(step), np.arange(size)
+
+    def images(count):
+        arrays = {name: rng.random((count, REGIONS, width), np.float32) for name, width in DATA.widths.items()}
+        return {name: Stream.pack(list(array.astype(np.float16))).to(device) for name, array in arrays.items()}
+
+    text = tokenizer.encode([captions[i] for i in rng.choice(len(captions), size)], PRESET.max_tokens)
+    answers = rng.integers(len(DATA.answers), size=size)
+    return Batch(Draws(0, step), text.to(device), places, answers, places, images(size), images(2))
+
+
+def peer_inputs(model, batch):
+    """The very corruptions that vltk will draw for this batch, as transformers takes them."""
+    words, regions, pairs = model.train().corrupt(batch)
+    size, device = len(batch.places), batch.text.values.device
+
+    def tensor(array):
+        return torch.from_numpy(array).to(device)
+
+    def padded(values, fill):
+        stream = words.stream.with_values(values).select(pairs.texts)
+        return pad_sequence(stream.values.split(stream.layout.lengths.tolist()), True, fill)
+
+    def by_image(values):
+        return values.float().view(size, REGIONS, -1)
+
+    labels = {"feat": (by_image(regions.original), tensor(regions.chosen).float())}
+    for key, name in {"obj": "classes", "attr": "attributes"}.items():
+        confidence, label = by_image(batch.visual[name].values).max(2)
+        labels[key] = label, confidence
+    return {
+        "input_ids": padded(words.stream.values, 0),
+        "attention_mask": padded(torch.ones_like(words.original), 0),
+        "visual_feats": by_image(regions.stream.values),
+        "visual_pos": by_image(batch.visual["boxes"].values),
+        "labels": padded(torch.where(tensor(words.chosen), words.original, IGNORED), IGNORED),
+        "obj_labels": labels,
+        "matched_label": tensor(pairs.matched).long(),
+        "ans": tensor(np.where(pairs.matched, batch.answers, IGNORED)),
+    }
+
+
+def timed(step, *arguments):
+    started = time.perf_counter()
+    step(*arguments)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("flickr8k", type=Path)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=8)
+    arguments = parser.parse_args()
+    lines = (arguments.flickr8k / "Flickr8k.token.txt").read_text(encoding="utf-8").splitlines()
+    captions = [line.split("\t")[1] for line in lines]
+    device, tokenizer = choose_device(), Tokenizer.load(PRESET.tokenizer)
+
+    ours = Lxmert(PRESET, tokenizer, DATA)
+    initialise(ours, 0.02)
+    optimiser = Optimiser(ours.to(device), torch.bfloat16)
+    peer = LxmertForPreTraining(LxmertConfig()).to(device).train()
+    peer_optimiser = torch.optim.AdamW(peer.parameters(), PRESET.learning_rate, fused=True)
+
+    def peer_step(inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = peer(**inputs).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), PRESET.clip_norm, foreach=True)
+        peer_optimiser.step()
+        peer_optimiser.zero_grad()
+
+    def batches():
+        for step in range(WARM_UP_STEPS + arguments.steps):
+            yield make_batch(captions, tokenizer, arguments.batch_size, step, device)
+
+    # The allocator setting is for the whole process and cannot be undone, so the stock peer goes first.
+    seconds = {"transformers": [timed(peer_step, peer_inputs(ours, batch)) for batch in batches()]}
+    reuse_freed_memory()
+    tuned, own = seconds.setdefault("transformers with vltk's allocator setting", []), seconds.setdefault("vltk", [])
+    for batch in batches():
+        tuned.append(timed(peer_step, peer_inputs(ours, batch)))
+        own.append(timed(update, ours, optimiser, batch, PRESET.learning_rate))
+
+    print(f"batch {arguments.batch_size}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    rates = {name: arguments.batch_size / statistics.median(s[WARM_UP_STEPS:]) for name, s in seconds.items()}
+    for name, rate in rates.items():
+        print(f"{name:45} {rate:7.1f} pairs/s   vltk is {rates['vltk'] / rate:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Small random batches and models, for tests that need no artifact."""
+
+import numpy as np
+import torch
+
+from vltk.batches.draws import Draws
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Stream
+from vltk.batches.tokenizer import Tokenizer
+from vltk.nn.layers import initialise
+from vltk.systems import SYSTEMS
+from vltk.systems.system import DataShape
+
+WORDS = ["a", "the", "red", "blue", "dog", "dogs", "cat", "runs", "sits", "on", "under", "grass", "water"]
+TOKENIZER = Tokenizer.build(2 * WORDS, size=100)
+DATA = DataShape({"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"])
+
+
+def model(arch, **settings):
+    system = SYSTEMS[arch].load()
+    small = {"width": 32, "heads": 4, "dropout": 0}
+    if SYSTEMS[arch].reads == "pixels":
+        small |= {"image_size": 12, "patch_size": 4}
+    torch.manual_seed(0)
+    built = system.SYSTEM(system.PRESETS["tiny"].override(small | settings), TOKENIZER, DATA)
+    initialise(built, 0.15)
+    with torch.no_grad():  # gains of one and biases of zero would hide mistakes
+        for parameter in built.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    return built
+
+
+def images(count, rng, equal_sizes=False):
+    """Both kinds of visual stream, so that the result suits every system."""
+    rows = [6] * count if equal_sizes else rng.integers(2, 7, count)
+    streams = {
+        name: [rng.random((n, width), np.float32) for n in rows] for name, width in DATA.widths.items()
+    }
+    cells = np.stack(np.meshgrid(*2 * [np.linspace(0, 1, 3, dtype=np.float32)]), -1).reshape(9, 2)
+    streams |= {"patches": list(rng.integers(0, 256, (count, 9, 48), np.uint8)), "cells": count * [cells]}
+    return {name: Stream.pack(arrays) for name, arrays in streams.items()}
+
+
+def batch(size=8, part=slice(None), seed=0, step=0, captions=None, image_ids=None, equal_sizes=False):
+    rng = np.random.default_rng(seed)
+    captions = captions or [" ".join(rng.choice(WORDS, rng.integers(3, 14))) for _ in range(size)]
+    places = np.arange(len(captions))
+    visual = images(len(places), rng, equal_sizes)
+    return Batch(
+        Draws(seed, step),
+        TOKENIZER.encode(captions, 20),
+        places if image_ids is None else np.array(image_ids),
+        rng.integers(-1, len(DATA.answers), len(places)),
+        places[part],
+        {name: stream.select(places[part]) for name, stream in visual.items()},
+        images(2, rng),
+    )
+
+
+def padded(stream, fill=0):
+    """The stream as [sequences, longest, ...], and a mask of what is not padding."""
+    sequences = stream.values.split(stream.layout.lengths.tolist())
+    values = torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True, padding_value=fill)
+    return values, torch.arange(values.shape[1]) < torch.from_numpy(stream.layout.lengths)[:, None]

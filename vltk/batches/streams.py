@@ -1,0 +1,96 @@
+"""Sequences of unequal length, held flat with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+# Span ids. Every token sees its sequence's open tokens; a causal token is seen only from its position on.
+OPEN, CAUSAL = 0, 1
+
+
+def on_device_of(reference: Tensor, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).to(reference.device, non_blocking=True)
+
+
+def take(values: Tensor, rows: np.ndarray) -> Tensor:
+    """`values[rows]`, with a gradient that is the same on every run."""
+    return values.index_select(0, on_device_of(values, rows))
+
+
+class Layout:
+    """Which token belongs to which sequence. It stays on the host, so using it never waits for a GPU."""
+
+    def __init__(self, lengths: ArrayLike, spans: np.ndarray | None = None) -> None:
+        self.lengths = np.asarray(lengths, np.int64)  # [sequences]
+        self.offsets = np.concatenate([[0], self.lengths.cumsum()])  # [sequences + 1]
+        self.spans = np.full(self.offsets[-1], OPEN) if spans is None else spans  # [tokens]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        return self.offsets[:-1]
+
+    @property
+    def lasts(self) -> np.ndarray:
+        return self.offsets[1:] - 1
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self)), self.lengths)  # [tokens]
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return np.arange(self.offsets[-1]) - self.offsets[self.owners]  # [tokens]
+
+    def select(self, sequences: np.ndarray) -> tuple["Layout", np.ndarray]:
+        """The layout of `sequences`, which may repeat, and where each of its tokens is in this one."""
+        layout = Layout(self.lengths[sequences])
+        rows = self.offsets[sequences][layout.owners] + layout.positions
+        layout.spans = self.spans[rows]
+        return layout, rows
+
+
+@dataclass(frozen=True)
+class Stream:
+    values: Tensor  # [tokens, ...]
+    layout: Layout
+
+    @classmethod
+    def pack(cls, sequences: Sequence[np.ndarray]) -> "Stream":
+        return cls(torch.from_numpy(np.concatenate(sequences)), Layout([len(one) for one in sequences]))
+
+    def with_values(self, values: Tensor) -> "Stream":
+        return Stream(values, self.layout)
+
+    def with_spans(self, spans: np.ndarray) -> "Stream":
+        return Stream(self.values, Layout(self.layout.lengths, spans))
+
+    def to(self, device: torch.device) -> "Stream":
+        return self.with_values(self.values.to(device, non_blocking=True))
+
+    def select(self, sequences: np.ndarray) -> "Stream":
+        if np.array_equal(sequences, np.arange(len(self.layout))):
+            return self
+        layout, rows = self.layout.select(sequences)
+        return Stream(take(self.values, rows), layout)
+
+    def mean(self) -> Tensor:
+        """[sequences, width], in full precision."""
+        zeros = self.values.new_zeros(len(self.layout), self.values.shape[1], dtype=torch.float32)
+        sums = zeros.index_add(0, on_device_of(zeros, self.layout.owners), self.values.float())
+        return sums / on_device_of(sums, self.layout.lengths)[:, None]
+
+
+def join(*streams: Stream) -> Stream:
+    """Sequence i of the result is sequence i of each stream in turn."""
+    order = np.concatenate([stream.layout.owners for stream in streams]).argsort(kind="stable")
+    spans = np.concatenate([stream.layout.spans for stream in streams])[order]
+    layout = Layout(sum(stream.layout.lengths for stream in streams), spans)
+    return Stream(take(torch.cat([stream.values for stream in streams]), order), layout)

@@ -1,0 +1,1 @@
+"""The parts that every system is built from."""

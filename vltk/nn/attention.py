@@ -1,0 +1,103 @@
+"""Multi-head attention over flat streams: the only place where anything is padded."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vltk.batches.streams import CAUSAL, Layout
+from vltk.nn.layers import Dropout, Linear, Shape
+
+
+class _Pad(torch.autograd.Function):
+    """[tokens, parts * heads * size] to [parts, sequences, heads, longest, size], by one gather each way."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, grid: "Grid", parts: int) -> Tensor:
+        ctx.grid, ctx.parts = grid, parts
+        return grid.spread(values, parts)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.grid.collect(gradient, ctx.parts), None, None
+
+
+class _Unpad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, padded: Tensor, grid: "Grid") -> Tensor:
+        ctx.grid = grid
+        return grid.collect(padded, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.grid.spread(gradient, 1, zero_padding=True)[0], None
+
+
+class Grid:
+    """A layout's padded form and attention mask, worked out once for all the layers that use it."""
+
+    def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
+        self.heads, self.device = heads, device
+        self.sequences, self.longest = len(layout), int(layout.lengths.max())
+        steps = np.arange(self.longest)
+        filled = steps < layout.lengths[:, None]  # [sequences, longest]
+        # Padding repeats the sequence's last token: it is masked as a key, and dropped as a query.
+        tokens = np.minimum(layout.firsts[:, None] + steps, layout.lasts[:, None])
+        self._tokens = torch.from_numpy(tokens).to(device)
+        self._slots = torch.from_numpy(layout.owners * heads * self.longest + layout.positions).to(device)
+        empty = np.broadcast_to(~filled[:, None], (self.sequences, heads, self.longest))
+        self._empty = torch.from_numpy(np.flatnonzero(empty)).to(device)
+        self._indices: dict[int, tuple[Tensor, Tensor]] = {}
+
+        visible = filled[:, None, :]  # [sequences, 1 or queries, keys]
+        if (causal := layout.spans[tokens] == CAUSAL).any():
+            visible = visible & (~causal[:, None, :] | (steps <= steps[:, None]))
+        bias = torch.from_numpy(np.where(visible[:, None], np.float32(0), np.float32(-np.inf)))
+        self.bias = None if visible.all() else bias.to(device)
+
+    def spread(self, values: Tensor, parts: int, zero_padding: bool = False) -> Tensor:
+        rows = values.reshape(len(values) * parts * self.heads, -1).index_select(0, self._index(parts)[0])
+        if zero_padding:
+            rows.index_fill_(0, self._empty, 0)
+        return rows.view(parts, self.sequences, self.heads, self.longest, -1)
+
+    def collect(self, padded: Tensor, parts: int) -> Tensor:
+        rows = padded.reshape(-1, padded.shape[-1]).index_select(0, self._index(parts)[1])
+        return rows.view(len(self._slots), -1)
+
+    def _index(self, parts: int) -> tuple[Tensor, Tensor]:
+        """For each padded row its flat row, and the reverse, where a row is one head of one token."""
+        if parts not in self._indices:
+            part = torch.arange(parts, device=self.device)[:, None]
+            head = torch.arange(self.heads, device=self.device)
+            spread = self._tokens[:, None] * parts * self.heads + (part * self.heads + head)[:, None, :, None]
+            collect = self._slots[:, None, None] + (part * self.sequences * self.heads + head) * self.longest
+            self._indices[parts] = spread.flatten(), collect.flatten()
+        return self._indices[parts]
+
+
+class Attention(nn.Module):
+    """The projections and the mixing. Callers put them together, as self-attention or across streams."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.qkv = Linear(shape.width, 3 * shape.width)
+        self.out = Linear(shape.width, shape.width)
+        self.dropout = Dropout(shape.dropout)
+
+    def project(self, values: Tensor, grid: Grid) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [sequences, heads, longest, head size]."""
+        return _Pad.apply(self.qkv(values), grid, 3).unbind()
+
+    def mix(self, query: Tensor, key: Tensor, value: Tensor, queries: Grid, keys: Grid) -> Tensor:
+        """[query tokens, width], before the output projection."""
+        bias = None if keys.bias is None else keys.bias.to(query.dtype)
+        if query.is_cpu:  # the fused CPU kernel has no dropout, and its bf16 backward is ten times slower
+            scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]))
+            mixed = self.dropout((scores if bias is None else scores.add_(bias)).softmax(-1)) @ value
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout.rate * self.training)
+        return _Unpad.apply(mixed, queries)

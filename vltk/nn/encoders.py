@@ -1,0 +1,104 @@
+"""Encoder stages: a stack over one stream, and co-attention between two.
+
+Each takes `keep`, the tokens whose final states will be read. Its last layer does no work for the others.
+"""
+
+import numpy as np
+from torch import Tensor, nn
+
+from vltk.batches.streams import Stream, take
+from vltk.nn.attention import Attention, Grid
+from vltk.nn.layers import Dropout, Linear, Shape, activate
+
+
+class Residual(nn.Module):
+    """A sublayer's norm, dropout and skip connection."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.norm_first = shape.norm == "pre"
+        self.norm = shape.layer_norm()
+        self.dropout = Dropout(shape.dropout)
+
+    def enter(self, states: Tensor) -> Tensor:
+        return self.norm(states) if self.norm_first else states
+
+    def leave(self, states: Tensor, update: Tensor) -> Tensor:
+        states = self.dropout(update, onto=states)
+        return states if self.norm_first else self.norm(states)
+
+
+class Layer(nn.Module):
+    """Self-attention, then a feed-forward network."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.activation = shape.activation
+        self.attention, self.around_attention = Attention(shape), Residual(shape)
+        self.widen, self.narrow = Linear(shape.width, 4 * shape.width), Linear(4 * shape.width, shape.width)
+        self.around_network = Residual(shape)
+
+    def forward(self, states: Tensor, grid: Grid, keep: np.ndarray | None = None) -> Tensor:
+        query, key, value = self.attention.project(self.around_attention.enter(states), grid)
+        mixed = self.attention.mix(query, key, value, grid, grid)
+        if keep is not None:
+            states, mixed = take(states, keep), take(mixed, keep)
+        states = self.around_attention.leave(states, self.attention.out(mixed))
+        hidden = activate(self.widen(self.around_network.enter(states)), self.activation)
+        return self.around_network.leave(states, self.narrow(hidden))
+
+
+class Stack(nn.Module):
+    def __init__(self, shape: Shape, depth: int) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.layers = nn.ModuleList(Layer(shape) for _ in range(depth))
+        self.final_norm = shape.layer_norm() if shape.norm == "pre" else nn.Identity()
+
+    def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
+        """The states of the tokens in `keep`, or of all."""
+        states, grid = stream.values, Grid(stream.layout, self.heads, stream.values.device)
+        for layer in self.layers:
+            states = layer(states, grid, keep if layer is self.layers[-1] else None)
+        return self.final_norm(states)
+
+
+class CoAttentionLayer(nn.Module):
+    """Each stream reads the other through one shared module, then goes through a layer of its own."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.cross, self.around_cross = Attention(shape), Residual(shape)
+        self.own = nn.ModuleList([Layer(shape), Layer(shape)])
+
+    def forward(self, states: list[Tensor], grids: list[Grid], keep: list[np.ndarray | None]) -> list[Tensor]:
+        projected = [self.cross.project(self.around_cross.enter(states[i]), grids[i]) for i in (0, 1)]
+        results = []
+        for this, other in ((0, 1), (1, 0)):
+            if (wanted := keep[this]) is not None and not len(wanted):
+                results.append(states[this][:0])
+                continue
+            (query, _, _), (_, key, value) = projected[this], projected[other]
+            mixed = self.cross.mix(query, key, value, grids[this], grids[other])
+            informed = self.around_cross.leave(states[this], self.cross.out(mixed))
+            results.append(self.own[this](informed, grids[this], wanted))
+        return results
+
+
+class CoAttention(nn.Module):
+    def __init__(self, shape: Shape, depth: int) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.layers = nn.ModuleList(CoAttentionLayer(shape) for _ in range(depth))
+
+    def forward(
+        self, text: Stream, vision: Stream, keep_text: np.ndarray | None, keep_vision: np.ndarray | None
+    ) -> list[Tensor]:
+        """Sequence i of `text` meets sequence i of `vision`. Returns the kept states of each."""
+        states = [text.values, vision.values]
+        grids = [Grid(stream.layout, self.heads, stream.values.device) for stream in (text, vision)]
+        for layer in self.layers:
+            states = layer(
+                states, grids, [keep_text, keep_vision] if layer is self.layers[-1] else [None, None]
+            )
+        return states

@@ -1,0 +1,94 @@
+"""The smallest parts, written so that bf16 is both fast and accurate."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+BF16_ONE = 0x3F80  # as bits
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What all the layers of one encoder have in common."""
+
+    width: int
+    heads: int
+    dropout: float = 0.0
+    norm: Literal["post", "pre"] = "post"
+    eps: float = 1e-12
+    activation: Literal["gelu", "quick_gelu"] = "gelu"
+
+    def layer_norm(self) -> "LayerNorm":
+        return LayerNorm(self.width, self.eps)
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input.to(self.weight.dtype), self.weight, self.bias)
+
+    def reset_parameters(self) -> None:
+        """Left to `initialise`: drawing a base model's weights twice takes seconds."""
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        input = input.to(self.weight.dtype)
+        if input.is_cpu and input.dtype == torch.bfloat16 and torch.is_grad_enabled():
+            # The CPU kernel sums the gain's gradient in bf16, which is 2% off at a thousand tokens and
+            # worse beyond. Applied apart, it is summed in fp32.
+            return torch.addcmul(
+                self.bias, F.layer_norm(input, self.normalized_shape, eps=self.eps), self.weight
+            )
+        return super().forward(input)
+
+
+class Dropout(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, values: Tensor, onto: Tensor | None = None) -> Tensor:
+        """Dropout of `values`, added in the same pass to `onto` if that is given."""
+        if self.training and self.rate and values.is_cpu:
+            base = values.new_zeros(()) if onto is None else onto
+            return torch.addcmul(base, values, self._kept(values), value=1 / (1 - self.rate))
+        values = F.dropout(values, self.rate, self.training)
+        return values if onto is None else onto + values
+
+    def _kept(self, values: Tensor) -> Tensor:
+        # Torch draws each value's fate alone, on one core. Here 64 random bits settle four.
+        generator = np.random.SFC64(int(torch.randint(2**62, ())))
+        bits = torch.from_numpy(generator.random_raw(-(-values.numel() // 4)).view(np.int16))[
+            : values.numel()
+        ]
+        kept = bits.ge_(round(self.rate * 2**16) - 2**15).mul_(BF16_ONE).view(torch.bfloat16)
+        return kept.view(values.shape).to(values.dtype)
+
+
+def activate(values: Tensor, name: str) -> Tensor:
+    return F.gelu(values) if name == "gelu" else F.silu(1.702 * values) / 1.702
+
+
+def initial_scale(width: int) -> float:
+    """BERT's 0.02 at its own width. A narrow model that keeps 0.02 never learns to match."""
+    return 0.02 * math.sqrt(768 / width)
+
+
+def initialise(model: nn.Module, scale: float) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            nn.init.normal_(module.weight, std=scale)
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+def set_precision(model: nn.Module, dtype: torch.dtype) -> None:
+    """Compute in `dtype`. Tables stay in fp32, where the many small gradients of a row add up exactly."""
+    for module in model.modules():
+        if isinstance(module, Linear | LayerNorm):
+            module.to(dtype)

@@ -1,0 +1,62 @@
+"""Losses as sums and counts, so that parts of a batch add up to exactly the whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vltk.batches.streams import on_device_of
+
+
+@dataclass(frozen=True)
+class Loss:
+    total: Tensor
+    count: float
+    correct: Tensor | float = 0  # how many of the targets had the highest logit
+    guessed: float = 0  # how many would have, by chance; 0 where accuracy means nothing
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(
+            self.total + other.total,
+            self.count + other.count,
+            self.correct + other.correct,
+            self.guessed + other.guessed,
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / (self.count or 1)
+
+
+def classification(logits: Tensor, targets: Tensor | np.ndarray) -> Loss:
+    if isinstance(targets, np.ndarray):
+        targets = on_device_of(logits, targets.astype(np.int64))
+    total = F.cross_entropy(logits.float(), targets, reduction="sum")
+    # Only held-out runs report accuracy, and a search through the vocabulary is not free.
+    correct = 0 if torch.is_grad_enabled() else (logits.argmax(1) == targets).sum()
+    return Loss(total, len(targets), correct, len(targets) / logits.shape[1])
+
+
+def region_labels(logits: Tensor, detector_scores: Tensor, count: float) -> Loss:
+    """Cross-entropy to the detector's best class, weighted by its confidence in it."""
+    confidence, labels = detector_scores.float().max(1)
+    return Loss(F.cross_entropy(logits.float(), labels, reduction="none") @ confidence, count)
+
+
+def regression(predicted: Tensor, features: Tensor, count: float) -> Loss:
+    total = F.smooth_l1_loss(predicted.float(), features.float(), reduction="sum")
+    return Loss(total / features.shape[1], count)
+
+
+def contrast(logits: Tensor, belongs: np.ndarray) -> Loss:
+    """Cross-entropy both ways over [texts, images] logits whose diagonal holds the true pairs.
+
+    Other pairs that `belongs` ([images, texts]) marks as true are left out, not counted as negatives.
+    """
+    others = belongs.T & ~np.eye(len(belongs), dtype=bool)
+    logits = logits.masked_fill(on_device_of(logits, others), -torch.inf)
+    diagonal = torch.arange(len(logits), device=logits.device)
+    total = sum(F.cross_entropy(side, diagonal, reduction="sum") for side in (logits, logits.T))
+    return Loss(torch.as_tensor(total), 2 * len(logits))

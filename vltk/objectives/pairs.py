@@ -1,0 +1,47 @@
+"""Which caption meets which image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vltk.batches.loader import Batch
+
+
+@dataclass(frozen=True)
+class Pairs:
+    texts: np.ndarray  # [pairs], places in the global batch
+    images: np.ndarray  # [pairs], sequences of the batch's visual streams
+    matched: np.ndarray  # [pairs], bool
+
+
+def belongs(batch: Batch) -> np.ndarray:
+    """[part, global batch]: whether the batch gives this image that text, under any copy of either."""
+    tokens = np.split(batch.text.values.cpu().numpy(), batch.text.layout.offsets[1:-1])
+    numbers: dict[bytes, int] = {}
+    texts = np.array([numbers.setdefault(one.tobytes(), len(numbers)) for one in tokens])
+    images = np.unique(batch.image_ids, return_inverse=True)[1]
+    paired = np.zeros((images.max() + 1, len(numbers)), bool)
+    paired[images, texts] = True
+    return paired[images[batch.places]][:, texts]
+
+
+def swap_half(batch: Batch) -> Pairs:
+    """A pair per image: with its own text or, half of the time, with a wrong one."""
+    wrong, found = _wrong_texts(batch)
+    swapped = found & (batch.draws.uniform("swap", batch.places) < 0.5)
+    return Pairs(np.where(swapped, wrong, batch.places), np.arange(len(wrong)), ~swapped)
+
+
+def true_and_false(batch: Batch) -> Pairs:
+    """Each image with its own text, then each with a wrong one."""
+    wrong, found = _wrong_texts(batch)
+    images = np.concatenate([np.arange(len(wrong)), np.flatnonzero(found)])
+    return Pairs(np.concatenate([batch.places, wrong[found]]), images, np.arange(len(images)) < len(wrong))
+
+
+def _wrong_texts(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """For each image a text that is not its own, and whether the batch has one."""
+    allowed = ~belongs(batch)
+    choices = allowed.sum(1)
+    choice = batch.draws.below(choices, "negative", batch.places)
+    return (allowed.cumsum(1) > choice[:, None]).argmax(1), choices > 0

@@ -1,0 +1,41 @@
+"""A summary of any artifact, complete or not."""
+
+import json
+from collections import Counter
+from typing import Any
+
+import pyarrow.compute as pc
+
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.names import METRICS, SCORES
+from vltk.store.shards import read_parquet
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    artifact = Artifact.peek(path)
+    manifest, folder = artifact.manifest, artifact.path
+    summary: dict[str, Any] = {
+        "path": str(folder),
+        "kind": manifest.kind,
+        "complete": manifest.complete,
+        "command": manifest.command,
+        "bytes": artifact.disk_bytes(),
+        "inputs": [str(artifact.input_path(record)) for record in manifest.inputs],
+        "counts": manifest.counts,
+        "options": manifest.options,
+        "details": manifest.details,
+    }
+    if artifact.shards:
+        summary |= {"revision": artifact.revision, "shards": len(artifact.shards)}
+        summary["tables"] = {name: _examples_by_split(artifact, name) for name in artifact.table_names()}
+    if (folder / METRICS).exists():
+        steps = read_parquet(folder / METRICS)
+        summary["last_step"] = steps.slice(len(steps) - 1).to_pylist()[0]
+    if (folder / SCORES).exists():
+        summary |= json.loads((folder / SCORES).read_bytes())
+    return summary
+
+
+def _examples_by_split(artifact: Artifact, table: str) -> Counter[str]:
+    counts = pc.value_counts(artifact.table(table, ["split"])["split"]).to_pylist()
+    return Counter({entry["values"]: entry["counts"] for entry in counts})

@@ -1,0 +1,48 @@
+"""Checking every byte of an artifact against the checksums written with it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from vltk.errors import VltkError
+from vltk.progress import ProgressBar
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.files import sha256_of
+from vltk.store.shards import SUCCESS, Shard
+
+
+def verify(path: PathLike) -> list[str]:
+    """What is wrong with an artifact, a sentence each. A sound one gives an empty list."""
+    artifact = Artifact.peek(path)
+    problems = [] if artifact.manifest.complete else [f"It is incomplete: {artifact.how_to_finish}"]
+    for name in _unsound(artifact.path, artifact.manifest.files):
+        problems.append(f"{name}: delete the folder and run its command again.")
+    stored = 0
+    with ProgressBar("verify", len(artifact.shards), "shards") as bar:
+        for shard in artifact.shards:
+            try:
+                faults = list(_unsound(artifact.path, shard.checksums()))
+                stored += len(shard.stored(["key"]))
+            except VltkError:
+                faults = [f"{shard.index_path.name} is missing or damaged"]
+            problems += [f"{fault}: {_cure(shard)}" for fault in faults]
+            bar.advance()
+    if not problems and stored != (counted := artifact.manifest.counts.get(SUCCESS, stored)):
+        problems.append(f"The shards hold {stored:,} samples, but the manifest counts {counted:,}.")
+    for record in artifact.manifest.inputs:
+        try:
+            artifact.input(record)
+        except VltkError as error:
+            problems.append(str(error))
+    return problems
+
+
+def _unsound(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
+    for name, checksum in checksums.items():
+        if not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif sha256_of(folder / name) != checksum:
+            yield f"{name} has changed since it was written"
+
+
+def _cure(shard: Shard) -> str:
+    return f"delete {shard.index_path.name} and run the artifact's command again."

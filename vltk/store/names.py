@@ -1,0 +1,13 @@
+"""The files of a model artifact and of a scores artifact."""
+
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+LAST_WEIGHTS = "model.safetensors"
+BEST_WEIGHTS = "best.safetensors"
+METRICS = "metrics.parquet"
+CHECKPOINT = "checkpoint.safetensors"  # only while the run is incomplete
+MODEL_FILES = (CONFIG, TOKENIZER, LAST_WEIGHTS, BEST_WEIGHTS, METRICS)
+
+SCORES = "scores.json"
+PREDICTIONS = "predictions.parquet"
+SCORES_FILES = (SCORES, PREDICTIONS)

@@ -1,0 +1,86 @@
+"""The settings that every system has, and the one layer of overrides."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+from vltk.errors import UsageError, unknown
+
+OWN_TOKENIZER = "own"  # built from the training text
+BERT_TOKENIZER = "google-bert/bert-base-uncased"
+BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A loss called `name` is weighted by the setting `name_weight`, and is skipped if that is 0."""
+
+    width: int = 768
+    heads: int = 12
+    dropout: float = 0.1
+    max_tokens: int = 20
+    tokenizer: str = BERT_TOKENIZER
+    own_vocabulary: int = 8192  # the most tokens, if the tokenizer is built
+
+    batch_size: int = 256
+    epochs: int = 20
+    learning_rate: float = 1e-4
+    warmup: float = 0.05  # the share of the run; the rate then falls linearly to 0
+    weight_decay: float = 0.01
+    beta2: float = 0.999
+    clip_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if type(value) is int and value < 1:
+                raise UsageError(f"{name} must be at least 1, not {value}.")
+            if type(value) is float and not 0 <= value < math.inf:
+                raise UsageError(f"{name} must be finite and not negative, which {value} is not.")
+            if (name.endswith(("dropout", "_share")) or name in ("warmup", "beta2")) and value >= 1:
+                raise UsageError(f"{name} must be below 1, not {value}.")
+        if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
+            raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")
+        self.require(self.width % self.heads == 0, "width must be a multiple of heads")
+        self.require(3 <= self.max_tokens <= 512, "max_tokens must be from 3 to 512")
+        self.require(self.own_vocabulary >= 16, "own_vocabulary must be at least 16")
+        self.require(self.batch_size >= 2, "batch_size must be at least 2, to have negatives")
+
+    def require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise UsageError(f"These settings do not fit: {rule}.")
+
+    def override(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with `settings`, whose values may be text as typed after --set."""
+        current = asdict(self)
+        parsed: dict[str, Any] = {}
+        for name, value in settings.items():
+            if name not in current:
+                raise unknown("setting", name, current)
+            kind = type(current[name])
+            try:
+                parsed[name] = BOOLEANS[str(value).lower()] if kind is bool else kind(str(value))
+            except (ValueError, KeyError):
+                raise UsageError(f"{name} must be {TYPE_PHRASES[kind]}, not {value!r}.") from None
+        return replace(self, **parsed)
+
+
+@dataclass(frozen=True)
+class PixelPreset(Preset):
+    image_size: int = 224
+    patch_size: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.image_size % self.patch_size == 0, "image_size must be a multiple of patch_size")
+
+    @property
+    def grid(self) -> int:
+        return self.image_size // self.patch_size
+
+
+# Small models have too little data to fill a published vocabulary, and can take far larger steps.
+LAPTOP: dict[str, Any] = {"tokenizer": OWN_TOKENIZER, "batch_size": 64, "beta2": 0.98, "dropout": 0.0}
+TINY: dict[str, Any] = LAPTOP | {"width": 128, "heads": 2, "learning_rate": 1e-3}
+SMALL: dict[str, Any] = LAPTOP | {"width": 256, "heads": 4, "learning_rate": 5e-4}

@@ -1,0 +1,72 @@
+"""What training and evaluation ask of a system."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Stream
+from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.visuals import Visual
+from vltk.nn.embedders import Standardiser
+from vltk.objectives.losses import Loss
+from vltk.systems.presets import Preset
+
+
+@dataclass(frozen=True)
+class DataShape:
+    """What the training data decides about a model."""
+
+    widths: dict[str, int] = field(default_factory=dict)  # of the stored visual streams, by name
+    answers: list[str] = field(default_factory=list)
+
+
+class System(nn.Module):
+    """Calling a system on a batch corrupts it and returns the named losses."""
+
+    ranks_by: str | None = None  # how `similarity` scores a pair, if it can
+    fuses = True  # whether that runs a network on each pair
+
+    def __init__(self, preset: Preset, tokenizer: Tokenizer, data: DataShape) -> None:
+        super().__init__()
+        self.preset, self.tokenizer, self.data = preset, tokenizer, data
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        raise NotImplementedError
+
+    def weight(self, loss: str) -> float:
+        return getattr(self.preset, f"{loss}_weight")
+
+    def total(self, losses: Mapping[str, Loss]) -> Tensor:
+        return torch.stack([self.weight(name) * loss.mean for name, loss in losses.items()]).sum()
+
+    def fit_features(self, sample: Tensor) -> None:
+        """Learn the scale of stored features, before training."""
+        for module in self.modules():
+            if isinstance(module, Standardiser):
+                module.fit(sample)
+
+    def fit_image(self, pixels: np.ndarray) -> np.ndarray:
+        """The preprocessing of a system that reads pixels."""
+        raise NotImplementedError
+
+    def encode_text(self, text: Stream) -> Stream:
+        """All that can be computed without seeing an image."""
+        raise NotImplementedError
+
+    def encode_images(self, visual: Visual) -> Stream:
+        """All that can be computed without seeing a text."""
+        raise NotImplementedError
+
+    def similarity(self, texts: Stream, images: Stream) -> Tensor:
+        """[texts, images] scores from the two encodings. Higher is a better match."""
+        raise NotImplementedError
+
+
+def every_pair(texts: Stream, images: Stream) -> tuple[Stream, Stream]:
+    """The first text with each image, then the second, and so on."""
+    text_numbers, image_numbers = np.indices((len(texts.layout), len(images.layout))).reshape(2, -1)
+    return texts.select(text_numbers), images.select(image_numbers)

@@ -1,0 +1,103 @@
+"""ViLT (Kim et al., 2021): words and raw patches in one transformer, with no visual backbone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Stream, join
+from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.visuals import Visual, resize
+from vltk.nn.embedders import PatchEmbedder, TextEmbedder
+from vltk.nn.encoders import Stack
+from vltk.nn.heads import MatchHead, WordHead
+from vltk.nn.layers import Shape
+from vltk.objectives.losses import Loss, classification
+from vltk.objectives.masking import choose_words, mask_words
+from vltk.objectives.pairs import swap_half, true_and_false
+from vltk.systems.presets import SMALL, TINY, PixelPreset
+from vltk.systems.system import DataShape, System, every_pair
+
+LONGEST_OVER_SHORTEST = 1333 / 800
+HALF = (0.5, 0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class ViltPreset(PixelPreset):
+    layers: int = 12
+    image_size: int = 384
+    max_tokens: int = 40
+    beta2: float = 0.98
+    word_share: float = 0.15
+    mlm_weight: float = 1.0
+    matching_weight: float = 1.0
+
+
+PRESETS = {
+    "tiny": ViltPreset(**TINY, layers=3, image_size=64, patch_size=16),
+    "small": ViltPreset(**SMALL, layers=6, image_size=128, patch_size=16),
+    "base": ViltPreset(),
+}
+
+
+class Vilt(System):
+    preset: ViltPreset
+
+    def __init__(self, preset: ViltPreset, tokenizer: Tokenizer, data: DataShape) -> None:
+        super().__init__(preset, tokenizer, data)
+        shape = Shape(preset.width, preset.heads, preset.dropout, "pre", 1e-6)
+        self.text_embedder = TextEmbedder(shape, tokenizer.size, preset.max_tokens)
+        self.patch_embedder = PatchEmbedder(preset.width, preset.patch_size, preset.grid, HALF, HALF)
+        self.modalities = nn.Embedding(2, preset.width)
+        self.stack = Stack(shape, preset.layers)
+        self.word_head = WordHead(shape, tokenizer.size)
+        self.match_head = MatchHead(shape)
+        self.ranks_by = "matching logit" if preset.matching_weight else None
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        """Two passes: masked words on true pairs, then matching with nothing masked."""
+        images, losses = self.encode_images(batch.visual), {}
+        if self.preset.mlm_weight:
+            chosen = choose_words(batch, self.tokenizer, self.preset.word_share, whole_words=True)
+            words = mask_words(batch, self.tokenizer, chosen)
+            text = self.encode_text(words.stream.select(batch.places))
+            rows, targets = words.targets(batch.places)
+            states = self.fuse(text, images, rows)
+            losses["mlm"] = classification(self.word_head(states, self.text_embedder.words), targets)
+        if self.preset.matching_weight:
+            pairs = swap_half(batch) if self.training else true_and_false(batch)
+            text = self.encode_text(batch.text.select(pairs.texts))
+            pooled = self.match_head.pool(self.fuse(text, images.select(pairs.images), text.layout.firsts))
+            losses["matching"] = classification(self.match_head(pooled), pairs.matched)
+        return losses
+
+    def fit_image(self, pixels: np.ndarray) -> np.ndarray:
+        """The short side at `image_size`, less if the image is very long, and both sides in whole patches."""
+        sides, size, patch = np.array(pixels.shape[:2]), self.preset.image_size, self.preset.patch_size
+        scale = min(size / sides.min(), int(LONGEST_OVER_SHORTEST * size) / sides.max())
+        height, width = np.maximum((sides * scale + 0.5).astype(int) // patch, 1) * patch
+        return resize(pixels, width, height)
+
+    def encode_text(self, text: Stream) -> Stream:
+        return self._mark(self.text_embedder(text), modality=0)
+
+    def encode_images(self, visual: Visual) -> Stream:
+        return self._mark(self.patch_embedder(visual), modality=1)
+
+    def similarity(self, texts: Stream, images: Stream) -> Tensor:
+        text, vision = every_pair(texts, images)
+        return self.match_head.log_odds(self.fuse(text, vision, text.layout.firsts)).view(
+            len(texts.layout), -1
+        )
+
+    def _mark(self, stream: Stream, modality: int) -> Stream:
+        return stream.with_values(stream.values + self.modalities.weight[modality].to(stream.values.dtype))
+
+    def fuse(self, text: Stream, images: Stream, text_rows: np.ndarray) -> Tensor:
+        """The final states of some tokens of `text`."""
+        joined = join(text, images)
+        return self.stack(joined, keep=text_rows + images.layout.firsts[text.layout.owners[text_rows]])
+
+
+SYSTEM = Vilt

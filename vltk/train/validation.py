@@ -1,0 +1,40 @@
+"""The pretraining objectives on held-out examples."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from vltk.batches.loader import Loader
+from vltk.objectives.losses import Loss
+from vltk.systems.system import System
+
+BATCH_SIZE = 64  # fixed, because negatives come from the batch
+
+
+@torch.no_grad()
+def held_out_losses(
+    model: System, loader: Loader, on_progress: Callable[[int], None] = lambda count: None
+) -> dict[str, Loss]:
+    """Each loss that had any target, summed over all the loader's examples."""
+    model.eval()
+    sums: dict[str, Loss] = {}
+    for batch in loader.held_out(BATCH_SIZE):
+        for name, loss in model(batch).items():
+            sums[name] = sums[name] + loss if name in sums else loss
+        on_progress(len(batch.places))
+    return {name: loss for name, loss in sums.items() if loss.count}
+
+
+def measures(losses: dict[str, Loss]) -> dict[str, tuple[float, float]]:
+    """Perplexity and accuracies (0 to 100), each with the value that guessing would give."""
+    found = {}
+    if words := losses.get("mlm"):
+        found["perplexity"] = math.exp(min(float(words.mean), 700)), words.count / words.guessed
+    for name, loss in losses.items():
+        if loss.guessed:
+            found[f"{name}_accuracy"] = (
+                100 * float(loss.correct) / loss.count,
+                100 * loss.guessed / loss.count,
+            )
+    return found
