@@ -102,12 +102,11 @@ def test_bf16_stays_close_to_fp32(photos):
         assert cosines.mean() > 0.99
 
 
-def test_an_image_gives_the_same_bits_alone_and_in_any_company():
-    extractor = plan(image_size=96).load(CPU, torch.float32)
-    image = noise(100, 100)
-    [alone] = extractor([image])
-    company = [noise(100, 100, seed) for seed in range(1, 4)] + [noise(300, 500), noise(1, 900)]
-    np.testing.assert_equal(extractor([*company, image])[-1], alone)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_image_gives_the_same_bits_alone_and_in_any_company(dtype):
+    extractor = plan(image_size=160, regions=100).load(CPU, dtype)
+    images = [noise(100, 100, seed) for seed in range(4)] + [noise(300, 500), noise(1, 900)]
+    np.testing.assert_equal(extractor(images), [extractor([image])[0] for image in images])
 
 
 def test_the_classes_are_the_80_that_coco_annotates(test_data):
@@ -143,6 +142,7 @@ def test_an_older_image_processor_is_read(tmp_path):
         ({"num_queries": 10}, "proposes 10 regions"),
         ({"filename": "preprocessor_config.json", "size": {"height": 64, "width": 64}}, "image processor"),
         ({"filename": "preprocessor_config.json", "do_normalize": False}, "image processor"),
+        ({"filename": "preprocessor_config.json", "image_mean": [None, 0, 0]}, "image processor"),
     ],
 )
 def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, changes, cause):

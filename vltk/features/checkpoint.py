@@ -52,12 +52,12 @@ class Checkpoint:
                 f"The model {self.name!r} is neither a folder nor a Hugging Face model that you may read: "
                 "check the name, or set HF_TOKEN if it is private."
             ) from error
-        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.RemoteEntryNotFoundError):
-                raise self._lacks(filename) from error
+        except errors.RemoteEntryNotFoundError as error:
+            raise self._lacks(filename) from error
+        except (OSError, errors.HTTPError) as error:
             raise VltkError(
-                f"Could not download {self.name} from Hugging Face: check the name and the connection, "
-                "or give --model a local folder."
+                f"Could not download {self.name} from Hugging Face: check the name, the connection "
+                "and the free space, or give --model a local folder."
             ) from error
 
     def _lacks(self, filename: str) -> UsageError:

@@ -92,7 +92,9 @@ class Detr:
 
         objects = self.norm(objects.float())
         first, second, last = self.locate
-        centre, size = last(second(first(objects, relu=True), relu=True)).sigmoid().chunk(2, -1)
+        logits = last(second(first(objects, relu=True), relu=True))
+        # Image by image, because sigmoid rounds a tensor's last few values differently from the rest.
+        centre, size = torch.stack([each.sigmoid() for each in logits]).chunk(2, -1)
         boxes = torch.cat([centre - size / 2, centre + size / 2], -1).clamp(0, 1)
         return self.classify(objects).softmax(-1), boxes
 

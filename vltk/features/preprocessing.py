@@ -1,5 +1,6 @@
 """How a model wants its pixels, as its `preprocessor_config.json` says."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class Preprocessing:
                 "size": {"shortest_edge": int(short), "longest_edge": int(long)},
                 "image_mean": [_, _, _] as mean,
                 "image_std": [_, _, _] as std,
-            } if USUAL.items() <= settings.items():
+            } if USUAL.items() <= settings.items() and all(map(is_number, mean + std)):
                 return cls(short, long, tuple(mean), tuple(std))
         raise UsageError(
             f"The image processor of {checkpoint.name} does something other than resize by the shortest and "
@@ -58,3 +59,7 @@ class Preprocessing:
             return size
         short, long = max(round(exact), 1), int(exact * long / short)
         return (long, short) if size[0] > size[1] else (short, long)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

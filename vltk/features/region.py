@@ -18,6 +18,14 @@ FEATURE_WIDTH = 2048
 FLOPS_PER_PIXEL = {"resnet50": 165e3, "resnet101": 310e3, "resnet152": 460e3}
 # COCO numbers its 80 classes from 1 to 90. No box has one of these ids, though some checkpoints name them.
 UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+CONFIG_DEFAULTS: dict[str, Any] = {  # what transformers assumes where config.json is silent
+    "num_queries": 100,
+    "encoder_attention_heads": 8,
+    "decoder_attention_heads": 8,
+    "position_embedding_type": "sine",
+    "activation_function": "relu",
+    "id2label": {"0": "LABEL_0", "1": "LABEL_1"},
+}
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def plan(
     model: str | None = None, image_size: int | None = None, regions: int | None = None, boxes: bool = False
 ) -> RegionPlan:
     checkpoint = Checkpoint.named(model or DEFAULT_MODEL)
-    config = checkpoint.settings("config.json")
+    config = CONFIG_DEFAULTS | checkpoint.settings("config.json")
     backbone = backbone_of(checkpoint, config)
     if not boxes:
         queries = config["num_queries"]
@@ -101,7 +109,7 @@ def backbone_of(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
         fault = f"has a backbone other than timm's {', '.join(FLOPS_PER_PIXEL)}"
     elif config.get("dilation") or backbone.get("output_stride") not in (None, 32):
         fault = "has a dilated backbone"
-    elif (config.get("position_embedding_type"), config.get("activation_function")) != ("sine", "relu"):
+    elif (config["position_embedding_type"], config["activation_function"]) != ("sine", "relu"):
         fault = "departs from DETR's sine positions and ReLU"
     else:
         return backbone["backbone"]
@@ -109,8 +117,7 @@ def backbone_of(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
 
 
 def trained_classes(config: dict[str, Any]) -> tuple[tuple[int, str], ...]:
-    labels = config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"})  # transformers leaves out its default
-    names = {int(output): name for output, name in labels.items()}
+    names = {int(output): name for output, name in config["id2label"].items()}
     is_coco = len(names) == 91 and (names.get(1), names.get(90)) == ("person", "toothbrush")
     unused = UNUSED_COCO_IDS if is_coco else ()
     return tuple((output, name) for output, name in sorted(names.items()) if output not in unused)

@@ -60,7 +60,10 @@ def load_extractor(plan: Plan, device: torch.device, dtype: torch.dtype) -> Extr
 def extract_shard(job: ShardJob) -> None:
     extractor = load_extractor(job.plan, job.device, job.dtype)
     work = partial(extract_batch, extractor, job.given)
-    with job.target.writer(INDEX, [f"{member}.npy" for member in job.members]) as writer:
+    with (
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # or CUDA's fp32 keeps only 10 bits
+        job.target.writer(INDEX, [f"{member}.npy" for member in job.members]) as writer,
+    ):
         for results in map_on_cores(work, batches_of_one_size(job, extractor), job.cores):
             for row, members in results:
                 writer.add(row, members)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from vltk.store.shards import SUCCESS, Shard
 
 IMAGE_SIZES = range(32, 2049)  # from one cell of a backbone's map; memory grows with the square
 CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
-ACCELERATOR_THREADS = 4  # enough to keep it fed; each has a batch in its memory
+# Enough to keep a GPU fed, each with a batch in its memory. MPS is not safe to call from several threads.
+ACCELERATOR_THREADS = {"cuda": 4, "mps": 1}
 START_SECONDS = 1
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
 
@@ -51,7 +53,8 @@ def extract(
     options = {"features": features, **plan.options, "precision": precision}
     out = Output("features", f"{stem(source)}-{features}", options, [source], output)
 
-    finished = [shard for shard in source.shards if out.shard(shard.number).is_finished()]
+    waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
+    finished = set(source.shards) - set(waiting)
     if finished:
         refuse_to_mix(out, details | {"weights": plan.weights_hash()})
         precision = out.manifest.details["precision"]
@@ -64,15 +67,15 @@ def extract(
 
     hardware = choose_device(device)
     precision = choose_precision(precision, hardware)
-    sizes = image_sizes([shard for shard in source.shards if shard not in finished])
+    sizes = image_sizes(waiting)
     images, images_done = sizes.total(), image_sizes(finished).total()
     rows = given.mean_count() if given else plan.rows
+    image_bytes = sum(2 * rows * width + MEMBER_OVERHEAD_BYTES for width in details["widths"].values())
     flops = sum(count * plan.flops(plan.input_size(size)) for size, count in sizes.items())
     announce(
         f"extract: {features} features of {images:,} images ({hardware}, {precision})",
         out.path,
-        disk_bytes=images
-        * sum(2 * rows * width + MEMBER_OVERHEAD_BYTES for width in details["widths"].values()),
+        disk_bytes=images * image_bytes,
         seconds=START_SECONDS + flops / flop_rate(hardware.type, precision, cores),
         rows=images,
         rows_done=images_done,
@@ -84,7 +87,6 @@ def extract(
     with out.writing():
         out.manifest.details = details
         out.save()
-        waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
         processes, threads = share_cores(cores, hardware.type, len(waiting))
         jobs = (
             ShardJob(
@@ -132,7 +134,7 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
         )
 
 
-def image_sizes(shards: list[Shard]) -> Counter[Size]:
+def image_sizes(shards: Iterable[Shard]) -> Counter[Size]:
     sizes: Counter[Size] = Counter()
     for shard in shards:
         stored = shard.stored(["height", "width"])
@@ -143,7 +145,7 @@ def image_sizes(shards: list[Shard]) -> Counter[Size]:
 def share_cores(cores: int, device_type: str, shards: int) -> tuple[int, int]:
     """How many processes to run, and how many threads in each."""
     if device_type != "cpu":
-        return 1, min(cores, ACCELERATOR_THREADS)
+        return 1, min(cores, ACCELERATOR_THREADS[device_type])
     processes = max(min(cores // CORES_PER_PROCESS, shards), 1)
     return processes, cores // processes
 
@@ -158,5 +160,5 @@ def count_rows(out: Output, shards: int) -> dict[str, int]:
     if not successes:
         raise VltkError(f"No image gave features ({cause}): check the dataset with `vltk inspect`.")
     if failures:
-        say(f"extract: {failures:,} of {successes + failures:,} images failed; most often, {cause}.")
+        say(f"extract: {failures:,} of {successes + failures:,} images failed, most often with: {cause}.")
     return {"rows": successes + failures, SUCCESS: successes, "failed": failures}
