@@ -27,7 +27,7 @@ def detr():
 @pytest.fixture(scope="module")
 def photos(test_data):
     paths = sorted((test_data / "coco-mini/val2017").glob("*.jpg"))
-    return [np.array(Image.open(path).convert("RGB")) for path in paths[:6]]
+    return [np.array(Image.open(path).convert("RGB")) for path in paths[:2]]
 
 
 def noise(height, width, seed=0):
@@ -91,9 +91,12 @@ def test_given_boxes_are_pooled_from_the_same_map(detr):
     np.testing.assert_allclose(actual["features"], expected["features"], atol=1e-4)
 
 
-def test_bf16_stays_close_to_fp32(photos):
-    halves = plan(image_size=320).load(CPU, torch.bfloat16)(photos[:3])
-    exact = plan(image_size=320, regions=100).load(CPU, torch.float32)(photos[:3])
+@pytest.mark.parametrize(("image_size", "fused"), [(512, True), (256, False)])
+def test_bf16_stays_close_to_fp32(photos, image_size, fused, monkeypatch):
+    exact = plan(image_size=image_size, regions=100).load(CPU, torch.float32)(photos)
+    if not fused:
+        monkeypatch.setattr(layers, "can_fuse", lambda weight: False)
+    halves = plan(image_size=image_size).load(CPU, torch.bfloat16)(photos)
     for half, full in zip(halves, exact, strict=True):
         nearest = np.abs(half["boxes"][:, None] - full["boxes"]).sum(-1).argmin(1)
         cosines = torch.cosine_similarity(

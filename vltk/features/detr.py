@@ -1,7 +1,8 @@
 """DETR's transformer and heads, frozen: from a backbone's map to classes and boxes.
 
 Carion et al. 2020, "End-to-End Object Detection with Transformers". A batch holds images of one
-size, so nothing is padded and nothing needs a mask.
+size, so nothing is padded and nothing needs a mask. States stay in fp32 between layers, which costs little
+and keeps the order of the regions closer to fp32's.
 """
 
 import math
@@ -14,12 +15,13 @@ from torch.nn import functional
 
 from vltk.features.weights import Weights
 
-MOST_KEYS_IN_ONE_PRODUCT = 1500  # beyond this, the scores of all pairs take too much memory
+# With heads this narrow, two plain bf16 products take half the time of torch's fused CPU attention. They
+# round the scores, which the decoder's few queries would feel, and hold them all, which many cannot afford.
+QUERIES_FOR_PLAIN_PRODUCTS = range(301, 1500)
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    if keys.is_cpu and keys.dtype == torch.bfloat16 and keys.shape[-2] <= MOST_KEYS_IN_ONE_PRODUCT:
-        # With heads this narrow, torch's fused kernel takes nearly twice as long.
+    if keys.is_cpu and keys.dtype == torch.bfloat16 and queries.shape[-2] in QUERIES_FOR_PLAIN_PRODUCTS:
         return ((queries * keys.shape[-1] ** -0.5) @ keys.mT).softmax(-1) @ values
     return functional.scaled_dot_product_attention(queries, keys, values)
 
@@ -40,7 +42,7 @@ class Attention:
             for projected in (self.query(queries), self.key(keys), self.value(values))
         )
         attended = attend(queries, keys, values)
-        return self.norm(self.output.plus(attended.transpose(1, 2).flatten(2), states))
+        return self.norm(states + self.output(attended.transpose(1, 2).flatten(2)))
 
 
 class Layer:
@@ -61,26 +63,26 @@ class Layer:
         states = self.self_attention(states, placed, placed, states)
         if image:
             states = self.cross_attention(states, states + positions, *image)
-        return self.norm(self.contract.plus(self.expand(states, relu=True), states))
+        return self.norm(states + self.contract(self.expand(states, relu=True)))
 
 
 class Detr:
     def __init__(self, weights: Weights, encoder_heads: int, decoder_heads: int) -> None:
         model = weights.under("model")
         self.embed = model.projection("input_projection")
-        self.queries = model.place(model["query_position_embeddings.weight"])
+        self.queries = model["query_position_embeddings.weight"]
         self.encoder = [Layer(each, encoder_heads) for each in model.numbered("encoder.layers")]
         self.decoder = [Layer(each, decoder_heads) for each in model.numbered("decoder.layers")]
+        self.norm = model.layer_norm("decoder.layernorm")
         # The heads are cheap, and in bf16 they would round a box's edges by several pixels.
         exact = replace(weights, dtype=torch.float32)
-        self.norm = exact.layer_norm("model.decoder.layernorm")
         self.classify = exact.projection("class_labels_classifier")
         self.locate = [exact.projection(f"bbox_predictor.layers.{depth}") for depth in range(3)]
 
     def __call__(self, maps: Tensor) -> tuple[Tensor, Tensor]:
         """Each query's class probabilities, no-object last, and its box as x0 y0 x1 y1 in 0..1."""
         batch, height, width, _ = maps.shape
-        cells = self.embed(maps.flatten(1, 2))
+        cells = self.embed(maps.flatten(1, 2)).float()
         positions = sine_positions(height, width, cells.shape[-1]).to(cells)
         for layer in self.encoder:
             cells = layer(cells, positions)
@@ -90,7 +92,7 @@ class Detr:
         for layer in self.decoder:
             objects = layer(objects, self.queries, image)
 
-        objects = self.norm(objects.float())
+        objects = self.norm(objects)
         first, second, last = self.locate
         logits = last(second(first(objects, relu=True), relu=True))
         # Image by image, because sigmoid rounds a tensor's last few values differently from the rest.

@@ -1,7 +1,8 @@
-"""Frozen convolutions and projections, each one call with its bias and its ReLU or shortcut.
+"""Frozen convolutions and projections, each one call with its bias and ReLU.
 
 On x86 the call is a fused oneDNN kernel, on weights laid out for it beforehand. Elsewhere it is
 plain torch. Both give the same values, up to rounding. Channels always come last.
+Biases arrive in fp32, and stay so where the kernel allows.
 """
 
 import torch
@@ -30,7 +31,7 @@ class Convolution:
     def __init__(self, weight: Tensor, bias: Tensor, stride: int) -> None:
         self.fused = can_fuse(weight)
         self.weight = weight.contiguous(memory_format=torch.channels_last)
-        self.bias = bias
+        self.bias = bias if self.fused else bias.to(weight.dtype)
         self.padding, self.stride = [weight.shape[-1] // 2] * 2, [stride] * 2
         if self.fused:
             typical_input = [1, weight.shape[1], 64, 64]
@@ -57,7 +58,7 @@ class ResidualConvolution:
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         self.fused = can_fuse(weight)
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias = weight, bias.to(weight.dtype)
 
     def __call__(self, maps: Tensor, shortcut: Tensor) -> Tensor:
         if not self.fused:
@@ -77,17 +78,14 @@ class Projection:
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         self.fused = can_fuse(weight)
+        self.dtype = weight.dtype
         self.weight = onednn._reorder_linear_weight(weight, 128) if self.fused else weight
-        self.bias = bias
+        self.bias = bias if self.fused else bias.to(weight.dtype)
 
     def __call__(self, states: Tensor, *, relu: bool = False) -> Tensor:
+        states = states.to(self.dtype)
         if self.fused:
             activation = "relu" if relu else "none"
             return onednn._linear_pointwise(states, self.weight, self.bias, activation, [], "")
         states = functional.linear(states, self.weight, self.bias)
         return states.relu_() if relu else states
-
-    def plus(self, states: Tensor, shortcut: Tensor) -> Tensor:
-        if self.fused:
-            return onednn._linear_pointwise.binary(states, shortcut, self.weight, self.bias, "add")
-        return self(states).add_(shortcut)

@@ -39,7 +39,7 @@ class Weights:
             raise VltkError(
                 f"{self.path} has no {self.prefix}{name}: it is not the model that its config names."
             )
-        return self.tensors[self.prefix + name].float()
+        return self.tensors[self.prefix + name].to(self.device, torch.float32)
 
     def __contains__(self, name: str) -> bool:
         return any(key.startswith(f"{self.prefix}{name}.") for key in self.tensors)
@@ -54,17 +54,14 @@ class Weights:
             modules.append(self.under(child))
         return modules
 
-    def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype)
-
     def affine(self, name: str, batch_norm: str | None = None) -> tuple[Tensor, Tensor]:
         """A layer's weight and bias, with the batch norm that follows it folded in."""
         if batch_norm is None:
-            return self.place(self[f"{name}.weight"]), self.place(self[f"{name}.bias"])
+            return self[f"{name}.weight"].to(self.dtype), self[f"{name}.bias"]
         norm = self.under(batch_norm)
         scale = norm["weight"] * (norm["running_var"] + NORM_EPSILON).rsqrt()
         weight = self[f"{name}.weight"] * scale[:, None, None, None]
-        return self.place(weight), self.place(norm["bias"] - norm["running_mean"] * scale)
+        return weight.to(self.dtype), norm["bias"] - norm["running_mean"] * scale
 
     def convolution(self, name: str, batch_norm: str, stride: int) -> Convolution:
         return Convolution(*self.affine(name, batch_norm), stride)
@@ -74,5 +71,5 @@ class Weights:
         return Projection(weight.flatten(1), bias)
 
     def layer_norm(self, name: str) -> Callable[[Tensor], Tensor]:
-        weight, bias = self.affine(name)
+        weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
         return partial(functional.layer_norm, normalized_shape=bias.shape, weight=weight, bias=bias)
