@@ -17,6 +17,7 @@ def _session_workspace(tmp_path_factory):
     """Keeps fixtures of wider scope out of the user's own workspace."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLTK_HOME", str(tmp_path_factory.mktemp("workspace")))
+        patch.setenv("no_proxy", f"{os.environ.get('no_proxy', '')},127.0.0.1,.test")  # our own servers
         yield
 
 

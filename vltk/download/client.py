@@ -19,6 +19,7 @@ from vltk.download.policy import PRIVATE_ADDRESS, ROBOT_NAME, TEMPORARY, USER_AG
 
 HEADERS = {"User-Agent": USER_AGENT, "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 REDIRECTS = (301, 302, 303, 307, 308)
+CONNECT_SECONDS = 10
 ROBOTS_BYTES = 512 * 1024  # RFC 9309 lets us ignore the rest
 ROBOTS_SECONDS, UNREACHABLE_SECONDS = 24 * 3600, 30  # how long rules, and failures to get them, are kept
 RATE_LIMITED_RETRIES = 5  # a 429 says nothing against the row that drew it
@@ -35,16 +36,18 @@ async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> As
         connector=connector,
         headers=HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(sock_connect=10),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
         read_bufsize=1 << 20,
         max_field_size=1 << 16,
     )
     with closing(Hosts(crew, policy)) as hosts:
-        try:
-            async with session:
-                yield Client(policy, session, resolver, hosts, has_room)
-        finally:
-            await resolver.close()
+        async with session:
+            client = Client(policy, session, resolver, hosts, has_room)
+            try:
+                yield client
+            finally:
+                await client.stop()
+                await resolver.close()
 
 
 class Client:
@@ -65,6 +68,12 @@ class Client:
     async def get(self, url: str) -> bytes:
         """Raises `Failed`."""
         return await self._with_retries(parse_url(url), is_robots=False)
+
+    async def stop(self) -> None:
+        """End the requests for robots.txt, which outlive the rows that began them."""
+        for task in self._robots.values():
+            task.cancel()
+        await asyncio.gather(*self._robots.values(), return_exceptions=True)
 
     async def _with_retries(self, url: URL, *, is_robots: bool) -> bytes:
         started, tries = time.monotonic(), 0
@@ -177,7 +186,7 @@ def _classified(policy: Policy) -> Iterator[None]:
     try:
         yield
     except aiohttp.ConnectionTimeoutError:
-        raise Failed("timeout", "no connection in 10 s") from None
+        raise Failed("timeout", f"no connection in {CONNECT_SECONDS} s") from None
     except TimeoutError:
         raise Failed("timeout", f"not finished in {policy.timeout:g} s") from None
     except (aiohttp.ClientSSLError, ssl.SSLError) as error:

@@ -62,23 +62,16 @@ def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Ar
     thread.start()
     try:
         for _ in urls:
-            arrival = _next(arrivals, loop, has_room)
+            # Before any wait, even if it looks set: the other thread may be just about to clear it.
+            if arrivals.empty() or (arrivals.qsize() < BACKLOG // 2 and not has_room.is_set()):
+                loop.call_soon_threadsafe(has_room.set)
+            arrival = arrivals.get()
             if isinstance(arrival, BaseException):
                 raise arrival
             yield arrival
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join()
-
-
-def _next(
-    arrivals: "queue.SimpleQueue[Arrival | BaseException]",
-    loop: asyncio.AbstractEventLoop,
-    has_room: asyncio.Event,
-) -> Arrival | BaseException:
-    if arrivals.empty() or (arrivals.qsize() < BACKLOG // 2 and not has_room.is_set()):
-        loop.call_soon_threadsafe(has_room.set)
-    return arrivals.get()
 
 
 def _allow_open_files() -> None:

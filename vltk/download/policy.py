@@ -10,7 +10,7 @@ USER_AGENT = f"{ROBOT_NAME}/{__version__} (image dataset downloader; obeys robot
 
 PRIVATE_ADDRESS = "private_address"
 # Failure classes that a later run tries again. An unknown name is one: being offline looks the same.
-TEMPORARY = frozenset({"dns", "connection", "tls", "timeout", "rate_limited", "server_error"})
+TEMPORARY = frozenset({"dns", "connection", "tls", "timeout", "rate_limited", "server_error", "unreadable"})
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Policy:
     retries: int = 2
     backoff: float = 0.5  # seconds before the first retry; it doubles
     in_flight: int = 256  # requests at once in each worker
+
+    @property
+    def worth_retrying(self) -> frozenset[str]:
+        """The failures of an earlier run that this one tries again."""
+        return TEMPORARY | {PRIVATE_ADDRESS} if self.allow_private else TEMPORARY
 
 
 @dataclass(frozen=True)

@@ -116,43 +116,46 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
 
 
 def _pixels(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarray:
-    pixels = _decode_scaled(image, data, short_side) if _is_plain_jpeg(image) else None
-    if pixels is None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                image.load()
-        except DAMAGE as error:
-            raise BadImage("corrupt_image", str(error)) from None
-        return _shrink(to_srgb(image), image.size, short_side)
-    pixels = _shrink(pixels, image.size, short_side)
-    if needs_conversion(image):
+    if _is_plain_jpeg(image) and (pixels := _decode_jpeg(data, image.size, short_side)) is not None:
+        if not needs_conversion(image):
+            return pixels
         small = Image.fromarray(pixels)
         small.info = image.info
         return to_srgb(small)
-    return pixels
-
-
-def _decode_scaled(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarray | None:
-    """Decode at 1/2, 1/4 or 1/8 size where that is enough; None if libjpeg-turbo objects."""
-    spare = min(image.size) // short_side if short_side else 1
     try:
-        if spare < 2 or not can_scale(data):
-            return simplejpeg.decode_jpeg(data)
-        divisor = next(divisor for divisor in (8, 4, 2) if divisor <= spare)
-        width, height = (math.ceil(side / divisor) for side in image.size)
-        return simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
+        with warnings.catch_warnings(action="ignore"):
+            image.load()
+    except DAMAGE as error:
+        raise BadImage("corrupt_image", str(error)) from None
+    return _shrink(to_srgb(image), image.size, short_side)
+
+
+def _decode_jpeg(data: bytes, size: tuple[int, int], short_side: int | None) -> np.ndarray | None:
+    """Decode at 1/2, 1/4 or 1/8 size where that is enough; None if libjpeg-turbo objects."""
+    spare = min(size) // short_side if short_side else 1
+    divisor = next(n for n in (8, 4, 2) if n <= spare) if spare >= 2 and can_scale(data) else 1
+    width, height = (math.ceil(side / divisor) if divisor > 1 else 0 for side in size)  # 0: full size
+    try:
+        pixels = simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
     except ValueError:
         return None  # Pillow tells harmless oddities from missing data
+    return _shrink(pixels, size, short_side, divisor)
 
 
-def _shrink(pixels: np.ndarray, size: tuple[int, int], short_side: int | None) -> np.ndarray:
+def _shrink(
+    pixels: np.ndarray, size: tuple[int, int], short_side: int | None, divisor: int = 1
+) -> np.ndarray:
+    """`pixels` is a picture of `size`, already made smaller by `divisor`."""
     if not short_side or min(size) <= short_side:
         return pixels
     import cv2  # slow to import, and small pictures never need it
 
     cv2.setNumThreads(0)  # callers run a process per core
     width, height = (round(side * short_side / min(size)) for side in size)
-    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+    # By factors and not by size: a scaled decode rounds its sides up, and that margin is not picture.
+    fx, fy = width * divisor / size[0], height * divisor / size[1]
+    pixels = cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=cv2.INTER_AREA)
+    return np.ascontiguousarray(pixels[:height, :width])
 
 
 def _orientation(image: Image.Image) -> int:

@@ -15,14 +15,20 @@ IMAGE_NAME = re.compile(rf"\.(?:{IMAGE_EXTENSIONS})(?:#\d+)?$", re.IGNORECASE)  
 URL = re.compile(r"https?://", re.IGNORECASE)
 
 # As `plain` spells them, the likeliest first.
-URL_NAMES = ("imageurl", "imgurl", "photourl", "photoimageurl", "url", "cocourl", "contenturl", "imageurls")
-URL_NAMES += ("urls", "imagelink", "link", "src", "uri")
-FILE_NAMES = ("filename", "file", "imagepath", "imgpath", "path", "filepath", "imagefile", "imagename")
-FILE_NAMES += ("image", "img", "photo", "picture")
-ID_NAMES = ("imageid", "imgid", "photoid", "cocoid", "id", "uid", "sampleid", "key")
-CAPTION_NAMES = ("caption", "captions", "text", "sentence", "sentences", "alttext", "alt", "description")
-CAPTION_NAMES += ("comment", "title")
-QUESTION_NAMES, ANSWER_NAMES, SPLIT_NAMES = ("question",), ("answers", "answer"), ("split", "subset")
+URL_NAMES = [
+    *("imageurl", "imgurl", "photourl", "photoimageurl", "url", "cocourl", "contenturl"),
+    *("imageurls", "urls", "imagelink", "link", "src", "uri"),
+]
+FILE_NAMES = [
+    *("filename", "file", "imagepath", "imgpath", "path", "filepath", "imagefile", "imagename"),
+    *("image", "img", "photo", "picture"),
+]
+ID_NAMES = ["imageid", "cocoid", "imgid", "photoid", "id", "uid", "sampleid", "key"]
+CAPTION_NAMES = [
+    *("caption", "captions", "text", "sentence", "sentences"),
+    *("alttext", "alt", "description", "comment", "title"),
+]
+QUESTION_NAMES, ANSWER_NAMES, SPLIT_NAMES = ["question"], ["answers", "answer"], ["split", "subset"]
 KNOWN_NAMES = {
     *URL_NAMES,
     *FILE_NAMES,
@@ -55,12 +61,12 @@ class Columns:
     answers: str | None
 
     def row(self, record: Record) -> Row:
-        question = self.question and _text(record.get(self.question))
+        question = self.question and as_text(record.get(self.question))
         return Row(
-            _text(record.get(self.location)),
-            _text(record.get(self.source_id)) if self.source_id else "",
-            _text(record.get(self.split)).lower() if self.split else "",
-            _text(record.get(self.group)) if self.group else "",
+            as_text(record.get(self.location)),
+            as_text(record.get(self.source_id)) if self.source_id else "",
+            as_text(record.get(self.split)).lower() if self.split else "",
+            as_text(record.get(self.group)) if self.group else "",
             [text for name in self.captions for text in _texts(record.get(name))],
             [(question, _texts(record.get(self.answers or "")))] if question else (),
         )
@@ -98,7 +104,7 @@ def find_columns(sample: Sequence[Record], request: Request, where: str, *, urls
     location = choose(request.url_column)
     location = location or next(filter(locates, usual(URL_NAMES + FILE_NAMES if urls else FILE_NAMES)), None)
     location = location or only(list(filter(locates, names)), "images", "--url-column")
-    location = location or choose(None, URL_NAMES if urls else FILE_NAMES + ID_NAMES + ("name",))
+    location = location or choose(None, URL_NAMES if urls else [*FILE_NAMES, *ID_NAMES, "name"])
     if location is None and urls:
         raise VltkError(
             f"{where} has no column of http(s) URLs: if it names files, run "
@@ -125,9 +131,11 @@ def find_columns(sample: Sequence[Record], request: Request, where: str, *, urls
     return Columns(location, [caption] if caption else numbered, source_id, split, group, question, answers)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, str):
-        return value.strip()
+        return value.rstrip("\0").strip()
+    if isinstance(value, float) and value.is_integer():  # pandas does this to a column with a gap in it
+        return str(int(value))
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
     return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
@@ -139,4 +147,4 @@ def _texts(value: Any) -> list[str]:
         return [text for part in value for text in _texts(part)]
     if isinstance(value, dict):
         value = next((value[name] for name in ("raw", "caption", "text", "answer") if name in value), None)
-    return [text] if (text := _text(value)) else []
+    return [text] if (text := as_text(value)) else []

@@ -68,7 +68,7 @@ def _find_layout(sample: list[Line], known: set[str]) -> Layout:
     named = [(_known_count(cells, known), number, cells) for number, cells in before]
     headers = [(number, cells) for count, number, cells in sorted(named) if count]
     if not headers and data:  # names that we do not know: short ones, just above the data
-        short = [row for row in before[-1:] if all(len(cell.split()) <= 3 for cell in row[1])]
+        short = [row for row in before[-1:] if all(0 < len(cell.split()) <= 3 for cell in row[1])]
         headers = [row for row in short if len(row[1]) == width and "/" not in "".join(row[1])]
     if headers:
         number, cells = headers[-1]

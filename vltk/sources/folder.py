@@ -1,5 +1,6 @@
 """A folder of images as a source, with a captions file or a `.txt` beside each image."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,12 @@ from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import read_rows, read_text
-from vltk.sources.source import LIST_OPTIONS, Listing, Obtain, Request, Row, Source
+from vltk.sources.source import LIST_OPTIONS, TRAIN, Listing, Obtain, Request, Row, Source
+from vltk.store.splits import VALIDATION_NAMES
+
+SPLIT_FOLDER = re.compile(
+    rf"({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*", re.IGNORECASE
+)  # COCO adds a year
 
 
 def source(path: Path, request: Request) -> Source:
@@ -34,7 +40,7 @@ def source(path: Path, request: Request) -> Source:
             rows = chain(read_rows(request.captions, request, urls=False), boxes)
         else:
             rows = chain(_rows_beside(folder, images, texts, request), boxes)
-        listing = gather(map(matcher.locate, rows), limit)
+        listing = gather(_split_by_folder(map(matcher.locate, rows), images), limit)
         listing.read, listing.notes = folder.read, matcher.notes()
         if not (request.captions or request.boxes) and (
             bare := [name for name in images if name not in texts]
@@ -54,6 +60,17 @@ def _texts_beside(images: list[str], names: list[str]) -> dict[str, str]:
     by_stem = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
     found = {name: by_stem.get(name) or by_stem.get(name.rpartition(".")[0]) for name in images}
     return {image: text for image, text in found.items() if text}
+
+
+def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
+    """Images kept apart in `train/`, `val/` or `test/` must stay apart."""
+    folders = {name.partition("/")[0] for name in images}
+    splits = {name: found[1].lower() for name in folders if (found := SPLIT_FOLDER.fullmatch(name))}
+    if TRAIN not in splits.values():
+        return rows
+    return (
+        row._replace(split=row.split or splits.get(row.location.partition("/")[0], TRAIN)) for row in rows
+    )
 
 
 def _rows_beside(folder: Folder, images: list[str], texts: dict[str, str], request: Request) -> Iterator[Row]:

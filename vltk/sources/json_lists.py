@@ -3,20 +3,20 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from vltk.sources.columns import Record, is_location
+from vltk.sources.columns import Record, as_text, is_location
 from vltk.sources.delimited import BadRecord
 
 CHUNK = 1 << 20  # characters; also the most that one item of an array may have
 BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
-def json_records(text: TextIO, opening: str) -> Iterator[tuple[int, Record | BadRecord]]:
-    """Each record with its number. `opening` is the first character. Raises `json.JSONDecodeError`."""
-    for number, value in enumerate(_array(text), 1) if opening == "[" else _lines_or_object(text):
+def json_records(text: TextIO, is_array: bool) -> Iterator[tuple[int, Record | BadRecord]]:
+    """Each record with its number. Raises `json.JSONDecodeError`."""
+    for number, value in enumerate(_array(text), 1) if is_array else _lines_or_object(text):
         if isinstance(value, list):
             value = {str(at): cell for at, cell in enumerate(value, 1)}
         yield number, value if isinstance(value, dict | BadRecord) else {"1": value}
@@ -53,37 +53,41 @@ def _parse(line: str) -> Any:
         return BadRecord(f"not JSON ({error.msg})")
 
 
-def _records_in(document: dict[str, Any]) -> Iterator[Any]:
+def _records_in(document: Any) -> Iterable[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
     values = list(document.values())
-    if "images" in document and "annotations" in document:
-        yield from _coco_captions(document)
-    elif any(map(is_location, document)):  # {"a.jpg": "a dog"}
-        for name, value in document.items():
-            yield {"image": name} | (value if isinstance(value, dict) else {"caption": value})
-    elif any(isinstance(value, str) and is_location(value) for value in values):  # JSON Lines of one line
-        yield document
-    elif tables := [
-        value for value in values if value and isinstance(value, list) and isinstance(value[0], dict)
-    ]:
-        yield from max(tables, key=len)  # {"data": [...]}
-    elif (
-        all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1
-    ):  # a list a column
-        yield from (dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True))
-    elif values and all(isinstance(value, dict) for value in values):
-        if sum(is_location(str(cell)) for cell in values[0].values()) == 1 and all(
-            any(is_location(str(cell)) for cell in value.values()) for value in values
-        ):  # records by id
-            yield from ({"id": name} | value for name, value in document.items())
-        else:  # pandas' default: each column by row number
-            yield from ({name: column.get(at) for name, column in document.items()} for at in values[0])
-    else:
-        yield document
+    tables = {name: value for name, value in document.items() if _is_table(value)}
+    if {"images", "annotations"} <= tables.keys():
+        return _coco_captions(document)
+    if any(map(is_location, document)):  # {"a.jpg": "a dog", ...}
+        return ({"image": n} | (v if isinstance(v, dict) else {"caption": v}) for n, v in document.items())
+    if _names_an_image(document):  # JSON Lines with one line
+        return [document]
+    if tables:  # {"data": [...]}
+        return max(tables.values(), key=len)
+    if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):  # a list a column
+        return (dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True))
+    if not all(isinstance(value, dict) for value in values):
+        return [document]
+    if all(map(_names_an_image, values)):  # records by id
+        return ({"id": name} | value for name, value in document.items())
+    return (
+        {name: column.get(at) for name, column in document.items()} for at in values[0]
+    )  # pandas' default
+
+
+def _is_table(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _names_an_image(record: Record) -> bool:
+    return any(isinstance(cell, str) and is_location(cell) for cell in record.values())
 
 
 def _coco_captions(document: dict[str, Any]) -> Iterator[Record]:
     captions = defaultdict(list)
     for annotation in document["annotations"]:
-        captions[str(annotation.get("image_id"))].append(annotation.get("caption"))
+        captions[as_text(annotation.get("image_id"))].append(annotation.get("caption"))
     for image in document["images"]:
-        yield image | {"caption": captions[str(image.get("id"))]}
+        yield image | {"caption": captions[as_text(image.get("id"))]}

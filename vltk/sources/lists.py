@@ -70,11 +70,12 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRe
         raise VltkError(f"{path} is a zip archive or a spreadsheet: unpack it, or save it as CSV.")
     with _open_text(path, request) as text:
         start = text.read(4096)
-    if "\0" in start:
+    if 10 * start.count("\0") > len(start):  # UTF-16 without its mark can pass for UTF-8
         raise UnicodeError
     with _open_text(path, request) as text:
-        if opening := JSON_START.match(start):
-            yield from json_records(text, opening[1])
+        opening = JSON_START.match(start)
+        if opening or (start.strip() and {".json", ".jsonl"} & set(path.suffixes[-2:])):
+            yield from json_records(text, is_array=bool(opening and opening[1] == "["))
         else:
             hints = (request.url_column, request.caption_column, request.id_column, request.group_by)
             yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])

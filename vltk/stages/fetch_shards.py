@@ -98,7 +98,7 @@ class Draft:
         self.shard, self.rows = shard, rows
         self._outcomes: dict[int, dict[str, Any]] = {}
         self._places: dict[int, tuple[int, int]] = {}
-        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=shard.folder)  # noqa: SIM115
+        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(shard.folder))  # noqa: SIM115
 
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)

@@ -65,6 +65,11 @@ class Shard:
         """The index is written last, so it vouches for the rest."""
         return self.index_path.exists() and self.tar_path.exists()
 
+    def delete(self) -> None:
+        """Only for a shard that is in no revision."""
+        for path in (self.index_path, self.tar_path, *map(self.table_path, self.table_names())):
+            path.unlink(missing_ok=True)
+
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
         return read_parquet(self.index_path, columns)
 

@@ -1,0 +1,61 @@
+"""The disk and time that a fetch will need."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from vltk.media.images import BadImage, prepare_jpeg
+from vltk.sources.source import Row, Source, Unreadable
+from vltk.stages.budget import announce
+from vltk.stages.fetch_plan import Plan
+from vltk.store.output import Output
+
+TRIAL_ROWS = 6
+OVERHEAD_BYTES, OVERHEAD_SECONDS = 3500, 0.0005  # a sample's tar headers, text and index row
+# Before anything is downloaded these can only be typical figures.
+WEB_BYTES_PER_SQUARE_PIXEL, WEB_SHORT_SIDE, WEB_SECONDS = 0.4, 800, 0.01
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one image, on one core."""
+
+    disk_bytes: float
+    seconds: float
+
+
+def web_cost(image_size: int) -> Cost:
+    return Cost(
+        WEB_BYTES_PER_SQUARE_PIXEL * min(image_size, WEB_SHORT_SIDE) ** 2 + OVERHEAD_BYTES, WEB_SECONDS
+    )
+
+
+def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], image_size: int) -> Cost:
+    """Measured on the first few images."""
+    sizes, times = [], []
+    for row in islice((row for row in islice(rows, 1000) if not row.problem), TRIAL_ROWS):
+        with suppress(BadImage, Unreadable):
+            started = time.perf_counter()
+            sizes.append(len(prepare_jpeg(read(row.location), image_size)[0]))
+            times.append(time.perf_counter() - started)
+    if not sizes:
+        return web_cost(image_size)
+    typical = sorted(times)[(len(times) - 1) // 2]  # not the mean: the first pays for imports
+    return Cost(sum(sizes) / len(sizes) + OVERHEAD_BYTES, typical + OVERHEAD_SECONDS)
+
+
+def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: Cost, workers: int) -> None:
+    """Print the estimate for those of `rows` that are not yet done, and refuse what cannot fit."""
+    shards = Plan.of(out).first_tries()
+    done = sum(len(positions) for number, positions in shards.items() if out.shard(number).is_finished())
+    left = max(rows - done, 0) + retries
+    announce(
+        f"Fetching {left:,} images of {source.name}",
+        out.path,
+        disk_bytes=left * cost.disk_bytes + (0 if shards else source.download_bytes),
+        seconds=left * cost.seconds / workers,
+        rows=left,
+        rows_done=done,
+    )

@@ -1,0 +1,137 @@
+"""Seeing a fetch through: what is left to do, how it is shared among workers, and when to give up."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from vltk.download.policy import Crew, Policy
+from vltk.jobs.local import run_jobs
+from vltk.progress import ProgressBar
+from vltk.sources.source import TRAIN, Listing, Row
+from vltk.stages.fetch_holdout import Holdout
+from vltk.stages.fetch_ledger import Ledger, stores_any
+from vltk.stages.fetch_plan import Plan, ordered_rows, pick_rows
+from vltk.stages.fetch_shards import Job, fetch_shards
+from vltk.store.output import Output
+from vltk.store.splits import validation_split
+
+ROWS_WORTH_A_PROCESS = 50
+MOST_URLS_IN_A_JOB = 50_000
+FEW_ROWS = 100  # with more, chance holds something out
+ROWS_TO_JUDGE_BY = 200
+
+Tries = Mapping[int, Sequence[int]]  # positions, by shard number
+
+
+@dataclass
+class Run:
+    out: Output
+    listing: Listing
+    splits: Mapping[str, str]
+    image_size: int
+    policy: Policy
+    is_grouped: bool
+
+    def __post_init__(self) -> None:
+        self.plan = Plan.of(self.out)
+
+    def complete(self, rows: int, is_whole_source: bool, workers: int) -> Path:
+        self.plan.grow_to(rows, is_whole_source)
+        before = self._ledger()
+        is_first_run = not before.finished
+        if before.is_hopeless and not self.out.manifest.revisions:
+            before = self._start_afresh(before)
+        first_tries = {
+            # A shard that was deleted is made again, without the rows that a second try has stored since.
+            number: before.not_stored(positions)
+            for number, positions in self.plan.first_tries().items()
+            if number not in before.finished
+        }
+        second_tries = self.plan.second_tries(before.failed_with(self.policy.worth_retrying), before.finished)
+        self.plan.save(self.out)
+        self._fetch([first_tries, second_tries], before, workers, may_give_up=is_first_run)
+        self._drop_fruitless_retries()
+
+        ledger = self._ledger()
+        if not ledger.stored:
+            raise ledger.error(stopped_early=False)
+        path = self.out.finish(ledger.counts(), shards=self.plan.shards)
+        ledger.summarise()
+        return path
+
+    def _rows(self) -> Iterator[Row]:
+        return islice(ordered_rows(self.listing, self.splits), self.plan.rows)
+
+    def _ledger(self) -> Ledger:
+        return Ledger(map(self.out.shard, range(self.plan.shards)), self.plan.rows)
+
+    def _start_afresh(self, before: Ledger) -> Ledger:
+        """When nearly all failed, the fault was not in the rows, and the user may have mended it since."""
+        for shard in before.finished.values():
+            if not stores_any(shard):
+                shard.delete()
+        return self._ledger()
+
+    def _fetch(self, rounds: list[Tries], before: Ledger, workers: int, may_give_up: bool) -> None:
+        sizes = [len(positions) for tries in rounds for positions in tries.values()]
+        rows = sum(sizes)
+        holdout, must_hold_out = self._holdout(before)
+        workers = max(min(workers, math.ceil(rows / ROWS_WORTH_A_PROCESS)), 1)
+        if must_hold_out:
+            workers = job_count = 1
+        elif self.listing.read:
+            job_count = len(sizes)
+        else:  # every job ends by waiting for its slowest URL, so there are few
+            job_count = workers * math.ceil(rows / workers / MOST_URLS_IN_A_JOB)
+        shards = chain.from_iterable(pick_rows(self._rows(), tries) for tries in rounds)
+        batches = iter(lambda: dict(islice(shards, math.ceil(len(sizes) / max(job_count, 1)))), {})
+
+        # Failures arrive sooner than images, so a run is judged only once its first shards are whole.
+        judged = may_give_up and rows >= ROWS_TO_JUDGE_BY
+        awaited = [number for number, part in rounds[0].items() if judged and part[0] < ROWS_TO_JUDGE_BY]
+
+        def advance(count: int) -> None:
+            bar.advance(count)
+            while awaited and self.out.shard(awaited[-1]).is_finished():
+                awaited.pop()
+                if not awaited and (ledger := self._ledger()).is_hopeless:
+                    raise ledger.error(stopped_early=True)
+
+        with (
+            NamedTemporaryFile(prefix="vltk-hosts-") as turns,
+            ProgressBar("Fetching", rows, "images") as bar,
+        ):
+            crew = Crew(Path(turns.name), workers)
+            settings = (self.listing.read, self.image_size, holdout, must_hold_out, self.policy, crew)
+            for _ in run_jobs(
+                fetch_shards, (Job(self.out.path, b, *settings) for b in batches), workers, advance
+            ):
+                advance(0)
+
+    def _holdout(self, before: Ledger) -> tuple[Holdout, bool]:
+        """How to hold images out, and whether one job must see them all to be sure of holding out any."""
+        if validation_split(self.splits.values()) or TRAIN not in self.splits.values():
+            return Holdout(), False
+        holdout = Holdout.for_rows(self.plan.rows, before.held_out)
+        if before.held_out or self.out.manifest.revisions:
+            return holdout, False
+        if self.is_grouped:
+            # From the first block alone, so that a resumed run chooses the same group whatever its limit.
+            rows = islice(self._rows(), self.plan.blocks[0].stop)
+            holdout = holdout.with_one_of(
+                r.group for r in rows if r.group and r.split == TRAIN and not r.problem
+            )
+        return holdout, self.plan.rows <= FEW_ROWS and not holdout.also
+
+    def _drop_fruitless_retries(self) -> None:
+        """They must not make a revision, which later stages would take for new data."""
+        published = max(self.out.manifest.revisions, default=self.plan.shards)
+        added = [self.out.shard(number) for number in range(published, self.plan.shards)]
+        if self.plan.blocks[-1].first_shard < published and not any(map(stores_any, added)):
+            for shard in added:
+                shard.delete()
+            self.plan.shards = published
+            self.plan.save(self.out)
