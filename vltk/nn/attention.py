@@ -12,6 +12,15 @@ from vltk.batches.streams import CAUSAL, Layout
 from vltk.nn.layers import Dropout, Linear, Shape
 
 
+def round_rows(values: Tensor) -> Tensor:
+    """Add rows of zeros, 2% on average, so that the count is one of 16 in each doubling.
+
+    The CPU's matrix library compiles code for every new shape, and no two batches have as many tokens.
+    """
+    step = 1 << max(len(values).bit_length() - 5, 0)
+    return F.pad(values, (0, 0, 0, spare)) if (spare := -len(values) % step) else values
+
+
 class _Pad(torch.autograd.Function):
     """[tokens, parts * heads * size] to [parts, sequences, heads, longest, size], by one gather each way."""
 
@@ -37,7 +46,10 @@ class _Unpad(torch.autograd.Function):
 
 
 class Grid:
-    """A layout's padded form and attention mask, worked out once for all the layers that use it."""
+    """A layout's padded form and attention mask, worked out once for all the layers that use it.
+
+    The flat tensors that it takes and gives have been through `round_rows`.
+    """
 
     def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
         self.heads, self.device = heads, device
@@ -47,7 +59,8 @@ class Grid:
         # Padding repeats the sequence's last token: it is masked as a key, and dropped as a query.
         tokens = np.minimum(layout.firsts[:, None] + steps, layout.lasts[:, None])
         self._tokens = torch.from_numpy(tokens).to(device)
-        self._slots = torch.from_numpy(layout.owners * heads * self.longest + layout.positions).to(device)
+        slots = torch.from_numpy(layout.owners * heads * self.longest + layout.positions)
+        self.tokens, self._slots = len(slots), round_rows(slots[:, None]).to(device)
         empty = np.broadcast_to(~filled[:, None], (self.sequences, heads, self.longest))
         self._empty = torch.from_numpy(np.flatnonzero(empty)).to(device)
         self._indices: dict[int, tuple[Tensor, Tensor]] = {}
@@ -66,7 +79,9 @@ class Grid:
 
     def collect(self, padded: Tensor, parts: int) -> Tensor:
         rows = padded.reshape(-1, padded.shape[-1]).index_select(0, self._index(parts)[1])
-        return rows.view(len(self._slots), -1)
+        rows = rows.view(len(self._slots), -1)
+        rows[self.tokens :] = 0
+        return rows
 
     def _index(self, parts: int) -> tuple[Tensor, Tensor]:
         """For each padded row its flat row, and the reverse, where a row is one head of one token."""
@@ -74,7 +89,7 @@ class Grid:
             part = torch.arange(parts, device=self.device)[:, None]
             head = torch.arange(self.heads, device=self.device)
             spread = self._tokens[:, None] * parts * self.heads + (part * self.heads + head)[:, None, :, None]
-            collect = self._slots[:, None, None] + (part * self.sequences * self.heads + head) * self.longest
+            collect = self._slots[:, None] + (part * self.sequences * self.heads + head) * self.longest
             self._indices[parts] = spread.flatten(), collect.flatten()
         return self._indices[parts]
 

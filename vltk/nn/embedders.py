@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vltk.batches.streams import Layout, Stream, join, on_device_of
 from vltk.batches.visuals import Visual
-from vltk.nn.layers import Dropout, Linear, Shape
+from vltk.nn.layers import Dropout, Linear, Shape, Vocabulary
 
 
 class TextEmbedder(nn.Module):
@@ -27,7 +27,7 @@ class TextEmbedder(nn.Module):
     ) -> None:
         super().__init__()
         pinned = 0 if pin_first_rows else None
-        self.words = nn.Embedding(vocabulary, shape.width)
+        self.words = Vocabulary(vocabulary, shape.width)
         self.positions = nn.Embedding(positions, shape.width, pinned)
         self.segments = None if plain else nn.Embedding(segments, shape.width, pinned)
         self.norm = nn.Identity() if plain else shape.layer_norm()

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from vltk.batches.streams import Stream, take
-from vltk.nn.attention import Attention, Grid
+from vltk.nn.attention import Attention, Grid, round_rows
 from vltk.nn.layers import Dropout, Linear, Shape, activate
 
 
@@ -42,7 +42,7 @@ class Layer(nn.Module):
         query, key, value = self.attention.project(self.around_attention.enter(states), grid)
         mixed = self.attention.mix(query, key, value, grid, grid)
         if keep is not None:
-            states, mixed = take(states, keep), take(mixed, keep)
+            states, mixed = round_rows(take(states, keep)), round_rows(take(mixed, keep))
         states = self.around_attention.leave(states, self.attention.out(mixed))
         hidden = activate(self.widen(self.around_network.enter(states)), self.activation)
         return self.around_network.leave(states, self.narrow(hidden))
@@ -57,10 +57,10 @@ class Stack(nn.Module):
 
     def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
         """The states of the tokens in `keep`, or of all."""
-        states, grid = stream.values, Grid(stream.layout, self.heads, stream.values.device)
+        states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
         for layer in self.layers:
             states = layer(states, grid, keep if layer is self.layers[-1] else None)
-        return self.final_norm(states)
+        return self.final_norm(_unrounded(states, grid, keep))
 
 
 class CoAttentionLayer(nn.Module):
@@ -95,10 +95,13 @@ class CoAttention(nn.Module):
         self, text: Stream, vision: Stream, keep_text: np.ndarray | None, keep_vision: np.ndarray | None
     ) -> list[Tensor]:
         """Sequence i of `text` meets sequence i of `vision`. Returns the kept states of each."""
-        states = [text.values, vision.values]
+        states = [round_rows(text.values), round_rows(vision.values)]
         grids = [Grid(stream.layout, self.heads, stream.values.device) for stream in (text, vision)]
+        keep = [keep_text, keep_vision]
         for layer in self.layers:
-            states = layer(
-                states, grids, [keep_text, keep_vision] if layer is self.layers[-1] else [None, None]
-            )
-        return states
+            states = layer(states, grids, keep if layer is self.layers[-1] else [None, None])
+        return list(map(_unrounded, states, grids, keep))
+
+
+def _unrounded(states: Tensor, grid: Grid, keep: np.ndarray | None) -> Tensor:
+    return states[: grid.tokens if keep is None else len(keep)]

@@ -33,7 +33,7 @@ class WordHead(nn.Module):
 
     def forward(self, states: Tensor, words: nn.Embedding) -> Tensor:
         hidden = self.transform(states)
-        return F.linear(hidden, words.weight.to(hidden.dtype), self.bias.to(hidden.dtype))
+        return F.linear(hidden, words.weight, self.bias.to(hidden.dtype))
 
 
 class MatchHead(nn.Module):

@@ -47,6 +47,20 @@ class LayerNorm(nn.LayerNorm):
         return super().forward(input)
 
 
+class Vocabulary(nn.Embedding):
+    """A large table that is also a decoder's matrix, and so is held in the precision of the products."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu:
+            return super().forward(input).float()
+        # Each row is looked up once and copied in fp32, where its many small gradients add up exactly.
+        rows, copies = input.unique(return_inverse=True)
+        return F.embedding(copies, super().forward(rows).float())
+
+    def reset_parameters(self) -> None:
+        """Left to `initialise`."""
+
+
 class Dropout(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
@@ -88,7 +102,7 @@ def initialise(model: nn.Module, scale: float) -> None:
 
 
 def set_precision(model: nn.Module, dtype: torch.dtype) -> None:
-    """Compute in `dtype`. Tables stay in fp32, where the many small gradients of a row add up exactly."""
+    """Compute in `dtype`. Small tables and lone parameters stay in fp32."""
     for module in model.modules():
-        if isinstance(module, Linear | LayerNorm):
+        if isinstance(module, Linear | LayerNorm | Vocabulary):
             module.to(dtype)

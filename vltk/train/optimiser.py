@@ -10,8 +10,8 @@ from torch.optim.adamw import adamw
 from vltk.nn.layers import set_precision
 from vltk.systems.system import System
 
-# On a CPU, a group's gradients are widened, used and dropped while they are still in the cache.
-CPU_GROUP_ELEMENTS = 2_000_000
+# Gradients are widened to fp32 a group at a time. On a CPU a group stays in the cache until it is used.
+CPU_GROUP_ELEMENTS, GPU_GROUP_ELEMENTS = 500_000, 50_000_000
 
 
 @dataclass
@@ -43,6 +43,9 @@ class Optimiser:
             )
             for (name, parameter), master in zip(model.named_parameters(), masters.values(), strict=True)
         }
+        largest = max(masters.values(), key=Tensor.numel)
+        self._group_elements = CPU_GROUP_ELEMENTS if largest.is_cpu else GPU_GROUP_ELEMENTS
+        self._widened = largest.new_empty(self._group_elements + largest.numel())
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
@@ -100,14 +103,16 @@ class Optimiser:
     def _groups(self) -> Iterator[tuple[list[Slot], list[Tensor]]]:
         """Slots that have a gradient and the same decay, with their gradients in fp32."""
         for decays in (True, False):
-            group, gradients, elements = [], [], 0
+            group, gradients, used = [], [], 0
             for slot in self._slots.values():
-                if slot.decays == decays and slot.parameter.grad is not None:
-                    group.append(slot)
-                    gradients.append(slot.parameter.grad.float())
-                    elements += slot.master.numel()
-                    if slot.master.is_cpu and elements >= CPU_GROUP_ELEMENTS:
-                        yield group, gradients
-                        group, gradients, elements = [], [], 0
+                if slot.decays != decays or (gradient := slot.parameter.grad) is None:
+                    continue
+                if gradient.dtype != torch.float32:
+                    gradient = self._widened[used : used + gradient.numel()].view_as(gradient).copy_(gradient)
+                group.append(slot)
+                gradients.append(gradient)
+                if (used := used + gradient.numel()) >= self._group_elements:
+                    yield group, gradients
+                    group, gradients, used = [], [], 0
             if group:
                 yield group, gradients
