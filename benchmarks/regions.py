@@ -159,7 +159,6 @@ def main():
         folder.mkdir()
         for path in sorted(photos.glob("*.jpg"))[: arguments.images]:
             shutil.copy(path, folder)
-            (folder / f"{path.stem}.txt").write_text(path.stem)
         dataset = fetch(str(folder), image_size=800)
         # A process each, so that none inherits another's kernels or allocator settings.
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
