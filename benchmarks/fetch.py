@@ -2,8 +2,8 @@
 
     python benchmarks/fetch.py DATA --peer PEER_ENV/bin/img2dataset
 
-DATA is the folder of public test files. Both tools store a short side of 256 at JPEG quality 95, and each time
-is a whole command's. The peer gets its best of several thread counts; vltk keeps its defaults.
+DATA is the folder of public test files. Both tools store a short side of 256 at JPEG quality 95, and each
+time is a whole command's. The peer gets its best of several thread counts; vltk keeps its defaults.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import trustme
 import uvloop
-from PIL import Image
+from PIL import ExifTags, Image
 
 from vltk.jobs.local import worker_count
 
@@ -78,12 +78,18 @@ def measure(name: str, command: list, output: Path, photos: list[bytes], count: 
             for key in (member[:-4] for member in tar.getnames() if member.endswith(".jpg")):
                 stored += 1
                 number = int(Path(json.load(tar.extractfile(f"{key}.json"))["url"]).stem) % len(photos)
-                if number not in psnr:
+                if number not in psnr and is_plain(photos[number]):
                     psnr[number] = lanczos_psnr(tar.extractfile(f"{key}.jpg").read(), photos[number])
     if stored != count:
         sys.exit(f"{name} stored {stored} of {count} images")
     print(f"{name:28} {rate:7.1f} images/s  {np.mean(list(psnr.values())):.1f} dB", flush=True)
     return rate
+
+
+def is_plain(photo: bytes) -> bool:
+    """The peer ignores orientation and colour profiles, so photos that have them have no common reference."""
+    image = Image.open(io.BytesIO(photo))
+    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1 and "icc_profile" not in image.info
 
 
 def lanczos_psnr(stored: bytes, original: bytes) -> float:

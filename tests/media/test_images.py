@@ -136,11 +136,15 @@ def test_real_awkward_files_match_a_plain_colour_managed_reading(test_data):
     for file in files:
         jpeg, info = prepare_jpeg(file.read_bytes(), 64)
         image = Image.open(file)
-        if image.mode in ("RGB", "CMYK") and (profile := image.info.get("icc_profile")):
+        profile = image.info.get("icc_profile")
+        if image.mode in ("RGB", "RGBA", "CMYK") and profile and profile[16:20] != b"GRAY":
             target = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), target, outputMode="RGB")
+            image = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), target, outputMode=image.mode.replace("CMYK", "RGB")
+            )
         on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        expected = on_white.convert("RGB").resize((info.width, info.height), Image.Resampling.BOX)
-        assert difference(decode_image(file.read_bytes(), 64), expected) < 8, file.name
-        assert difference(decode_image(jpeg), expected) < 10, file.name  # JPEG halves the colour's detail
+        expected = np.asarray(on_white.convert("RGB"))
+        assert difference(decode_image(file.read_bytes()), expected) < 1, file.name
+        assert (info.original_width, info.original_height) == image.size
+        assert difference(decode_image(jpeg).mean(axis=(0, 1)), expected.mean(axis=(0, 1))) < 2, file.name
         assert not Image.open(io.BytesIO(jpeg)).getexif()

@@ -124,6 +124,24 @@ def test_unquoted_commas_are_mended_where_only_one_reading_is_possible(read):
     assert rows[2].location == "list.txt:4" and "quotes" in rows[2].problem[1]
 
 
+def test_captions_full_of_other_separators_do_not_mislead(read):
+    captions = ["red, white; blue", "a|b, c", "one, two, three"]
+    for template in ("{0}\t{1}\n", "{1}\t{0}\n", '"{0}",{1}\n', '{1},"{0}"\n', '{1};"{0}"\n'):
+        text = "".join(template.format(caption, A) for caption in captions)
+        assert pairs(read(text)) == [(A, caption) for caption in captions]
+
+
+def test_the_cut_that_leaves_a_clean_url_wins(read):
+    assert pairs(read(f"{A},a dog; running\n{B},a cat; sitting\n")) == [
+        (A, "a dog; running"),
+        (B, "a cat; sitting"),
+    ]
+
+
+def test_hashes_and_licences_are_not_taken_for_captions(read):
+    assert pairs(read(f"url,md5,license\n{A},9f2ab4,CC BY 4.0\n")) == [(A,)]
+
+
 def test_a_bad_row_costs_that_row(read):
     assert pairs(read(f"no url here\t\na dog\t{A}\nhalf a row\na cat\t{B}\n")) == [
         *("bad_row", (A, "a dog"), "bad_row", (B, "a cat"))
@@ -169,6 +187,10 @@ def test_another_encoding_is_asked_for_by_name(read, encoding):
 def test_what_is_not_a_list_is_explained(read, content, message):
     with pytest.raises(VltkError, match=message):
         read(content)
+
+
+def test_files_may_be_named_by_id_alone(read):
+    assert pairs(read("123\ta dog\n124\ta cat\n", urls=False)) == [("123", "a dog"), ("124", "a cat")]
 
 
 @pytest.mark.parametrize(

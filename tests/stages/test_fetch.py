@@ -124,14 +124,14 @@ def test_kills_at_any_moment_lose_and_double_nothing(tmp_path):
     out, rng, kills = tmp_path / "out", random.Random(0), 0
     while kills < 4:
         written = len(list(out.glob("*.parquet")))
-        process = subprocess.Popen(
-            [*VLTK, "fetch", "--limit", "600", "--workers", str(1 + kills % 2), "-o", out]
-        )
+        command = [*VLTK, "fetch", "--limit", "600", "--workers", str(1 + kills % 2), "-o", out]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE)
         while process.poll() is None and len(list(out.glob("*.parquet"))) == written:
             time.sleep(0.002)
         time.sleep(rng.uniform(0, 0.01))
         process.send_signal(signal.SIGKILL)
-        if process.wait() == 0:
+        process.communicate(timeout=10)  # returns once the workers have gone too
+        if process.returncode == 0:
             break
         kills += 1
     assert kills

@@ -34,7 +34,7 @@ POSITIVE = click.IntRange(min=1)
     "--timeout", type=float, default=30, metavar="SECONDS", help="For a whole transfer. Default: 30."
 )
 @click.option(
-    "--per-host", type=POSITIVE, default=8, metavar="N", help="Requests at once to a host. Default: 8."
+    "--per-host", type=POSITIVE, default=6, metavar="N", help="Requests at once to a host. Default: 6."
 )
 @output_option
 @workers_option

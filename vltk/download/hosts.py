@@ -19,7 +19,7 @@ from vltk.download.policy import Crew, Failed, Policy
 PLACES = 1 << 24  # two hosts that share one are only treated more gently
 TIME = struct.Struct("d")
 POLL_SECONDS = 0.01
-MOST_STRIKES = 24  # timeouts and 429s in a row, after which a host's other rows wait for a later run
+MOST_STRIKES = 18  # timeouts and 429s in a row, after which a host's other rows wait for a later run
 REST_SECONDS = 60
 
 

@@ -17,7 +17,7 @@ TEMPORARY = frozenset({"dns", "connection", "tls", "timeout", "rate_limited", "s
 class Policy:
     allow_private: bool = False
     timeout: float = 30  # seconds for one try: connecting, every redirect and the body
-    per_host: int = 8  # requests at once, over all workers
+    per_host: int = 6  # requests at once, over all workers: as many as a browser makes
     max_bytes: int = 50_000_000
     max_redirects: int = 10
     retries: int = 2

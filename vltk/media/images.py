@@ -154,7 +154,9 @@ def _shrink(
     width, height = (round(side * short_side / min(size)) for side in size)
     # By factors and not by size: a scaled decode rounds its sides up, and that margin is not picture.
     fx, fy = width * divisor / size[0], height * divisor / size[1]
-    pixels = cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=cv2.INTER_AREA)
+    # Near full size, averaging areas blurs more than a cubic aliases, and takes several times as long.
+    interpolation = cv2.INTER_CUBIC if fx > 0.7 else cv2.INTER_AREA
+    pixels = cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=interpolation)
     return np.ascontiguousarray(pixels[:height, :width])
 
 

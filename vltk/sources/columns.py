@@ -1,11 +1,12 @@
 """Which column of a list is which, by its name or else by what it holds."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
+from vltk.progress import say
 from vltk.sources.source import Request, Row
 
 Record = Mapping[str, Any]
@@ -13,6 +14,8 @@ Record = Mapping[str, Any]
 IMAGE_EXTENSIONS = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m"
 IMAGE_NAME = re.compile(rf"\.(?:{IMAGE_EXTENSIONS})(?:#\d+)?$", re.IGNORECASE)  # Flickr adds `#0`
 URL = re.compile(r"https?://", re.IGNORECASE)
+WORD = re.compile(r"[^\W\d]")
+PROSE = re.compile(r"\w \w*[a-z]\w* \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
 
 # As `plain` spells them, the likeliest first.
 URL_NAMES = [
@@ -72,63 +75,84 @@ class Columns:
         )
 
 
-def find_columns(sample: Sequence[Record], request: Request, where: str, *, urls: bool) -> Columns:
-    """The columns of the list whose first records are `sample`. Its images are `urls`, or else files."""
-    names = list(dict.fromkeys(name for record in sample for name in record))
-    by_plain_name = {plain(name): name for name in reversed(names)}
-    found = ", ".join(map(repr, names))
+class Sample:
+    """The first records of the list at `where`."""
 
-    def usual(candidates: Iterable[str]) -> list[str]:
-        return [by_plain_name[name] for name in candidates if name in by_plain_name]
+    def __init__(self, records: Sequence[Record], where: str) -> None:
+        self._records, self._where = records, where
+        self._names = list(dict.fromkeys(name for record in records for name in record))
+        self._by_plain_name = {plain(name): name for name in reversed(self._names)}
+        self._listed = ", ".join(map(repr, self._names))
 
-    def choose(given: str | None, candidates: Iterable[str] = ()) -> str | None:
+    def columns(self, request: Request, *, urls: bool) -> Columns:
+        """The list's images are `urls`, or else files."""
+        location = self._choose(request.url_column) or (self._url_column() if urls else self._file_column())
+        source_id = self._choose(request.id_column, ID_NAMES)
+        split = self._choose(None, SPLIT_NAMES)
+        group = self._choose(request.group_by)
+        question = self._choose(None, QUESTION_NAMES)
+        numbered = [name for name in self._names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
+        caption = self._choose(request.caption_column, () if numbered else CAPTION_NAMES)
+        if not (caption or numbered or question):
+            caption = self._guess_captions(taken={location, source_id, split, group})
+        captions = [caption] if caption else numbered
+        return Columns(
+            location, captions, source_id, split, group, question, self._choose(None, ANSWER_NAMES)
+        )
+
+    def _choose(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
         if given is None:
-            return next(iter(usual(candidates)), None)
-        if given not in names and plain(given) not in by_plain_name:
-            raise UsageError(f"{where} has no column {given!r}: its columns are {found}.")
-        return given if given in names else by_plain_name[plain(given)]
+            return next(self._present(usual), None)
+        if given not in self._names and plain(given) not in self._by_plain_name:
+            raise UsageError(f"{self._where} has no column {given!r}: its columns are {self._listed}.")
+        return given if given in self._names else self._by_plain_name[plain(given)]
 
-    def cells(name: str) -> list[str]:
-        return [text for record in sample for text in _texts(record.get(name))]
+    def _url_column(self) -> str:
+        if name := self._holding(URL.match, URL_NAMES + FILE_NAMES) or self._choose(None, URL_NAMES):
+            return name
+        command = f"vltk fetch FOLDER --captions {self._where}"
+        raise VltkError(f"{self._where} has no column of http(s) URLs: if it names files, run `{command}`.")
 
-    def locates(name: str) -> bool:
-        texts = cells(name)
-        return 2 * sum(bool(URL.match(text) if urls else is_location(text)) for text in texts) > len(texts)
+    def _file_column(self) -> str:
+        without_extensions = [*FILE_NAMES, *ID_NAMES, "name", "1"]
+        if name := self._holding(is_location, FILE_NAMES + URL_NAMES) or self._choose(
+            None, without_extensions
+        ):
+            return name
+        raise VltkError(f"{self._where} has no file names in {self._listed}: name them with --url-column.")
 
-    def only(candidates: list[str], what: str, option: str) -> str | None:
+    def _holding(self, is_image: Callable[[str], object], usual: list[str]) -> str | None:
+        found = [name for name in self._names if self._mostly(is_image, name)]
+        named = [name for name in self._present(usual) if name in found]
+        return self._only(named[:1] or found, "images", "--url-column")
+
+    def _guess_captions(self, taken: set[str | None]) -> str | None:
+        """Without a header any words will do. An unknown name needs prose, unlike a hash or a licence."""
+        texts = [
+            name
+            for name in self._names
+            if name not in taken
+            and self._mostly((WORD if name.isdigit() or plain(name) == "label" else PROSE).search, name)
+            and not self._mostly(is_location, name)
+        ]
+        phrases = [name for name in texts if self._mostly(lambda text: " " in text, name)]
+        name = self._only(phrases or texts, "captions", "--caption-column")
+        if name and not name.isdigit():
+            say(f"Taking the captions in {self._where} from column {name!r}; --caption-column names another.")
+        return name
+
+    def _present(self, usual: Iterable[str]) -> Iterator[str]:
+        return (self._by_plain_name[name] for name in usual if name in self._by_plain_name)
+
+    def _mostly(self, test: Callable[[str], object], name: str) -> bool:
+        texts = [text for record in self._records for text in _texts(record.get(name))]
+        return bool(texts) and 2 * sum(bool(test(text)) for text in texts) >= len(texts)
+
+    def _only(self, candidates: list[str], what: str, option: str) -> str | None:
         if len(candidates) > 1:
             choices = " or ".join(map(repr, candidates))
-            raise UsageError(f"The {what} in {where} could be column {choices}: choose with {option}.")
+            raise UsageError(f"The {what} in {self._where} could be column {choices}: choose with {option}.")
         return candidates[0] if candidates else None
-
-    location = choose(request.url_column)
-    location = location or next(filter(locates, usual(URL_NAMES + FILE_NAMES if urls else FILE_NAMES)), None)
-    location = location or only(list(filter(locates, names)), "images", "--url-column")
-    location = location or choose(None, URL_NAMES if urls else [*FILE_NAMES, *ID_NAMES, "name"])
-    if location is None and urls:
-        raise VltkError(
-            f"{where} has no column of http(s) URLs: if it names files, run "
-            f"`vltk fetch FOLDER --captions {where}`."
-        )
-    if location is None:
-        raise VltkError(f"{where} has no column of file names among {found}: name it with --url-column.")
-
-    source_id, split = choose(request.id_column, ID_NAMES), choose(None, SPLIT_NAMES)
-    group, question, answers = (
-        choose(request.group_by),
-        choose(None, QUESTION_NAMES),
-        choose(None, ANSWER_NAMES),
-    )
-    numbered = [name for name in names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
-    caption = choose(request.caption_column, () if numbered else CAPTION_NAMES)
-    if not (caption or numbered or question):
-        free = [
-            name for name in names if name not in (location, source_id, split, group) and not locates(name)
-        ]
-        texts = [name for name in free if any(character.isalpha() for character in "".join(cells(name)))]
-        prose = [name for name in texts if 2 * sum(" " in text for text in cells(name)) >= len(cells(name))]
-        caption = only(prose or texts[: len(texts) == 1], "captions", "--caption-column")
-    return Columns(location, [caption] if caption else numbered, source_id, split, group, question, answers)
 
 
 def as_text(value: Any) -> str:

@@ -6,10 +6,11 @@ well-formed row, so a bad line costs that line.
 
 import csv
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import multimode
 
 from vltk.sources.columns import CAPTION_NAMES, IMAGE_NAME, KNOWN_NAMES, URL, Record, is_location, plain
 
@@ -55,52 +56,57 @@ def delimited_records(text: Iterable[str], hints: Iterable[str]) -> Iterator[tup
 
 
 def _find_layout(sample: list[Line], known: set[str]) -> Layout:
-    separator = _find_separator(sample, known)
-    rows = [(number, _cells(line, separator)) for number, line in sample]
-    data = [(number, cells) for number, cells in rows if any(map(is_location, cells))]
-    start = data[0][0] if data else SAMPLE_LINES
-    places = Counter(at for _, cells in data for at, cell in enumerate(cells) if is_location(cell))
-    location = places.most_common(1)[0][0] if places else None
-    widths = Counter(sorted(len(cells) for _, cells in data or rows))
-    width = widths.most_common(1)[0][0] if widths else 1
-    before = [(number, cells) for number, cells in rows if number < start]
+    separator = _find_separator([line for _, line in sample], known)
+    rows = {number: _cells(line, separator) for number, line in sample}
+    data = {number: cells for number, cells in rows.items() if any(map(is_location, cells))}
+    above = {number: cells for number, cells in rows.items() if number < min(data, default=SAMPLE_LINES)}
+    location = _commonest(at for cells in data.values() for at, cell in enumerate(cells) if is_location(cell))
+    width = _commonest(map(len, (data or rows).values())) or 1
 
-    named = [(_known_count(cells, known), number, cells) for number, cells in before]
-    headers = [(number, cells) for count, number, cells in sorted(named) if count]
-    if not headers and data:  # names that we do not know: short ones, just above the data
-        short = [row for row in before[-1:] if all(0 < len(cell.split()) <= 3 for cell in row[1])]
-        headers = [row for row in short if len(row[1]) == width and "/" not in "".join(row[1])]
-    if headers:
-        number, cells = headers[-1]
-        names = [cell.strip() for cell in cells]
+    if header := _find_header(above, width if data else None, known):
+        names = [cell.strip() for cell in rows[header]]
         names = [name if name and name not in names[:at] else str(at + 1) for at, name in enumerate(names)]
-        return Layout(separator, names, number + 1, location)
+        return Layout(separator, names, header + 1, location)
     # A line with a row's cells, or that opens a quote, is a row even if it names no image. Others are titles.
-    rowlike = [number for number, cells in before if 1 < width == len(cells) or cells[0].startswith('"')]
-    first_line = min([*rowlike, start]) if data else 1
-    return Layout(separator, [str(at + 1) for at in range(width)], first_line, location)
+    starts = [
+        number for number, cells in above.items() if 1 < width == len(cells) or cells[0].startswith('"')
+    ]
+    return Layout(separator, [str(at + 1) for at in range(width)], min([*starts, *data], default=1), location)
 
 
-def _find_separator(sample: list[Line], known: set[str]) -> str:
-    lines = [line for _, line in sample]
+def _find_header(above: dict[int, list[str]], width: int | None, known: set[str]) -> int | None:
+    """The line with the most names that we know, or else short words just above the first image."""
+    count, number = max(
+        ((_known_count(cells, known), number) for number, cells in above.items()), default=(0, 0)
+    )
+    if count:
+        return number
+    cells = above.get(number, [])
+    are_names = all(re.fullmatch(r"\w+( \w+){0,2}", cell.strip()) for cell in cells)
+    return number if len(cells) == width and are_names else None
 
-    def evidence(separator: str) -> tuple[int, int]:
-        rows = [cells for line in lines if len(cells := _cells(line, separator)) > 1]
-        header = max((_known_count(cells, known) for cells in rows[:10]), default=0)
-        return header if header > 1 else 0, sum(_shows_separator(cells, separator) for cells in rows)
 
-    best = max(SEPARATORS, key=evidence)
-    header, rows = evidence(best)
-    tabs = evidence("\t")
-    if not header and 2 * tabs[1] > rows:
+def _commonest(values: Iterable[int]) -> int | None:
+    return min(multimode(values), default=None)
+
+
+def _find_separator(lines: list[str], known: set[str]) -> str:
+    """A header decides. Failing that, the separator that sets an image apart in most lines."""
+    cut = {sign: [cells for line in lines if len(cells := _cells(line, sign)) > 1] for sign in SEPARATORS}
+    names = {sign: max((_known_count(cells, known) for cells in cut[sign][:10]), default=0) for sign in cut}
+    rows = {sign: sum(_shows_separator(cells, sign) for cells in cut[sign]) for sign in cut}
+    if max(names.values()) > 1:
+        return max(SEPARATORS, key=lambda sign: (names[sign], rows[sign]))
+    clean = {
+        sign: sum(any(is_location(c) and " " not in c for c in cells) for cells in cut[sign]) for sign in cut
+    }
+    best = max(SEPARATORS, key=lambda sign: (rows[sign], clean[sign]))
+    if 2 * len(cut["\t"]) > max(rows[best], len(lines) // 2):
         return "\t"
-    if any(
-        is_location(line.split()[0]) and IMAGE_NAME.search(line.split()[0]) for line in lines if " " in line
-    ):
-        spaced = sum(bool(IMAGE_NAME.search(line.split()[0])) and " " in line.strip() for line in lines)
-        if not header and spaced >= rows and 2 * spaced > len(lines):
-            return " "
-    return best if header or 2 * rows > sum(map(is_location, lines)) else NO_SEPARATOR
+    spaced = sum(len(words) > 1 and bool(IMAGE_NAME.search(words[0])) for words in map(str.split, lines))
+    if spaced > rows[best] and 2 * spaced > len(lines):  # a.jpg a dog runs
+        return " "
+    return best if 2 * rows[best] > sum(map(is_location, lines)) else NO_SEPARATOR
 
 
 def _shows_separator(cells: list[str], separator: str) -> bool:
@@ -169,21 +175,16 @@ def _rejoin(cells: list[str], layout: Layout) -> list[str]:
     def joined(at: int) -> list[str]:
         return [*cells[:at], layout.separator.join(cells[at : at + surplus + 1]), *cells[at + surplus + 1 :]]
 
-    is_cut_url = URL.match(cells[location]) and (
-        location == width - 1 or not IMAGE_NAME.search(cells[location])
-    )
-    if is_cut_url and layout.separator != "\t" and " " not in joined(location)[location]:
+    is_tab = layout.separator == "\t"
+    url_may_go_on = location == width - 1 or not IMAGE_NAME.search(cells[location])
+    if not is_tab and URL.match(cells[location]) and url_may_go_on and " " not in joined(location)[location]:
         return joined(location)
     caption = _caption_place(layout.names, location)
-    if caption is None:
+    if caption is None or not is_location(joined(caption)[location]):
         return cells
-    is_prose = all(cell.startswith(" ") for cell in cells[caption + 1 : caption + surplus + 1])
-    is_whole = caption < location or IMAGE_NAME.search(cells[location]) or layout.separator == "\t"
-    return (
-        joined(caption)
-        if (is_prose or (width == 2 and is_whole)) and is_location(joined(caption)[location])
-        else cells
-    )
+    reads_as_prose = all(cell.startswith(" ") for cell in cells[caption + 1 : caption + surplus + 1])
+    is_all_the_rest = width == 2 and (is_tab or caption < location or IMAGE_NAME.search(cells[location]))
+    return joined(caption) if reads_as_prose or is_all_the_rest else cells
 
 
 def _caption_place(names: Sequence[str], location: int) -> int | None:

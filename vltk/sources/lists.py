@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vltk.errors import UsageError, VltkError
-from vltk.sources.columns import Record, find_columns
+from vltk.sources.columns import Record, Sample
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord, delimited_records
 from vltk.sources.json_lists import json_records
 from vltk.sources.source import Request, Row
@@ -40,7 +40,7 @@ def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
         sample = [record for _, record in first if not isinstance(record, BadRecord)]
         if not sample:
             raise VltkError(f"{path} has no rows to fetch: check that it is the right file.")
-        columns = find_columns(sample, request, str(path), urls=urls)
+        columns = Sample(sample, str(path)).columns(request, urls=urls)
         for number, record in chain(first, records):
             if not isinstance(record, BadRecord) and (row := columns.row(record)).location:
                 yield row
@@ -73,8 +73,9 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRe
     if 10 * start.count("\0") > len(start):  # UTF-16 without its mark can pass for UTF-8
         raise UnicodeError
     with _open_text(path, request) as text:
-        opening = JSON_START.match(start)
-        if opening or (start.strip() and {".json", ".jsonl"} & set(path.suffixes[-2:])):
+        suffixes = set(path.suffixes[-2:])
+        opening = None if suffixes & {".csv", ".tsv"} else JSON_START.match(start)
+        if opening or (start.strip() and suffixes & {".json", ".jsonl"}):
             yield from json_records(text, is_array=bool(opening and opening[1] == "["))
         else:
             hints = (request.url_column, request.caption_column, request.id_column, request.group_by)

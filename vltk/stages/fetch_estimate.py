@@ -9,6 +9,7 @@ from itertools import islice
 from vltk.media.images import BadImage, prepare_jpeg
 from vltk.sources.source import Row, Source, Unreadable
 from vltk.stages.budget import announce
+from vltk.stages.fetch_ledger import stores_any
 from vltk.stages.fetch_plan import Plan
 from vltk.store.output import Output
 
@@ -49,7 +50,10 @@ def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], image_size: in
 def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: Cost, workers: int) -> None:
     """Print the estimate for those of `rows` that are not yet done, and refuse what cannot fit."""
     shards = Plan.of(out).first_tries()
-    done = sum(len(positions) for number, positions in shards.items() if out.shard(number).is_finished())
+    kept = [number for number in shards if out.shard(number).is_finished()]
+    if not out.manifest.revisions:  # a run that has only failed starts afresh
+        kept = [number for number in kept if stores_any(out.shard(number))]
+    done = sum(len(shards[number]) for number in kept)
     left = max(rows - done, 0) + retries
     announce(
         f"Fetching {left:,} images of {source.name}",
