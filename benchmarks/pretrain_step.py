@@ -40,8 +40,12 @@ def make_batch(captions, tokenizer, size, step, device):
     rng, places = np.random.default_rng(step), np.arange(size)
 
     def images(count):
-        arrays = {name: rng.random((count, REGIONS, width), np.float32) for name, width in DATA.widths.items()}
-        return {name: Stream.pack(list(array.astype(np.float16))).to(device) for name, array in arrays.items()}
+        arrays = {
+            name: rng.random((count, REGIONS, width), np.float32) for name, width in DATA.widths.items()
+        }
+        return {
+            name: Stream.pack(list(array.astype(np.float16))).to(device) for name, array in arrays.items()
+        }
 
     text = tokenizer.encode([captions[i] for i in rng.choice(len(captions), size)], PRESET.max_tokens)
     answers = rng.integers(len(DATA.answers), size=size)
@@ -118,12 +122,17 @@ def main():
     # The allocator setting is for the whole process and cannot be undone, so the stock peer goes first.
     seconds = {"transformers": [timed(peer_step, peer_inputs(ours, batch)) for batch in batches()]}
     reuse_freed_memory()
-    tuned, own = seconds.setdefault("transformers with vltk's allocator setting", []), seconds.setdefault("vltk", [])
+    tuned, own = (
+        seconds.setdefault("transformers with vltk's allocator setting", []),
+        seconds.setdefault("vltk", []),
+    )
     for batch in batches():
         tuned.append(timed(peer_step, peer_inputs(ours, batch)))
         own.append(timed(update, ours, optimiser, batch, PRESET.learning_rate))
 
-    print(f"batch {arguments.batch_size}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(
+        f"batch {arguments.batch_size}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
     rates = {name: arguments.batch_size / statistics.median(s[WARM_UP_STEPS:]) for name, s in seconds.items()}
     for name, rate in rates.items():
         print(f"{name:45} {rate:7.1f} pairs/s   vltk is {rates['vltk'] / rate:.2f}x")

@@ -1,6 +1,7 @@
 """LXMERT (Tan and Bansal, 2019): a text stack and a region stack, joined by tied cross-attention."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -41,9 +42,18 @@ class LxmertPreset(Preset):
     contrastive_weight: float = 0.0
 
 
+# A short run spends its few steps on matching, which the published weights let the other losses drown.
+SHORT_RUN: dict[str, Any] = {
+    "swap_half": False,
+    "predict_mismatched": False,
+    "matching_weight": 4.0,
+    "region_class_weight": 0.1,
+    "region_attribute_weight": 0.1,
+    "region_feature_weight": 0.1,
+}
 PRESETS = {
-    "tiny": LxmertPreset(**TINY, text_layers=2, region_layers=1, cross_layers=2),
-    "small": LxmertPreset(**SMALL, text_layers=4, region_layers=2, cross_layers=2),
+    "tiny": LxmertPreset(**TINY, **SHORT_RUN, text_layers=2, region_layers=1, cross_layers=2),
+    "small": LxmertPreset(**SMALL, **SHORT_RUN, text_layers=4, region_layers=2, cross_layers=2),
     "base": LxmertPreset(),
 }
 

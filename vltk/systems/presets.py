@@ -26,6 +26,7 @@ class Preset:
 
     batch_size: int = 256
     epochs: int = 20
+    muon: bool = False  # for weight matrices; all else always uses AdamW
     learning_rate: float = 1e-4
     warmup: float = 0.05  # the share of the run; the rate then falls linearly to 0
     weight_decay: float = 0.01
@@ -81,6 +82,12 @@ class PixelPreset(Preset):
 
 
 # Small models have too little data to fill a published vocabulary, and can take far larger steps.
-LAPTOP: dict[str, Any] = {"tokenizer": OWN_TOKENIZER, "batch_size": 64, "beta2": 0.98, "dropout": 0.0}
-TINY: dict[str, Any] = LAPTOP | {"width": 128, "heads": 2, "learning_rate": 1e-3}
-SMALL: dict[str, Any] = LAPTOP | {"width": 256, "heads": 4, "learning_rate": 5e-4}
+LAPTOP: dict[str, Any] = {
+    "tokenizer": OWN_TOKENIZER,
+    "batch_size": 64,
+    "muon": True,
+    "beta2": 0.98,
+    "dropout": 0.0,
+}
+TINY: dict[str, Any] = LAPTOP | {"width": 128, "heads": 2, "learning_rate": 3e-3}
+SMALL: dict[str, Any] = LAPTOP | {"width": 256, "heads": 4, "learning_rate": 2e-3}

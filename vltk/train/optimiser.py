@@ -1,5 +1,6 @@
-"""AdamW on fp32 weights, for a model that computes with a bf16 copy of them."""
+"""Updating fp32 weights, for a model that may compute with a bf16 copy of them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from vltk.nn.layers import set_precision
+from vltk.nn.layers import Linear, set_precision
 from vltk.systems.system import System
+from vltk.train.muon import muon
 
 # Gradients are widened to fp32 a group at a time. On a CPU a group stays in the cache until it is used.
-CPU_GROUP_ELEMENTS, GPU_GROUP_ELEMENTS = 500_000, 50_000_000
+CPU_GROUP_ELEMENTS, GPU_GROUP_ELEMENTS = 1_000_000, 50_000_000
+NARROWEST_FOR_MUON = 16  # a matrix with a side below this is more like a few vectors
 
 
 @dataclass
@@ -22,9 +25,17 @@ class Slot:
     square: Tensor
     updates: Tensor
 
-    @property
-    def decays(self) -> bool:
-        return self.master.ndim > 1  # not biases, gains or temperatures
+    @classmethod
+    def of(cls, parameter: nn.Parameter) -> "Slot":
+        master = parameter.detach()
+        return cls(
+            parameter, master, torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(())
+        )
+
+    def publish(self) -> None:
+        self.parameter.grad = None
+        if self.parameter.dtype != self.master.dtype:
+            self.parameter.copy_(self.master)
 
 
 class Optimiser:
@@ -34,51 +45,62 @@ class Optimiser:
     """
 
     def __init__(self, model: System, dtype: torch.dtype) -> None:
-        self._model = model
-        masters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        self._model, self._dtype = model, dtype
+        self._slots = {name: Slot.of(parameter) for name, parameter in model.named_parameters()}
         set_precision(model, dtype)
-        self._slots = {
-            name: Slot(
-                parameter, master, torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(())
-            )
-            for (name, parameter), master in zip(model.named_parameters(), masters.values(), strict=True)
-        }
-        largest = max(masters.values(), key=Tensor.numel)
+
+        # Slots that are updated alike: by Muon if the key is their shape, else by AdamW with that decay.
+        self._families: dict[torch.Size | float, list[Slot]] = defaultdict(list)
+        matrices = {module.weight for module in model.modules() if isinstance(module, Linear)}
+        for slot in self._slots.values():
+            shape = slot.master.shape
+            if model.preset.muon and slot.parameter in matrices and min(shape) >= NARROWEST_FOR_MUON:
+                self._families[shape].append(slot)
+            else:  # biases, gains and temperatures do not decay
+                self._families[model.preset.weight_decay if len(shape) > 1 else 0.0].append(slot)
+
+        largest = max((slot.master for slot in self._slots.values()), key=Tensor.numel)
         self._group_elements = CPU_GROUP_ELEMENTS if largest.is_cpu else GPU_GROUP_ELEMENTS
         self._widened = largest.new_empty(self._group_elements + largest.numel())
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         gradients = [slot.parameter.grad for slot in self._slots.values() if slot.parameter.grad is not None]
-        return torch.stack(torch._foreach_norm(gradients)).float().norm()
+        return torch.stack([norm.float() for norm in torch._foreach_norm(gradients)]).norm()
 
     @torch.no_grad()
     def step(self, learning_rate: float, gradient_norm: Tensor) -> None:
         """Clip, update, and drop the gradients."""
         preset = self._model.preset
-        excess = (gradient_norm / preset.clip_norm).clamp(min=1) if preset.clip_norm else None
-        for group, gradients in self._groups():
-            adamw(
-                [slot.master for slot in group],
-                gradients,
-                [slot.mean for slot in group],
-                [slot.square for slot in group],
-                [],
-                [slot.updates for slot in group],
-                fused=True,
-                grad_scale=excess,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=preset.beta2,
-                lr=learning_rate,
-                weight_decay=preset.weight_decay if group[0].decays else 0.0,
-                eps=1e-6,
-                maximize=False,
-            )
-            for slot in group:
-                slot.parameter.grad = None
-                if slot.parameter.dtype != slot.master.dtype:
-                    slot.parameter.copy_(slot.master)
+        excess = (gradient_norm / (preset.clip_norm or torch.inf)).clamp(min=1)
+        for family, slots in self._families.items():
+            for group, flat in self._groups(slots):
+                masters, means = [slot.master for slot in group], [slot.mean for slot in group]
+                if isinstance(family, torch.Size):
+                    gradients = flat.div_(excess).view(-1, *family)
+                    muon(masters, gradients, means, learning_rate, preset.weight_decay, self._dtype)
+                else:
+                    adamw(
+                        masters,
+                        list(
+                            map(Tensor.view_as, flat.split([master.numel() for master in masters]), masters)
+                        ),
+                        means,
+                        [slot.square for slot in group],
+                        [],
+                        [slot.updates for slot in group],
+                        fused=True,
+                        grad_scale=excess,
+                        amsgrad=False,
+                        beta1=0.9,
+                        beta2=preset.beta2,
+                        lr=learning_rate,
+                        weight_decay=family,
+                        eps=1e-6,
+                        maximize=False,
+                    )
+                for slot in group:
+                    slot.publish()
 
     def weights(self) -> dict[str, Tensor]:
         """The model's state, in full precision."""
@@ -98,21 +120,16 @@ class Optimiser:
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
         for slot in self._slots.values():
-            slot.parameter.copy_(slot.master)
+            slot.publish()
 
-    def _groups(self) -> Iterator[tuple[list[Slot], list[Tensor]]]:
-        """Slots that have a gradient and the same decay, with their gradients in fp32."""
-        for decays in (True, False):
-            group, gradients, used = [], [], 0
-            for slot in self._slots.values():
-                if slot.decays != decays or (gradient := slot.parameter.grad) is None:
-                    continue
-                if gradient.dtype != torch.float32:
-                    gradient = self._widened[used : used + gradient.numel()].view_as(gradient).copy_(gradient)
+    def _groups(self, slots: list[Slot]) -> Iterator[tuple[list[Slot], Tensor]]:
+        """Runs of the slots that have a gradient, with their gradients end to end in fp32."""
+        group, used = [], 0
+        for slot in slots:
+            if (gradient := slot.parameter.grad) is not None:
+                self._widened[used : used + gradient.numel()].view_as(gradient).copy_(gradient)
                 group.append(slot)
-                gradients.append(gradient)
-                if (used := used + gradient.numel()) >= self._group_elements:
-                    yield group, gradients
-                    group, gradients, used = [], [], 0
-            if group:
-                yield group, gradients
+                used += gradient.numel()
+            if group and (used >= self._group_elements or slot is slots[-1]):
+                yield group, self._widened[:used]
+                group, used = [], 0

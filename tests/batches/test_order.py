@@ -1,0 +1,33 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vltk.batches.order import BLOCK, WINDOW, batch_examples, steps_per_epoch
+
+
+def epoch(examples, batch_size, seed=0, number=0):
+    steps = steps_per_epoch(examples, batch_size)
+    return np.concatenate(
+        [batch_examples(examples, batch_size, seed, number * steps + s) for s in range(steps)]
+    )
+
+
+@given(st.integers(2, 3 * WINDOW), st.floats(0.01, 1), st.integers(0, 9))
+def test_an_epoch_repeats_nothing_and_leaves_out_less_than_a_batch(examples, share, seed):
+    batch_size = max(int(share * examples), 2)
+    seen = epoch(examples, batch_size, seed)
+    assert len(np.unique(seen)) == len(seen) > examples - batch_size
+    assert 0 <= seen.min() <= seen.max() < examples
+
+
+def test_order_changes_with_the_seed_and_the_epoch_but_not_the_batch_size():
+    first = epoch(1000, 10)
+    assert np.array_equal(first, epoch(1000, 50))
+    assert not np.array_equal(first, epoch(1000, 10, seed=1))
+    assert not np.array_equal(first, epoch(1000, 10, number=1))
+
+
+def test_a_window_reads_runs_of_neighbours_from_all_over_a_large_dataset():
+    window = np.sort(batch_examples(10_000_000, WINDOW, 0, 3))
+    assert (np.diff(window) > 1).sum() <= WINDOW // BLOCK
+    assert np.histogram(window, 10, (0, 10_000_000))[0].min() > WINDOW / 20

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vltk.metrics.retrieval import CUTOFFS, chance_recalls, folds, ranks
+
+# Four captions of three images: the first image has two.
+RIGHT = np.array([0, 0, 1, 2])[:, None] == np.arange(3)
+SCORES = np.array([[0.9, 0.1, 0.2], [0.3, 0.5, 0.4], [0.6, 0.6, 0.1], [0.0, 0.7, 0.3]])
+
+
+def test_a_worked_example_with_a_tie_and_uneven_caption_counts():
+    assert ranks(SCORES, RIGHT).tolist() == [1, 3, 2, 2]
+    assert ranks(SCORES.T, RIGHT.T).tolist() == [1, 2, 2]
+
+
+def test_a_constant_model_ranks_last():
+    assert ranks(np.zeros((4, 3)), RIGHT).tolist() == [3, 3, 3, 3]
+
+
+def test_scores_that_are_not_numbers_are_refused():
+    with pytest.raises(ValueError, match="finite"):
+        ranks(np.full((4, 3), np.nan), RIGHT)
+
+
+def test_chance_is_what_random_scores_get():
+    right = np.tile(np.arange(40) < 5, (20_000, 1))
+    placed = ranks(np.random.default_rng(0).random(right.shape), right)
+    assert [(placed <= cutoff).mean() for cutoff in CUTOFFS] == pytest.approx(
+        chance_recalls(right[:1])[0], abs=0.01
+    )
+
+
+@given(st.integers(1, 500), st.integers(1, 120))
+def test_every_image_is_queried_once_in_a_full_gallery(images, size):
+    dealt = folds(images, size)
+    assert [image for _, queried in dealt for image in queried] == list(range(images))
+    assert all(
+        len(gallery) == min(size, images) and set(queried) <= set(gallery) for gallery, queried in dealt
+    )
