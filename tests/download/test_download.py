@@ -14,6 +14,7 @@ from vltk.download.addresses import is_public
 from vltk.download.headers import opt_out, retry_after_seconds
 from vltk.download.many import download_all
 from vltk.download.policy import Crew, Failed, Policy
+from vltk.errors import VltkError
 
 QUICK = Policy(allow_private=True, backoff=0.01)
 
@@ -46,6 +47,8 @@ def names(monkeypatch):
         asked.append(host)
         if host == "gone.test":
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        if host == "silent.test":
+            time.sleep(20)
         if host == "flaky.test" and asked.count(host) == 1:
             raise socket.gaierror(socket.EAI_AGAIN, "try again")
         return real("127.0.0.1" if host.endswith(".test") else host, *arguments, **options)
@@ -90,8 +93,9 @@ def test_what_is_not_an_http_url_costs_its_row(get, server, tmp_path):
         "http://[",
         "http://127.0.0.1:99999/",
         "http://a..test/",
+        server.url.replace("//", "//me:€@"),
     ]
-    assert get(*bad, f"{server.url}/x", f"{server.url}/a") == ["bad_url"] * 7 + [b"A"]
+    assert get(*bad, f"{server.url}/x", f"{server.url}/a") == ["bad_url"] * 8 + [b"A"]
 
 
 def test_redirects_are_followed_but_not_for_ever(get, server):
@@ -117,6 +121,15 @@ def test_waiting_for_a_turn_is_not_held_against_a_row(get, server):
     assert server.most_at_once == 1
 
 
+def test_a_long_wait_for_a_turn_does_not_use_up_a_rows_tries(get, server):
+    server.routes |= {"/x": answer(body=b"X", delay=0.1), "/y": in_turn(answer(500), answer(body=b"Y"))}
+    assert get(*[f"{server.url}/x"] * 11, f"{server.url}/y", per_host=1, timeout=0.5)[-1] == b"Y"
+
+
+def test_a_name_server_that_never_answers_has_a_deadline_too(get, server, names):
+    assert get(f"http://silent.test:{server.server_port}/a", f"{server.url}/a", timeout=0.3) == ["dns", b"A"]
+
+
 def test_a_host_that_only_hangs_is_left_for_a_later_run(get, server):
     server.routes["/x"] = answer(delay=1)
     assert get(*[f"{server.url}/x"] * 500, timeout=0.25) == ["timeout"] * 500
@@ -139,6 +152,14 @@ def test_robots_txt_is_read_once_and_holds_after_a_redirect(get, server):
     server.routes["/x"] = redirect("/b")
     assert get(*(server.url + path for path in ("/a", "/b", "/x"))) == [b"A", "robots", "robots"]
     assert sorted(path for path, _, _ in server.requests) == ["/a", "/robots.txt", "/x"]
+
+
+def test_only_the_latest_hosts_rules_are_kept(get, server, monkeypatch):
+    monkeypatch.setattr(client, "ROBOTS_KEPT", 1)
+    with serve({"/y": redirect(f"{server.url}/a")}) as other:
+        server.routes["/x"] = redirect(f"{other.url}/y")
+        assert get(f"{server.url}/x") == [b"A"]
+    assert [path for path, _, _ in server.requests] == ["/robots.txt", "/x", "/robots.txt", "/a"]
 
 
 def test_an_unreachable_robots_txt_is_a_temporary_failure(get, server):
@@ -211,6 +232,14 @@ def test_a_redirect_cannot_lead_into_the_private_network(get, server, names, mon
         assert server.requests == []
         assert get("http://gone.test/x") == [b"A"]
     assert server.paths == ["/a"]
+
+
+@pytest.mark.parametrize("proxy", ["socks5://127.0.0.1:{}", "127.0.0.1:{}x"])
+def test_a_proxy_that_cannot_be_used_is_explained(get, server, names, monkeypatch, proxy):
+    monkeypatch.setenv("http_proxy", proxy.format(server.server_port))
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(VltkError, match="set http_proxy"):
+        get("http://gone.test/x")
 
 
 def test_which_addresses_are_public():

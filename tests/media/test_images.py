@@ -148,3 +148,10 @@ def test_real_awkward_files_match_a_plain_colour_managed_reading(test_data):
         assert (info.original_width, info.original_height) == image.size
         assert difference(decode_image(jpeg).mean(axis=(0, 1)), expected.mean(axis=(0, 1))) < 2, file.name
         assert not Image.open(io.BytesIO(jpeg)).getexif()
+
+
+def test_a_tiff_whose_offsets_are_fractions_is_a_bad_image():
+    strip_offsets = struct.pack("<HH", 273, 4)
+    data = picture(format="TIFF").replace(strip_offsets, struct.pack("<HH", 273, 5))
+    with pytest.raises(BadImage):
+        decode_image(data)

@@ -84,6 +84,16 @@ def test_parquet_ids_stay_strings_and_text_may_be_null(read):
     assert [(row.source_id, row.captions) for row in rows] == [(str(2**60 + 1), ["a dog"]), ("7", [])]
 
 
+def test_parquet_may_hold_pandas_times(read):
+    file = io.BytesIO()
+    pq.write_table(pa.table({"url": [A], "seen": pa.array([1], pa.timestamp("ns"))}), file)
+    assert pairs(read(file.getvalue(), "part.parquet")) == [(A,)]
+
+
+def test_a_subset_is_a_split_only_if_it_is_named_like_one(read):
+    assert [read(f"url,subset\n{A},{name}\n")[0].split for name in ("Test", "animals")] == ["test", ""]
+
+
 def test_a_long_json_array_is_read_across_chunks(read):
     records = [{"url": f"{A}?{n}", "caption": "word " * 200} for n in range(4000)]
     assert [row.location for row in read(json.dumps(records))] == [record["url"] for record in records]
@@ -138,8 +148,9 @@ def test_the_cut_that_leaves_a_clean_url_wins(read):
     ]
 
 
-def test_hashes_and_licences_are_not_taken_for_captions(read):
+def test_hashes_and_licences_are_not_taken_for_captions(read, capfd):
     assert pairs(read(f"url,md5,license\n{A},9f2ab4,CC BY 4.0\n")) == [(A,)]
+    assert "Found no captions" in capfd.readouterr().err
 
 
 def test_a_bad_row_costs_that_row(read):

@@ -1,5 +1,6 @@
 """`fetch` on local sources, and the rules that hold for every source."""
 
+import errno
 import hashlib
 import io
 import json
@@ -14,17 +15,19 @@ import zipfile
 from collections import Counter, namedtuple
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import webdataset
 from PIL import ExifTags, Image
 
 from tests.conftest import VLTK
 from tests.servers import picture, serve
+from vltk.cli import main
 from vltk.errors import UsageError, VltkError
 from vltk.media.images import decode_image
 from vltk.sources import flickr8k
-from vltk.stages import fetch_holdout, fetch_shards
-from vltk.stages.fetch import fetch
+from vltk.stages.fetch import fetch, holdout, shards
+from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 
 
@@ -146,7 +149,7 @@ def test_a_deleted_shard_is_made_again():
 
 
 def test_a_bug_is_raised_and_finishes_no_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetch_shards, "prepare_jpeg", lambda data, size: data.missing)
+    monkeypatch.setattr(shards, "prepare_jpeg", lambda data, size: data.missing)
     with pytest.raises(AttributeError):
         fetch(limit=10, output=tmp_path / "out")
     assert not list(tmp_path.glob("out/*.parquet"))
@@ -161,6 +164,27 @@ def test_what_cannot_fit_is_refused_with_a_limit_that_does(workspace, monkeypatc
     assert 150_000 < sum(file.stat().st_size for file in path.glob("*.tar")) < 400_000
 
 
+def test_a_full_disk_is_one_sentence_and_leaves_a_folder_that_resumes(tmp_path, monkeypatch, capfd):
+    expected, out, write = shard_files(fetch(limit=64)), tmp_path / "out", pq.write_table
+
+    def write_until_full(table, path, **options):
+        if "00002" in path.name:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(table, path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pq, "write_table", write_until_full)
+        with pytest.raises(SystemExit, match="1"):
+            main(["fetch", "--limit", "64", "--workers", "1", "-o", str(out)])
+        assert "free some space" in capfd.readouterr().err.splitlines()[-1]
+        assert "incomplete" in verify(out)[0]
+        patch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(100_000))
+        with pytest.raises(VltkError, match="is free at") as caught:
+            fetch(limit=64, output=out)
+        assert "--limit" not in str(caught.value)  # a lower one would be refused
+    assert shard_files(fetch(limit=64, output=out)) == expected
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -168,6 +192,8 @@ def test_what_cannot_fit_is_refused_with_a_limit_that_does(workspace, monkeypatc
         (["flikr8k"], 2, "did you mean 'flickr8k'"),
         (["cc3m", "--from", "missing.tsv"], 1, "missing.tsv does not exist"),
         (["flickr8k", "--from", "broken"], 1, "has no Flickr8k.token.txt"),
+        (["flickr8k", "--from", "broken/a.jpg"], 2, "neither a folder nor a zip file"),
+        (["broken/a.jpg", "--encoding", "hex"], 2, "Unknown --encoding 'hex'"),
         (["broken"], 1, "no usable image"),
         (["shapes", "--captions", "broken/a.jpg"], 2, "--captions does not apply"),
         (["shapes", "--split", "test"], 2, "Unknown split 'test'"),
@@ -221,8 +247,16 @@ def test_rows_find_their_files_and_the_rest_is_reported(tmp_path, capfd):
     assert "2 images, such as extra.jpg" in capfd.readouterr().err
 
 
-def test_folders_named_for_splits_keep_their_images_apart(tmp_path):
-    names = ["train2017/a.jpg", "Val/cats/b.jpg", "test/c.jpg", "d.jpg"]
+def test_rows_for_another_folder_do_not_lend_their_captions(tmp_path):
+    text = "file,caption\ndogs/1.jpg,a dog\ncats/1.jpg,a cat\n"
+    make_folder(tmp_path, {"cats/1.jpg": picture(1), "dogs/1.jpg": picture(2), "all.csv": text})
+    with pytest.raises(VltkError, match=r"dogs/1.jpg and cats/1.jpg could both mean 1.jpg"):
+        fetch(tmp_path / "cats", captions=tmp_path / "all.csv")
+
+
+@pytest.mark.parametrize("above", ["", "images/"])
+def test_folders_named_for_splits_keep_their_images_apart(tmp_path, above):
+    names = [above + name for name in ("train2017/a.jpg", "Val/cats/b.jpg", "test/c.jpg", "contest/d.jpg")]
     path = fetch(make_folder(tmp_path / "folder", {name: picture(n) for n, name in enumerate(names)}))
     assert {row["url"]: row["split"] for row in index(path)} == dict(
         zip(names, ["train", "val", "test", "train"], strict=True)
@@ -258,8 +292,34 @@ def test_a_few_images_still_hold_one_out(photos, first):
     assert set(Artifact.open(fetch(photos(4, first))).manifest.counts["splits"]) == {"train", "val"}
 
 
+@pytest.mark.parametrize("first", range(0, 40, 10))
+def test_one_is_held_out_of_a_few_that_come_late_or_with_a_long_captions_file(photos, tmp_path, first):
+    folder = photos(3, first)
+    fetch(folder, limit=1)
+    assert "val" in Artifact.open(fetch(folder)).manifest.counts["splits"]
+    (tmp_path / "all.tsv").write_text("".join(f"{n:03d}.jpg\ta photo\n" for n in range(150)))
+    assert "val" in Artifact.open(fetch(folder, captions=tmp_path / "all.tsv")).manifest.counts["splits"]
+
+
+def test_rows_without_files_need_no_disk_and_do_not_thin_what_is_held_out(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(holdout, "MOST_IMAGES", 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(2_000_000))
+    (tmp_path / "all.tsv").write_text("".join(f"{n:03d}.jpg\ta photo\n" for n in range(2000)))
+    path = fetch(photos(200), captions=tmp_path / "all.tsv", workers=1)
+    assert 10 <= Artifact.open(path).manifest.counts["splits"]["val"] <= 30
+
+
+def test_mending_a_shard_keeps_the_one_image_that_was_held_out(photos):
+    folder = photos(3)
+    path = fetch(folder)
+    before = shard_files(path)
+    assert all(holdout.draw(row["sha256"]) > holdout.SHARE for row in index(path))
+    (path / "00000.parquet").unlink()
+    assert shard_files(fetch(folder)) == before
+
+
 def test_a_copy_shares_its_split_even_as_the_share_held_out_falls(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetch_holdout, "MOST_IMAGES", 15)
+    monkeypatch.setattr(holdout, "MOST_IMAGES", 15)
     folder = make_folder(tmp_path / "folder", {f"{n:03d}.jpg": picture(n % 150) for n in range(450)})
     assert 8 <= Artifact.open(fetch(folder, limit=150, workers=1)).manifest.counts["splits"]["val"] <= 24
     path = fetch(folder, workers=1)
@@ -350,6 +410,9 @@ def test_flickr8k_from_its_zips_near_and_far(tmp_path, monkeypatch):
     zips = {"Flickr8k_text.zip": zipped(texts), "Flickr8k_Dataset.zip": zipped(images)}
     monkeypatch.setenv("VLTK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(flickr8k, "ZIP_BYTES", 1000)
+    monkeypatch.setattr(
+        flickr8k, "ZIPS", {name: hashlib.md5(data).hexdigest() for name, data in zips.items()}
+    )
     with serve({f"/{name}": data for name, data in zips.items()}) as mirror:
         monkeypatch.setattr(flickr8k, "MIRROR", mirror.url)
         fetch("flickr8k", limit=10, dry_run=True)
@@ -364,6 +427,30 @@ def test_flickr8k_from_its_zips_near_and_far(tmp_path, monkeypatch):
         ("1", "dev"),
         ("2", "test"),
     ]
-    folder = make_folder(tmp_path / "zips", zips)
+    other = zipped({f"{n}.jpg": picture(n + 50) for n in range(9)})
+    folder = make_folder(tmp_path / "zips", zips | {"flickr30k.zip": other})
     for origin in (folder, folder / "Flickr8k_text.zip"):
         assert shard_files(fetch("flickr8k", from_=origin)) == shard_files(far)
+
+
+def test_flickr8k_names_match_in_any_case_and_an_emptied_split_is_refused(tmp_path):
+    files = {"a.jpg": picture(), "Flickr8k.token.txt": "A.JPG#0\tone\na.jpg#1\ttwo\n"}
+    folder = make_folder(tmp_path / "copy", files | {"Flickr_8k.trainImages.txt": "a.jpg\n"})
+    assert captions_by_url(fetch("flickr8k", from_=folder)) == {"a.jpg": ["one", "two"]}
+    with pytest.raises(VltkError, match=r"devImages\.txt .* names no photo"):
+        fetch("flickr8k", from_=make_folder(folder, {"Flickr_8k.devImages.txt": ""}))
+
+
+def test_a_box_that_is_not_numbers_is_refused(photos, tmp_path):
+    (tmp_path / "boxes.json").write_text(
+        '{"images": [], "categories": [], "annotations": [{"image_id": 1, "bbox": [NaN, 0, 1, 1]}]}'
+    )
+    with pytest.raises(VltkError, match=r"a bbox is \[nan"):
+        fetch(photos(1), boxes=tmp_path / "boxes.json")
+
+
+def test_text_survives_an_ascii_locale(vltk, tmp_path):
+    make_folder(tmp_path / "cafés", {"é.jpg": picture(), "é.txt": "un café", "ñ.jpg": "not a picture"})
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    path = vltk("fetch", tmp_path / "cafés", env=ascii_locale).stdout.strip()
+    assert list(captions_by_url(path).values()) == [["un café"]]

@@ -11,10 +11,13 @@ import pytest
 
 from tests.conftest import VLTK
 from tests.servers import answer, picture, serve, stream
-from tests.stages.test_fetch import captions_by_url, index, shard_files
+from tests.stages.test_fetch import captions_by_url, index, make_folder, shard_files
 from vltk.errors import UsageError, VltkError
 from vltk.sources import cc3m
+from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
+from vltk.stages.inspect import inspect
+from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 
 PICTURES = {f"/{n}.jpg": picture(n) for n in range(300)}
@@ -90,7 +93,39 @@ def test_running_again_retries_only_temporary_failures(server, write_list):
     assert run().revision == 2 and server.requests == []
 
     first.shards[0].tar_path.unlink()  # making it again must not store the retried rows twice
-    assert run().manifest.counts["images"] == 5
+    assert run().manifest.counts["success"] == 5
+
+
+def test_other_commands_are_right_about_a_dataset_that_was_retried_and_grown(server, write_list, capfd):
+    urls, options = write_list(range(40)), {"allow_private": True, "per_host": 1, "workers": 1}
+    server.routes["/17.jpg"] = LATER
+    path = fetch(urls, limit=20, **options)
+    first = extract(path, image_size=64, regions=2, workers=1)
+    server.routes |= {"/17.jpg": PICTURES["/17.jpg"], "/39.jpg": LATER}
+    fetch(urls, limit=20, **options)
+    capfd.readouterr()
+    fetch(urls, **options)
+    assert "39.jpg" in capfd.readouterr().err  # the example is a row that is still failing
+    assert extract(path, image_size=64, regions=2, workers=1) == first
+    assert verify(path) == verify(first) == []
+    summary = inspect(path)
+    assert (summary["revision"], summary["counts"]["rows"], summary["counts"]["success"]) == (3, 40, 39)
+    assert summary["tables"]["captions"] == summary["counts"]["splits"]
+    assert sorted(map(int, Artifact.open(first).stored(["key"])["key"].to_pylist())) == list(range(39))
+
+    manifest = Artifact.open(path).manifest
+    manifest.revisions.pop()
+    manifest.write(path)
+    assert verify(path) == ["The shards hold 20 samples, but the manifest counts 39."]
+
+
+def test_a_shard_made_again_keeps_no_captions_of_images_that_have_gone(server, write_list):
+    urls = write_list(range(20))
+    path = fetch(urls, allow_private=True)
+    (path / "00001.parquet").unlink()
+    server.routes = {}
+    fetch(urls, allow_private=True)
+    assert len(captions_by_url(path)) == Artifact.open(path).manifest.counts["success"] == 16
 
 
 @pytest.mark.parametrize("rows", [3, 300])
@@ -100,7 +135,7 @@ def test_private_addresses_need_leave_and_the_error_says_so(server, write_list, 
         fetch(urls, workers=1)
     assert server.requests == []
     counts = Artifact.open(fetch(urls, allow_private=True, workers=1)).manifest.counts
-    assert (counts["images"], counts["failures"], set(counts["splits"])) == (rows, {}, {"train", "val"})
+    assert (counts["success"], counts["failures"], set(counts["splits"])) == (rows, {}, {"train", "val"})
 
 
 def test_a_run_in_which_nearly_all_fails_stops_early_and_can_be_made_to_go_on(server, write_list):
@@ -108,7 +143,7 @@ def test_a_run_in_which_nearly_all_fails_stops_early_and_can_be_made_to_go_on(se
     with pytest.raises(VltkError, match=r"Stopped.*not_found"):
         fetch(urls, allow_private=True, workers=1)
     assert len(server.paths) < 700
-    assert Artifact.open(fetch(urls, allow_private=True, workers=1)).manifest.counts["images"] == 1
+    assert Artifact.open(fetch(urls, allow_private=True, workers=1)).manifest.counts["success"] == 1
 
 
 def test_after_a_total_failure_even_missing_pages_are_tried_again(server, write_list):
@@ -131,7 +166,7 @@ def test_a_changed_list_is_noticed(write_list):
 def test_the_per_host_limit_holds_over_all_workers(server, write_list):
     server.routes = {path: answer(body=data, delay=0.01) for path, data in PICTURES.items()}
     path = fetch(write_list(range(160)), allow_private=True, workers=3, per_host=2)
-    assert Artifact.open(path).manifest.counts["images"] == 160
+    assert Artifact.open(path).manifest.counts["success"] == 160
     assert server.most_at_once == 2
 
 
@@ -212,3 +247,13 @@ def test_cc3m_from_a_folder_with_both_official_lists(server, tmp_path):
     (tmp_path / "Validation_GCC-1.1.0-Validation.tsv").write_text(f"a cat\t{server.url}/1.jpg\n")
     rows = index(fetch("cc3m", from_=tmp_path, allow_private=True))
     assert [(row["caption"], row["split"]) for row in rows] == [("a dog", "train"), ("a cat", "validation")]
+
+
+def test_cc3m_from_a_copy_of_the_hubs_folder(server, tmp_path):
+    files = {"train/0000.parquet": parquet(server, [0, 1]), "validation/0000.parquet": parquet(server, [1])}
+    files |= {".cache/train/0000.parquet.metadata": "x", "train/0001.parquet.part": "x"}
+    rows = index(fetch("cc3m", from_=make_folder(tmp_path / "copy", files), allow_private=True))
+    assert [(row["caption"], row["split"]) for row in rows] == [
+        ("picture 0", "train"),
+        ("picture 1", "validation"),
+    ]

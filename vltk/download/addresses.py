@@ -3,8 +3,9 @@
 import asyncio
 import ipaddress
 import socket
+import threading
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from urllib.parse import quote, urljoin, urlsplit
 
 from aiohttp.abc import AbstractResolver, ResolveResult
@@ -26,6 +27,7 @@ def parse_url(text: str, base: URL | None = None) -> URL:
             raise ValueError("not an http(s) URL")
         origin = URL(f"{parts.scheme}://{parts.netloc}")
         (origin.raw_host or "").encode("idna")  # as the resolver will
+        f"{origin.user}{origin.password}".encode("latin-1")  # as aiohttp will
         if ":" in (origin.raw_user or "").replace("%3A", ":") or not origin.raw_authority.isascii():
             raise ValueError("not a valid host")
         path, query = (quote(part, KEPT_AS_WRITTEN, errors="surrogateescape") for part in parts[2:4])
@@ -50,27 +52,33 @@ class Proxies:
     def __init__(self) -> None:
         self._settings = urllib.request.getproxies_environment()
 
-    def for_url(self, url: URL) -> str | None:
+    def for_url(self, url: URL) -> URL | None:
         proxy = self._settings.get(url.scheme) or self._settings.get("all")
         if not proxy or urllib.request.proxy_bypass_environment(  # type: ignore[attr-defined]
             f"{url.raw_host}:{url.port}", self._settings
         ):
             return None
-        if proxy.startswith("socks"):
-            raise VltkError("SOCKS proxies are not supported: set http_proxy and https_proxy to an HTTP one.")
-        return proxy if "://" in proxy else f"http://{proxy}"
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        try:
+            return parse_url(proxy)
+        except Failed:
+            raise VltkError(
+                "The proxy in the environment is not an HTTP one, and SOCKS is not supported: set "
+                "http_proxy and https_proxy to the form http://HOST:PORT."
+            ) from None
 
 
 class Resolver(AbstractResolver):
     """Looks each name up once, so the addresses that were checked are the ones that are contacted."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(LOOKUPS_AT_ONCE)
-        self._lookups: dict[str, asyncio.Future[list[str] | OSError]] = {}
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._turns = asyncio.Semaphore(LOOKUPS_AT_ONCE)
+        self._lookups: dict[str, asyncio.Task[list[str] | OSError]] = {}
 
     async def addresses(self, host: str) -> list[str]:
         if host not in self._lookups:
-            self._lookups[host] = asyncio.get_running_loop().run_in_executor(self._threads, _look_up, host)
+            self._lookups[host] = asyncio.create_task(self._look_up_in_time(host))
         lookup = self._lookups[host]
         found = lookup.result() if lookup.done() else await asyncio.shield(lookup)
         if isinstance(found, list):
@@ -79,6 +87,17 @@ class Resolver(AbstractResolver):
         if passing and self._lookups.get(host) is lookup:
             del self._lookups[host]
         raise Failed("dns", f"{host}: {found.strerror}", retry=passing)
+
+    async def _look_up_in_time(self, host: str) -> list[str] | OSError:
+        """The system's call cannot be interrupted, so it gets a thread that nothing has to wait for."""
+        async with self._turns:
+            found: Future[list[str] | OSError] = Future()
+            found.set_running_or_notify_cancel()
+            threading.Thread(target=lambda: found.set_result(_look_up(host)), daemon=True).start()
+            try:
+                return await asyncio.wait_for(asyncio.wrap_future(found), self._seconds)
+            except TimeoutError:
+                return OSError(0, f"no answer in {self._seconds:g} s")
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
@@ -96,7 +115,8 @@ class Resolver(AbstractResolver):
         ]
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for lookup in self._lookups.values():
+            lookup.cancel()
 
 
 def _look_up(host: str) -> list[str] | OSError:

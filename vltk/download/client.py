@@ -4,6 +4,7 @@ import asyncio
 import random
 import ssl
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 
@@ -20,15 +21,17 @@ from vltk.download.policy import PRIVATE_ADDRESS, ROBOT_NAME, TEMPORARY, USER_AG
 HEADERS = {"User-Agent": USER_AGENT, "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 REDIRECTS = (301, 302, 303, 307, 308)
 CONNECT_SECONDS = 10
+LOOKUP_SECONDS = 15  # time for the system to turn to its second and third name server
 ROBOTS_BYTES = 512 * 1024  # RFC 9309 lets us ignore the rest
 ROBOTS_SECONDS, UNREACHABLE_SECONDS = 24 * 3600, 30  # how long rules, and failures to get them, are kept
+ROBOTS_KEPT = 5000  # hosts, the most recently used: a job may meet ten times as many
 RATE_LIMITED_RETRIES = 5  # a 429 says nothing against the row that drew it
 
 
 @asynccontextmanager
 async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> AsyncIterator["Client"]:
     """A client that starts no request while `has_room` is clear."""
-    resolver = Resolver()
+    resolver = Resolver(min(policy.timeout, LOOKUP_SECONDS))
     connector = aiohttp.TCPConnector(
         limit=0, resolver=resolver, use_dns_cache=False, keepalive_timeout=5, ssl=ssl.create_default_context()
     )
@@ -62,7 +65,7 @@ class Client:
         self._policy, self._session, self._resolver, self._hosts = policy, session, resolver, hosts
         self._proxies = Proxies()
         self._in_flight = asyncio.Semaphore(policy.in_flight)
-        self._robots: dict[URL, asyncio.Task[tuple[Protego | Failed | None, float]]] = {}
+        self._robots = OrderedDict[URL, asyncio.Task[tuple[Protego | Failed | None, float]]]()
         self._has_room = has_room
 
     async def get(self, url: str) -> bytes:
@@ -76,17 +79,12 @@ class Client:
         await asyncio.gather(*self._robots.values(), return_exceptions=True)
 
     async def _with_retries(self, url: URL, *, is_robots: bool) -> bytes:
-        started, tries = time.monotonic(), 0
+        tries = 0
         while True:
             try:
                 return await self._follow(url, is_robots)
             except Failed as error:
-                if error.failure == "rate_limited":
-                    allowed = RATE_LIMITED_RETRIES
-                else:
-                    allowed = (
-                        self._policy.retries if time.monotonic() - started < 2 * self._policy.timeout else 0
-                    )
+                allowed = RATE_LIMITED_RETRIES if error.failure == "rate_limited" else self._policy.retries
                 if not error.retry or tries >= allowed:
                     raise
             await asyncio.sleep(self._policy.backoff * 2 ** min(tries, 3) * random.uniform(0.5, 1.5))
@@ -116,7 +114,7 @@ class Client:
             if len(visited) > self._policy.max_redirects:
                 raise Failed("redirect", f"more than {self._policy.max_redirects} redirects")
 
-    async def _request(self, url: URL, proxy: str | None, is_robots: bool) -> bytes | str:
+    async def _request(self, url: URL, proxy: URL | None, is_robots: bool) -> bytes | str:
         """The body, or where a redirect points."""
         async with self._session.get(url, proxy=proxy, allow_redirects=False) as response:
             if response.status != 200:
@@ -148,7 +146,7 @@ class Client:
         failure = {401: "forbidden", 403: "forbidden", 404: "not_found", 410: "not_found"}.get(status)
         raise Failed(failure or "http_error", message)
 
-    async def _check_address(self, url: URL, proxy: str | None) -> None:
+    async def _check_address(self, url: URL, proxy: URL | None) -> None:
         try:
             addresses = await self._resolver.addresses(url.raw_host or "")
         except Failed:
@@ -162,7 +160,11 @@ class Client:
         origin = url.origin()
         task = self._robots.get(origin)
         if task is None or (task.done() and task.result()[1] < time.monotonic()):
-            task = self._robots[origin] = asyncio.create_task(self._read_robots(origin))
+            task = asyncio.create_task(self._read_robots(origin))
+        self._robots[origin] = task
+        self._robots.move_to_end(origin)
+        while len(self._robots) > ROBOTS_KEPT and next(iter(self._robots.values())).done():
+            self._robots.popitem(last=False)
         rules, _ = task.result() if task.done() else await asyncio.shield(task)
         if isinstance(rules, Failed):
             raise rules.copy()

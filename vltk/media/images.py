@@ -18,8 +18,11 @@ JPEG_QUALITY = 95
 # Pillow knows many more, some of which start other programs (EPS runs Ghostscript).
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
 HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
-# Pillow's readers report damaged files in all of these ways.
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+# Pillow's readers report damaged files in all of these ways, so only its own calls are guarded with them.
+DAMAGE = (
+    *(OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, LookupError, ArithmeticError),
+    *(struct.error, Image.DecompressionBombError),
+)
 
 
 class BadImage(Exception):

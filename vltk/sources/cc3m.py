@@ -1,11 +1,13 @@
 """Conceptual Captions. Google's own lists are gone, so the default is their copy on the Hugging Face Hub."""
 
 import os
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from vltk.errors import VltkError
+from vltk.sources.files import Folder
 from vltk.sources.gather import gather
 from vltk.sources.lists import read_rows
 from vltk.sources.source import LIST_OPTIONS, Download, Listing, Obtain, Request, Row, Source, checksum
@@ -15,6 +17,7 @@ MIRROR = "datasets/google-research-datasets/conceptual_captions/resolve/refs%2Fc
 PARTS = {"train": ("0000.parquet", "0001.parquet"), "validation": ("0000.parquet",)}
 COUNTS = {"train": 3_318_333, "validation": 15_840}
 LIST_BYTES = 570_000_000  # as TSV; Parquet is smaller
+LIST_NAME = re.compile(r"(train|val).*\.(parquet|tsv(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 
 
 def source(request: Request) -> Source:
@@ -53,11 +56,10 @@ def _mirror_rows(request: Request, limit: int | None, obtain: Obtain) -> Iterato
 
 def _lists_in(folder: Path) -> dict[Path, str]:
     """The lists in a folder, each with the split that its name or its folder's name gives."""
-    lists = {}
-    for path in sorted(folder.rglob("[!.]*"), key=lambda path: ("val" not in path.name.lower(), path)):
-        name = path.relative_to(folder).as_posix().lower()
-        if {".tsv", ".parquet"} & set(path.suffixes) and ("train" in name or "val" in name):
-            lists[path] = "train" if "train" in name else "validation"
+    names = [name for name in Folder(folder).names() if LIST_NAME.search(name)]
+    # As from the mirror, validation leads.
+    lists = {folder / name: "validation" for name in names if "train" not in name.lower()}
+    lists |= {folder / name: "train" for name in names if "train" in name.lower()}
     if not lists:
         raise VltkError(f"{folder} has no .tsv or .parquet named for its split: give --from the list itself.")
     return lists

@@ -1,5 +1,6 @@
 """Boxes from a COCO instances file."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ def _rows(document: dict[str, Any]) -> list[Row]:
         rows.append(Row(as_text(image["file_name"]), as_text(image["id"]), boxes=boxes))
     for annotation in document["annotations"]:
         x, y, width, height = map(float, annotation["bbox"])
+        if not math.isfinite(x + y + width + height):
+            raise ValueError(f"a bbox is {annotation['bbox']}")
         if int(annotation.get("iscrowd") or 0) or as_text(annotation["image_id"]) not in boxes_of:
             continue  # a crowd is not one object, and subsets are often made by trimming `images` alone
         boxes = boxes_of[as_text(annotation["image_id"])]

@@ -14,6 +14,7 @@ Record = Mapping[str, Any]
 IMAGE_EXTENSIONS = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m"
 IMAGE_NAME = re.compile(rf"\.(?:{IMAGE_EXTENSIONS})(?:#\d+)?$", re.IGNORECASE)  # Flickr adds `#0`
 URL = re.compile(r"https?://", re.IGNORECASE)
+SPLIT = re.compile(r"train|val|dev|test", re.IGNORECASE)
 WORD = re.compile(r"[^\W\d]")
 PROSE = re.compile(r"\w \w*[a-z]\w* \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
 
@@ -89,6 +90,8 @@ class Sample:
         location = self._choose(request.url_column) or (self._url_column() if urls else self._file_column())
         source_id = self._choose(request.id_column, ID_NAMES)
         split = self._choose(None, SPLIT_NAMES)
+        if split and plain(split) == "subset" and not self._mostly(SPLIT.match, split):
+            split = None  # it names a topic or a source
         group = self._choose(request.group_by)
         question = self._choose(None, QUESTION_NAMES)
         numbered = [name for name in self._names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
@@ -139,6 +142,8 @@ class Sample:
         name = self._only(phrases or texts, "captions", "--caption-column")
         if name and not name.isdigit():
             say(f"Taking the captions in {self._where} from column {name!r}; --caption-column names another.")
+        elif not name and not taken.issuperset(self._names):
+            say(f"Found no captions among {self._listed} in {self._where}: --caption-column names them.")
         return name
 
     def _present(self, usual: Iterable[str]) -> Iterator[str]:

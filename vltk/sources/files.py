@@ -81,7 +81,7 @@ class Archive:
             if self._zip.getinfo(name).file_size > MAX_FILE_BYTES:
                 raise Unreadable("larger than 1 GiB")
             return self._zip.read(name)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last: a password
             raise Unreadable(str(error)) from error
 
 
@@ -98,6 +98,7 @@ class Matcher:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
+        self._longer_paths: dict[str, str] = {}  # by file, the path of a row that leads to it from elsewhere
         self.unclaimed = {name for name in self._names if IMAGE_NAME.search(name)}
 
     def locate(self, row: Row) -> Row:
@@ -120,8 +121,14 @@ class Matcher:
             return self._by_ending[wanted]
         for ending in _endings(wanted):
             whole = [name for name in self._by_ending.get(ending, ()) if _loose(name) == ending]
-            if whole:
-                return whole
+            if not whole:
+                continue
+            if (other := self._longer_paths.setdefault(whole[0], wanted)) != wanted:
+                raise VltkError(
+                    f"The rows for {other} and {wanted} could both mean {whole[0]}: fetch the folder that "
+                    "their paths start from, or leave out the rows for other folders."
+                )
+            return whole
         return []
 
     @cached_property

@@ -14,9 +14,8 @@ from vltk.sources.lists import read_rows, read_text
 from vltk.sources.source import LIST_OPTIONS, TRAIN, Listing, Obtain, Request, Row, Source
 from vltk.store.splits import VALIDATION_NAMES
 
-SPLIT_FOLDER = re.compile(
-    rf"({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*", re.IGNORECASE
-)  # COCO adds a year
+# COCO adds a year.
+SPLIT_FOLDER = re.compile(rf"/({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*/", re.IGNORECASE)
 
 
 def source(path: Path, request: Request) -> Source:
@@ -63,13 +62,16 @@ def _texts_beside(images: list[str], names: list[str]) -> dict[str, str]:
 
 
 def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
-    """Images kept apart in `train/`, `val/` or `test/` must stay apart."""
-    folders = {name.partition("/")[0] for name in images}
-    splits = {name: found[1].lower() for name in folders if (found := SPLIT_FOLDER.fullmatch(name))}
+    """Images kept apart in `train/`, `val/` or `test/` must stay apart, however deep those lie."""
+    splits = {
+        folder: found[1].lower()
+        for folder in {name.rpartition("/")[0] for name in images}
+        if (found := SPLIT_FOLDER.search(f"/{folder}/"))
+    }
     if TRAIN not in splits.values():
         return rows
     return (
-        row._replace(split=row.split or splits.get(row.location.partition("/")[0], TRAIN)) for row in rows
+        row._replace(split=row.split or splits.get(row.location.rpartition("/")[0], TRAIN)) for row in rows
     )
 
 

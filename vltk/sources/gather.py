@@ -27,22 +27,23 @@ def gather(rows: Iterable[Row], limit: int | None) -> Listing:
         database.execute("CREATE TABLE rows (number, location, split, is_bad, row)")
         database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
         database.execute(
-            "CREATE TABLE images AS SELECT min(number) AS first, split, group_concat(row) AS rows "
+            "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows "
             "FROM rows GROUP BY location ORDER BY is_bad, first"
         )
     except sqlite3.OperationalError as error:
         raise VltkError(f"The list cannot be sorted ({error}): point TMPDIR at a disk with room.") from error
-    found = dict(database.execute("SELECT split, count(*) FROM images GROUP BY split ORDER BY split"))
-    counts: Counter[str] = Counter()
-    for split, count in found.items():
+    found = database.execute("SELECT split, count(*), sum(is_bad) FROM images GROUP BY split").fetchall()
+    counts, problems = Counter[str](), Counter[str]()
+    for split, count, bad in found:
         counts[split or TRAIN] += count
+        problems[split or TRAIN] += bad
 
     def rows_of(split: str) -> Iterator[Row]:
         query = "SELECT rows FROM images WHERE coalesce(nullif(split, ''), ?) = ? ORDER BY rowid"
         for (text,) in database.execute(query, (TRAIN, split)):
             yield _merge([Row(*row) for _, row in sorted(json.loads(f"[{text}]"))])
 
-    return Listing(counts, rows_of, names_splits=any(found))
+    return Listing(counts, rows_of, names_splits=any(split for split, *_ in found), problems=problems)
 
 
 def _merge(rows: list[Row]) -> Row:

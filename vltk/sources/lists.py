@@ -1,7 +1,6 @@
 """Streaming the rows of a list, whatever its format."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -52,7 +51,7 @@ def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
 
 def read_text(path: Path, request: Request) -> str:
     with _explaining(path, request), _open_text(path, request) as text:
-        return text.read()
+        return text.read().removeprefix("\ufeff")
 
 
 def read_json(path: Path, request: Request) -> Any:
@@ -85,17 +84,23 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRe
 def _parquet_records(path: Path) -> Iterator[Record]:
     with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         for batch in file.iter_batches(4096, use_threads=False):
-            yield from batch.to_pylist()
+            columns = [_plain_values(column) for column in batch.columns]
+            yield from (
+                dict(zip(batch.schema.names, cells, strict=True)) for cells in zip(*columns, strict=True)
+            )
+
+
+def _plain_values(column: pa.Array) -> list[Any]:
+    """Times become text, since Python's own types cannot hold pandas' nanoseconds."""
+    return (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist()
 
 
 def _open_text(path: Path, request: Request) -> TextIO:
-    encoding = request.encoding or "utf-8-sig"
-    try:
-        codecs.lookup(encoding)
-    except LookupError:
-        raise UsageError(f"Unknown --encoding {encoding!r}: try utf-8, cp1252, latin-1 or utf-16.") from None
     opener = OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))
-    return io.TextIOWrapper(opener(path), encoding=encoding)
+    try:
+        return io.TextIOWrapper(opener(path), encoding=request.encoding or "utf-8-sig")
+    except LookupError:
+        raise UsageError(f"Unknown --encoding {request.encoding!r}: try cp1252, latin-1 or utf-16.") from None
 
 
 @contextmanager

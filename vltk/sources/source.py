@@ -1,6 +1,6 @@
 """What every source is asked, and what it answers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -44,6 +44,10 @@ class Listing:
     read: Callable[[str], bytes] | None = None  # sent to the workers; None if the locations are URLs
     names_splits: bool = True
     notes: list[str] = field(default_factory=list)  # for the user
+    problems: Mapping[str, int] = field(default_factory=dict)  # by split, the rows with nothing to fetch
+
+    def images(self, splits: Iterable[str]) -> int:
+        return sum(self.counts.get(split, 0) - self.problems.get(split, 0) for split in splits)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Download:
 
     url: str
     name: str  # within the cache
+    md5: str | None = None  # where one is published
 
 
 Obtain = Callable[[Download], Path]

@@ -9,8 +9,8 @@ from itertools import islice
 from vltk.media.images import BadImage, prepare_jpeg
 from vltk.sources.source import Row, Source, Unreadable
 from vltk.stages.budget import announce
-from vltk.stages.fetch_ledger import stores_any
-from vltk.stages.fetch_plan import Plan
+from vltk.stages.fetch.ledger import stores_any
+from vltk.stages.fetch.plan import Plan
 from vltk.store.output import Output
 
 TRIAL_ROWS = 6
@@ -49,7 +49,8 @@ def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], image_size: in
 
 def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: Cost, workers: int) -> None:
     """Print the estimate for those of `rows` that are not yet done, and refuse what cannot fit."""
-    shards = Plan.of(out).first_tries()
+    plan = Plan.of(out)
+    shards = plan.first_tries()
     kept = [number for number in shards if out.shard(number).is_finished()]
     if not out.manifest.revisions:  # a run that has only failed starts afresh
         kept = [number for number in kept if stores_any(out.shard(number))]
@@ -60,6 +61,6 @@ def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: C
         out.path,
         disk_bytes=left * cost.disk_bytes + (0 if shards else source.download_bytes),
         seconds=left * cost.seconds / workers,
-        rows=left,
+        rows=None if done < plan.rows else left,  # a run that has begun cannot be given a lower limit
         rows_done=done,
     )

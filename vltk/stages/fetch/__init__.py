@@ -10,9 +10,9 @@ from vltk.jobs.local import worker_count
 from vltk.progress import say
 from vltk.sources import find_source
 from vltk.sources.source import TRAIN, Request, Source
-from vltk.stages.fetch_estimate import announce_fetch, local_cost, web_cost
-from vltk.stages.fetch_plan import Plan, ordered_rows
-from vltk.stages.fetch_run import Run
+from vltk.stages.fetch.estimate import announce_fetch, local_cost, web_cost
+from vltk.stages.fetch.plan import Plan, ordered_rows
+from vltk.stages.fetch.run import Run
 from vltk.store.artifact import PathLike
 from vltk.store.output import Output
 from vltk.store.splits import resolve_splits
@@ -65,7 +65,7 @@ def fetch(
     plan = Plan.of(out)
     retries = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in policy.worth_retrying)
     if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not retries:
-        say(f"Already fetched: {out.manifest.counts['images']:,} images.")
+        say(f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
 
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
@@ -82,7 +82,7 @@ def fetch(
     if not found.published_counts:
         first_rows = ordered_rows(listing, splits)
         cost = local_cost(first_rows, listing.read, image_size) if listing.read else web_cost(image_size)
-        announce_fetch(found, out, rows, retries, cost, workers)
+        announce_fetch(found, out, min(rows, listing.images(splits)), retries, cost, workers)
     if dry_run:
         return out.path
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -11,10 +11,10 @@ from vltk.download.policy import Crew, Policy
 from vltk.jobs.local import run_jobs
 from vltk.progress import ProgressBar
 from vltk.sources.source import TRAIN, Listing, Row
-from vltk.stages.fetch_holdout import Holdout
-from vltk.stages.fetch_ledger import Ledger, stores_any
-from vltk.stages.fetch_plan import Plan, ordered_rows, pick_rows
-from vltk.stages.fetch_shards import Job, fetch_shards
+from vltk.stages.fetch.holdout import VAL, Holdout
+from vltk.stages.fetch.ledger import Ledger, stores_any
+from vltk.stages.fetch.plan import Plan, ordered_rows, pick_rows
+from vltk.stages.fetch.shards import Job, fetch_shards
 from vltk.store.output import Output
 from vltk.store.splits import validation_split
 
@@ -115,16 +115,20 @@ class Run:
         """How to hold images out, and whether one job must see them all to be sure of holding out any."""
         if validation_split(self.splits.values()) or TRAIN not in self.splits.values():
             return Holdout(), False
-        holdout = Holdout.for_rows(self.plan.rows, before.held_out)
-        if before.held_out or self.out.manifest.revisions:
+        images = max(min(self.plan.rows, self.listing.images(self.splits)), 1)
+        held_before = before.identities(VAL)
+        holdout = Holdout.for_rows(images, held_before)
+        if held_before:
             return holdout, False
+        holdout = replace(holdout, trained_on=frozenset(before.identities(TRAIN)))
         if self.is_grouped:
-            # From the first block alone, so that a resumed run chooses the same group whatever its limit.
-            rows = islice(self._rows(), self.plan.blocks[0].stop)
-            holdout = holdout.with_one_of(
-                r.group for r in rows if r.group and r.split == TRAIN and not r.problem
-            )
-        return holdout, self.plan.rows <= FEW_ROWS and not holdout.also
+            # From the first block if it can be, so that a resumed run chooses the same whatever its limit.
+            for block in self.plan.blocks:
+                rows = () if holdout.also else islice(self._rows(), block.stop)
+                holdout = holdout.with_one_of(
+                    r.group for r in rows if r.group and r.split == TRAIN and not r.problem
+                )
+        return holdout, images <= FEW_ROWS and not holdout.also
 
     def _drop_fruitless_retries(self) -> None:
         """They must not make a revision, which later stages would take for new data."""

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+import pyarrow.compute as pc
+
 from vltk.download.policy import PRIVATE_ADDRESS, TEMPORARY
 from vltk.errors import VltkError
 from vltk.progress import say, show_table
-from vltk.stages.fetch_holdout import VAL
 from vltk.store.shards import SUCCESS, Shard
 
 LEAST_SHARE_STORED = 0.02
@@ -24,12 +25,11 @@ class Ledger:
 
     def __init__(self, shards: Iterable[Shard], rows: int) -> None:
         self.finished = {shard.number: shard for shard in shards if shard.is_finished()}
-        self.held_out: set[str] = set()  # identities, as `Holdout` takes them
         self._splits: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._classes = ["", SUCCESS]
         self._codes = bytearray(rows)
-        for shard in self.finished.values():
+        for shard in reversed(self.finished.values()):
             self._read(shard)
         self.stored = self._splits.total()
         found = Counter({name: self._codes.count(self._classes.index(name)) for name in self._examples})
@@ -37,21 +37,26 @@ class Ledger:
         self.tried = self.stored + found.total()
 
     def _read(self, shard: Shard) -> None:
-        columns = shard.index(
-            ["key", "failure", "split", "group", "sha256", "url", "error_message"]
-        ).to_pydict()
-        for key, failure, split, group, sha256, url, message in zip(*columns.values(), strict=True):
+        columns = shard.index(["key", "failure", "split", "url", "error_message"]).to_pydict()
+        for key, failure, split, url, message in zip(*columns.values(), strict=True):
             if failure is None:
                 self._splits[split] += 1
-                if split == VAL:
-                    self.held_out.add(group or sha256)
+            elif self._codes[int(key)]:
+                continue  # a later try has spoken
             elif failure not in self._classes:
                 self._classes.append(failure)
                 # A stranger's URL must not send escape codes to the terminal.
                 text = f"{url[:100]}: {message[:200]}"
                 self._examples[failure] = "".join(sign if sign.isprintable() else " " for sign in text)
-            if self._codes[int(key)] != STORED:
-                self._codes[int(key)] = self._classes.index(failure or SUCCESS)
+            self._codes[int(key)] = self._classes.index(failure or SUCCESS)
+
+    def identities(self, split: str) -> set[str]:
+        """Of the stored images of a split, as `Holdout` takes them."""
+        found = set()
+        for shard in self.finished.values():
+            stored = shard.stored(["split", "group", "sha256"]).filter(pc.field("split") == split)
+            found.update(pc.coalesce(stored["group"], stored["sha256"]).to_pylist())
+        return found
 
     @property
     def is_hopeless(self) -> bool:
@@ -71,7 +76,7 @@ class Ledger:
         """For the manifest."""
         return {
             "rows": self.tried,
-            "images": self.stored,
+            SUCCESS: self.stored,
             "splits": dict(self._splits.most_common()),
             "tables": dict(self._table_sizes),
             "failures": self.failures,

@@ -15,7 +15,7 @@ from vltk.download.policy import Crew, Failed, Policy
 from vltk.jobs.local import report_progress
 from vltk.media.images import BadImage, prepare_jpeg
 from vltk.sources.source import TRAIN, Boxes, Row, Unreadable
-from vltk.stages.fetch_holdout import Holdout, draw
+from vltk.stages.fetch.holdout import Holdout, draw
 from vltk.store.shards import EXAMPLE_FIELDS, SUCCESS, Shard, read_range
 
 MEMBERS = ("jpg", "txt", "json")
@@ -121,6 +121,7 @@ class Draft:
 
     def write(self, holdout: Holdout) -> None:
         examples: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
+        self.shard.delete()  # what an earlier try left of it must not pass for part of this one
         with self._spool, self.shard.writer(INDEX, MEMBERS) as writer:
             for position, row in self.rows.items():
                 outcome, key = self._outcomes[position], f"{position:09d}"

@@ -20,6 +20,7 @@ class Holdout:
     share: float = 0.0
     # The share falls as a dataset grows, and what was held out before must stay so.
     also: frozenset[str] = frozenset()
+    trained_on: frozenset[str] = frozenset()  # which `with_one_of` may not choose
 
     @classmethod
     def for_rows(cls, rows: int, held_before: Iterable[str]) -> "Holdout":
@@ -28,8 +29,10 @@ class Holdout:
 
     def with_one_of(self, identities: Iterable[str]) -> "Holdout":
         """Hold out at least one, which chance alone often fails to do for a few images or groups."""
-        distinct = set(identities)
-        return replace(self, also=self.also | {min(distinct, key=draw)}) if len(distinct) > 1 else self
+        new = set(identities) - self.trained_on
+        if not new or len(new) + len(self.trained_on) < 2:
+            return self
+        return replace(self, also=self.also | {min(new, key=draw)})
 
     def split(self, split: str, identity: str) -> str:
         return VAL if split == TRAIN and (identity in self.also or draw(identity) < self.share) else split
