@@ -1,6 +1,6 @@
 """A base LXMERT pretraining step: vltk beside transformers with bf16 autocast and fused AdamW.
 
-    python benchmarks/pretrain_step.py FLICKR8K_FOLDER [--batch-size 32] [--steps 8]
+    python benchmarks/pretrain_step.py FLICKR8K_FOLDER [--batch-size 256] [--steps 3] [--warm-up 2]
 
 Both sides get the same Flickr8k captions, masks and negatives, all six published objectives, dropout 0.1
 and gradient clipping. Region features and labels are random, in the published shapes. The peer's batches
@@ -10,6 +10,9 @@ are padded only to their longest caption and are corrupted before its clock star
 import argparse
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +20,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LxmertConfig, LxmertForPreTraining
 
+from vltk.allocator import reuse_freed_memory
 from vltk.batches.draws import Draws
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.devices import choose_device
-from vltk.features.threads import reuse_freed_memory
 from vltk.nn.layers import initialise
 from vltk.systems.lxmert import PRESETS, Lxmert
 from vltk.systems.system import DataShape
@@ -33,7 +36,6 @@ PRESET = PRESETS["base"]
 DATA = DataShape({"features": 2048, "boxes": 4, "classes": 1600, "attributes": 400}, 9500 * ["answer"])
 REGIONS = 36
 IGNORED = -100
-WARM_UP_STEPS = 2
 
 
 def make_batch(captions, tokenizer, size, step, device):
@@ -83,59 +85,71 @@ def peer_inputs(model, batch):
     }
 
 
-def timed(step, *arguments):
-    started = time.perf_counter()
-    step(*arguments)
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
+def vltk_step(tokenizer, device):
+    model = Lxmert(PRESET, tokenizer, DATA)
+    initialise(model, 0.02)
+    optimiser = Optimiser(model.to(device), torch.bfloat16)
+    return lambda batch: batch, lambda batch: update(model, optimiser, batch, PRESET.learning_rate)
+
+
+def peer_step(tokenizer, device):
+    corrupter = Lxmert(replace(PRESET, width=12), tokenizer, DATA).to(device)
+    model = LxmertForPreTraining(LxmertConfig()).to(device).train()
+    optimiser = torch.optim.AdamW(model.parameters(), PRESET.learning_rate, fused=True)
+
+    def step(inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = model(**inputs).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), PRESET.clip_norm, foreach=True)
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.item()  # which waits for a GPU, as vltk's step does
+
+    return lambda batch: peer_inputs(corrupter, batch), step
+
+
+# By name: how to make the step, and whether the process gets vltk's allocator settings.
+CONTENDERS = {
+    "vltk": (vltk_step, True),
+    "transformers": (peer_step, False),
+    "transformers, with vltk's allocator settings": (peer_step, True),
+}
+
+
+def pairs_per_second(name, arguments):
+    make_step, reuses_memory = CONTENDERS[name]
+    if reuses_memory:
+        reuse_freed_memory()
+    lines = (arguments.flickr8k / "Flickr8k.token.txt").read_text(encoding="utf-8").splitlines()
+    captions = [line.split("\t")[1] for line in lines]
+    device, tokenizer = choose_device(), Tokenizer.load(PRESET.tokenizer)
+    prepare, step = make_step(tokenizer, device)
+    seconds = []
+    for number in range(arguments.warm_up + arguments.steps):
+        inputs = prepare(make_batch(captions, tokenizer, arguments.batch_size, number, device))
+        started = time.perf_counter()
+        step(inputs)
+        seconds.append(time.perf_counter() - started)
+    return arguments.batch_size / statistics.median(seconds[arguments.warm_up :])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("flickr8k", type=Path)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=PRESET.batch_size)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--warm-up", type=int, default=2)
     arguments = parser.parse_args()
-    lines = (arguments.flickr8k / "Flickr8k.token.txt").read_text(encoding="utf-8").splitlines()
-    captions = [line.split("\t")[1] for line in lines]
-    device, tokenizer = choose_device(), Tokenizer.load(PRESET.tokenizer)
 
-    ours = Lxmert(PRESET, tokenizer, DATA)
-    initialise(ours, 0.02)
-    optimiser = Optimiser(ours.to(device), torch.bfloat16)
-    peer = LxmertForPreTraining(LxmertConfig()).to(device).train()
-    peer_optimiser = torch.optim.AdamW(peer.parameters(), PRESET.learning_rate, fused=True)
-
-    def peer_step(inputs):
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = peer(**inputs).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(peer.parameters(), PRESET.clip_norm, foreach=True)
-        peer_optimiser.step()
-        peer_optimiser.zero_grad()
-
-    def batches():
-        for step in range(WARM_UP_STEPS + arguments.steps):
-            yield make_batch(captions, tokenizer, arguments.batch_size, step, device)
-
-    # The allocator setting is for the whole process and cannot be undone, so the stock peer goes first.
-    seconds = {"transformers": [timed(peer_step, peer_inputs(ours, batch)) for batch in batches()]}
-    reuse_freed_memory()
-    tuned, own = (
-        seconds.setdefault("transformers with vltk's allocator setting", []),
-        seconds.setdefault("vltk", []),
-    )
-    for batch in batches():
-        tuned.append(timed(peer_step, peer_inputs(ours, batch)))
-        own.append(timed(update, ours, optimiser, batch, PRESET.learning_rate))
-
-    print(
-        f"batch {arguments.batch_size}, {device}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
-    rates = {name: arguments.batch_size / statistics.median(s[WARM_UP_STEPS:]) for name, s in seconds.items()}
-    for name, rate in rates.items():
-        print(f"{name:45} {rate:7.1f} pairs/s   vltk is {rates['vltk'] / rate:.2f}x")
+    print(f"batch {arguments.batch_size}, {choose_device()}, {torch.get_num_threads()} threads")
+    rates = {}
+    for name in CONTENDERS:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # allocator settings cannot be undone
+            rates[name] = process.submit(pairs_per_second, name, arguments).result()
+        print(
+            f"{name:45} {rates[name]:7.1f} pairs/s   vltk is {rates['vltk'] / rates[name]:.2f}x", flush=True
+        )
 
 
 if __name__ == "__main__":

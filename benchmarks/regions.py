@@ -24,8 +24,8 @@ import transformers
 from PIL import Image
 from torchvision.ops import box_convert, roi_align
 
+from vltk.allocator import reuse_freed_memory
 from vltk.features.region import DEFAULT_MODEL, DEFAULT_REGIONS, plan
-from vltk.features.threads import reuse_freed_memory
 from vltk.jobs.local import worker_count
 from vltk.progress import show_table
 from vltk.stages.extract import extract

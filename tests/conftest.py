@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -47,3 +48,25 @@ def vltk():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small dataset and its features from the real detector, for tests that only read them."""
+    from vltk.stages.extract import extract
+    from vltk.stages.fetch import fetch
+
+    folder = tmp_path_factory.mktemp("shapes")
+    dataset = fetch("shapes", limit=120, output=folder / "dataset", workers=1)
+    return SimpleNamespace(
+        dataset=dataset, features=extract(dataset, image_size=64, regions=6, output=folder / "features")
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Where everything is meant to be installed, a skip would hide a missing part."""
+    report = yield
+    if report.skipped and os.environ.get("VLTK_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+    return report

@@ -4,9 +4,6 @@ This is faster than sharing every operation between the cores, and an image's ar
 same however many cores there are.
 """
 
-import ctypes
-import os
-import platform
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +12,11 @@ from typing import TypeVar
 
 import torch
 
+from vltk.allocator import reuse_freed_memory
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 # Maps come in as many sizes as images do. Reusing larger ones would fragment the heap by gigabytes.
 LARGEST_REUSED_MAP_BYTES = 12 << 20
 
@@ -41,17 +39,3 @@ def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], core
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(usual_threads)
-
-
-def reuse_freed_memory(largest_bytes: int = 256 << 20) -> None:
-    """Keep freed tensors up to this size on glibc's heap, and ask for larger ones in huge pages.
-
-    By default they go back to the system, and faulting one in again, 4 kB at a time, can take longer
-    than computing it.
-    """
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it makes its first tensor
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, largest_bytes)
-        mallopt(M_TRIM_THRESHOLD, 512 << 20)
-        mallopt(M_TOP_PAD, min(largest_bytes, 64 << 20))

@@ -104,8 +104,7 @@ def evaluate(
     protocol = {
         "split": split,
         "examples": len(examples),
-        "trained_on_split": source.path == trained.input_path(trained.manifest.inputs[0])
-        and bool(set(examples.splits()) & set(trained.manifest.details["train_splits"])),
+        "trained_on_split": _was_trained_on(trained, source, examples),
         "weights": "best" if best else "last",
         "precision": hardware.precision,
         "scale": "0-100",
@@ -159,6 +158,13 @@ def _default_split(examples: Examples, trained: Artifact | None) -> str:
     raise VltkError(
         f"The data has no validation split: choose one of {', '.join(sorted(names))} with --split."
     )
+
+
+def _was_trained_on(trained: Artifact, source: Artifact, examples: Examples) -> bool | None:
+    """None for other data than the model's own, about which nothing is known."""
+    if not source.is_or_grew_from(trained.manifest.inputs[0]):
+        return None
+    return bool(set(examples.splits()) & set(trained.manifest.details["train_splits"]))
 
 
 def _some_images(examples: Examples, limit: int | None) -> Examples:

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import torch
 
+from vltk.allocator import reuse_freed_memory
+from vltk.batches.examples import Examples
 from vltk.batches.visuals import Patches, StoredFeatures, VisualSource
 from vltk.devices import choose_device, choose_precision
-from vltk.features.threads import reuse_freed_memory
 from vltk.jobs.local import worker_count
 from vltk.nn.layers import Linear
 from vltk.progress import say
@@ -62,6 +63,7 @@ def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_option
         return dataset_of(given)
     if given.kind == "features":
         return given
+    Examples.read(given, given)  # a dataset without text is refused before hours go into its features
     say(f"This model reads features and was given a dataset, so they are extracted from {given.path}.")
     path = extract(given.path, dry_run=dry_run, **extract_options)
     return None if dry_run else Artifact.open(path, "features")

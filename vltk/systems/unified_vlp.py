@@ -27,6 +27,7 @@ CAUSAL_SEGMENTS = 4  # the causal mask uses segments 4 and 5, and the bidirectio
 @dataclass(frozen=True)
 class UnifiedVlpPreset(Preset):
     layers: int = 12
+    fc7_width: int = 2048
     max_tokens: int = 22
     epochs: int = 30
     word_share: float = 0.15
@@ -36,8 +37,8 @@ class UnifiedVlpPreset(Preset):
 
 
 PRESETS = {
-    "tiny": UnifiedVlpPreset(**TINY, layers=3),
-    "small": UnifiedVlpPreset(**SMALL, layers=6),
+    "tiny": UnifiedVlpPreset(**TINY, layers=3, fc7_width=256),
+    "small": UnifiedVlpPreset(**SMALL, layers=6, fc7_width=512),
     "base": UnifiedVlpPreset(),
 }
 
@@ -45,11 +46,11 @@ PRESETS = {
 class VlpRegionEmbedder(nn.Module):
     """The feature takes the place of a word, and the box with its class scores that of a position."""
 
-    def __init__(self, shape: Shape, widths: dict[str, int]) -> None:
+    def __init__(self, shape: Shape, widths: dict[str, int], fc7_width: int) -> None:
         super().__init__()
         features, classes = widths["features"], widths.get("classes", 0)
         self.standardise = Standardiser(features)
-        self.fc7, self.project = Linear(features, features), Linear(features, shape.width)
+        self.fc7, self.project = Linear(features, fc7_width), Linear(fc7_width, shape.width)
         self.box_norm = LayerNorm(6)
         self.class_norm = LayerNorm(classes) if classes else None
         self.place = Linear(6 + classes, shape.width)
@@ -76,7 +77,7 @@ class UnifiedVlp(System):
         super().__init__(preset, tokenizer, data)
         shape = Shape(preset.width, preset.heads, preset.dropout, eps=1e-5)
         self.text_embedder = TextEmbedder(shape, tokenizer.size, POSITIONS, segments=CAUSAL_SEGMENTS + 2)
-        self.region_embedder = VlpRegionEmbedder(shape, data.widths)
+        self.region_embedder = VlpRegionEmbedder(shape, data.widths, preset.fc7_width)
         self.stack = Stack(shape, preset.layers)
         self.word_head = WordHead(shape, tokenizer.size)
 

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): momentum for weight matrices, with every direction of the update equally long."""
+"""Muon (Jordan et al., 2024): momentum for matrices, with every direction of the update equally long."""
 
 import math
 from collections.abc import Sequence
