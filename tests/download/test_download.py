@@ -1,6 +1,7 @@
 import gzip
 import socket
 import ssl
+import threading
 import time
 from dataclasses import replace
 from email.utils import formatdate
@@ -26,7 +27,8 @@ def get(tmp_path):
     def run(*urls, **policy):
         results = dict(download_all(urls, replace(QUICK, **policy), Crew(tmp_path / "turns")))
         return [
-            result.failure if isinstance(result, Failed) else result for _, result in sorted(results.items())
+            result.failure if isinstance(result, Failed) else result.data
+            for _, result in sorted(results.items())
         ]
 
     return run
@@ -106,6 +108,7 @@ def test_redirects_are_followed_but_not_for_ever(get, server):
         "redirect",
         "redirect",
     ]
+    assert get(f"{server.url}/hop/25", max_redirects=25) == [b"end"]
 
 
 def test_one_deadline_covers_the_body_and_the_redirects(get, server):
@@ -205,6 +208,27 @@ def test_retry_after_pauses_the_whole_host_and_no_other(get, server):
     assert other.requests[-1][2] < min(later)
 
 
+def test_a_host_that_allows_fewer_requests_at_once_is_given_fewer(get, server):
+    room = threading.Semaphore(4)
+
+    def route(handler):
+        if not room.acquire(blocking=False):
+            return answer(429, headers={"Retry-After": "1"})(handler)
+        time.sleep(0.03)
+        room.release()
+        return answer(body=b"X")(handler)
+
+    server.routes["/x"] = route
+    assert get(*[f"{server.url}/x"] * 60) == [b"X"] * 60
+    assert 60 < len(server.paths) <= 65
+
+
+def test_a_403_for_some_images_does_not_put_a_host_off_limits(get, server):
+    server.routes["/x"] = answer(403)
+    urls = [server.url + path for path in ["/a", *["/x"] * 30, "/b"]]
+    assert get(*urls, per_host=1) == [b"A", *["forbidden"] * 30, b"B"]
+
+
 def test_a_long_retry_after_defers_the_rows(get, server):
     server.routes["/x"] = answer(503, headers={"Retry-After": "3600"})
     assert get(f"{server.url}/x", f"{server.url}/a", per_host=1) == ["rate_limited"] * 2
@@ -258,11 +282,28 @@ def test_names_are_looked_up_once_unless_the_resolver_was_busy(get, server, name
     assert sorted(names) == ["flaky.test", "flaky.test", "gone.test", "one.test"]
 
 
+def test_a_small_resolver_is_not_swamped(get, server, names, monkeypatch):
+    room, look_up, turned_away = threading.Semaphore(20), socket.getaddrinfo, []
+
+    def getaddrinfo(host, *arguments, **options):
+        if not room.acquire(blocking=False):
+            turned_away.append(host)
+            raise socket.gaierror(socket.EAI_AGAIN, "try again")
+        time.sleep(0.02)
+        room.release()
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    assert get(*(f"http://{n % 50}.test:{server.server_port}/a" for n in range(200))) == [b"A"] * 200
+    assert len(names) == 50 and not turned_away
+
+
 def test_certificates_are_verified(get, tmp_path, monkeypatch):
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     with serve({"/a": b"A"}, tls=context) as server:
         assert get(f"{server.url}/a") == ["tls"]
+        assert get(f"{server.url}/a", verify_tls=False) == [b"A"]
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         assert get(f"{server.url}/a") == [b"A"]

@@ -127,6 +127,13 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, captions, s
     assert pairs(read_rows(path, Request(), urls=True)) == [(A, caption) for caption in captions]
 
 
+def test_a_long_list_with_captions_of_two_lines_and_one_stray_quote(read):
+    captions = [f"{'word ' * 100}\nline {n}" for n in range(6000)]
+    rows = [f'{A}\t"{caption}"\n' for caption in captions]
+    rows[3000], captions[3000] = f'{A}\t"never closed\n', '"never closed'
+    assert pairs(read("url\tcaption\n" + "".join(rows))) == [(A, caption) for caption in captions]
+
+
 def test_unquoted_commas_are_mended_where_only_one_reading_is_possible(read):
     text = f"url,caption,n\n{A}?crop=1,2,a dog,1\n{A},a dog, a cat,2\n{A},dog,cat,3\n{B},a bird,4\n"
     rows = read(text)

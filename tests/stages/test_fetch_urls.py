@@ -3,14 +3,16 @@
 import io
 import signal
 import subprocess
+import sys
 import time
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tests.conftest import VLTK
-from tests.servers import answer, picture, serve, stream
+from tests.servers import answer, in_turn, picture, redirect, serve, stream
 from tests.stages.test_fetch import captions_by_url, index, make_folder, shard_files
 from vltk.errors import UsageError, VltkError
 from vltk.sources import cc3m
@@ -185,6 +187,75 @@ def test_a_stuck_url_holds_up_one_shard_and_a_stopped_run_resumes(server, write_
     server.requests.clear()
     assert shard_files(fetch(urls, allow_private=True, output=out)) == expected
     assert len(server.paths) == 16
+
+
+def test_the_shard_of_a_worker_that_dies_is_tried_again(server, write_list, tmp_path):
+    urls, out = write_list(range(160)), tmp_path / "out"
+    expected = shard_files(fetch(urls, allow_private=True, workers=1))
+    server.routes["/0.jpg"] = in_turn(stream(b"x", count=1000, pause=0.05), answer(body=PICTURES["/0.jpg"]))
+    process = subprocess.Popen([*VLTK, "fetch", urls, "--allow-private", "--workers", "2", "-o", out])
+    while process.poll() is None and len(list(out.glob("*.parquet"))) < 9:
+        time.sleep(0.01)
+    next(c for c in psutil.Process(process.pid).children() if "spawn_main" in " ".join(c.cmdline())).kill()
+    assert process.wait(20) == 0
+    assert shard_files(out) == expected
+
+
+def test_a_host_that_turns_us_away_is_left_alone_and_its_rows_are_kept_for_later(server, write_list):
+    urls = write_list(range(60))
+
+    def counts():
+        server.requests.clear()
+        return Artifact.open(fetch(urls, allow_private=True, per_host=1, workers=1)).manifest.counts
+
+    server.routes = dict.fromkeys(
+        PICTURES, in_turn(*(answer(body=picture(n)) for n in range(20)), answer(403))
+    )
+    assert counts()["failures"] == {"refused": 40} and len(server.paths) == 22
+    assert counts()["failures"] == {"refused": 40} and len(server.paths) == 2
+    server.routes = PICTURES
+    assert counts()["success"] == 60 and len(server.paths) == 40
+
+
+def test_where_redirects_end_is_recorded_and_loops_are_told_from_long_chains(vltk, server, write_list):
+    server.routes |= {"/1.jpg": redirect("9.jpg"), "/2.jpg": redirect("2.jpg")}
+    server.routes |= {f"/{n}.jpg": redirect(f"{n + 1}.jpg") for n in range(3, 9)}
+    result = vltk("fetch", write_list(range(4)), "--allow-private", "--max-redirects", 3)
+    rows = index(result.stdout.strip())
+    assert [row["final_url"] for row in rows[:2]] == [None, f"{server.url}/9.jpg"]
+    assert "loop" in rows[2]["error_message"] and "more than 3" in rows[3]["error_message"]
+
+
+def test_many_lists_a_pattern_and_their_folder_are_one_source(vltk, server, tmp_path):
+    lists = {f"{n:03d}.csv": f"url,caption\n{server.url}/{n}.jpg,list {n}\n" for n in range(3)}
+    folder = make_folder(tmp_path / "lists", lists)
+    result = vltk("fetch", *reversed(lists), "--allow-private", cwd=folder)
+    path = result.stdout.strip()
+    assert [row["caption"] for row in index(path)] == ["list 0", "list 1", "list 2"]
+    assert "Reading 3 lists" in result.stderr
+    assert {str(fetch(f"{folder}/{pattern}")) for pattern in ("{000..002}.csv", "*.csv", "")} == {path}
+    with pytest.raises(VltkError, match=r"003\.csv does not exist"):
+        fetch(f"{folder}/{{000..003}}.csv")
+    with pytest.raises(UsageError, match="Name one folder"):
+        fetch([folder, folder / "000.csv"])
+    with pytest.raises(UsageError, match=r"\.csv and \.txt files"):
+        fetch(make_folder(folder, {"README.txt": "Our lists"}))
+
+
+def test_memory_does_not_grow_with_the_list(server, tmp_path):
+    def peak_bytes(rows):
+        path = tmp_path / f"{rows}.tsv"
+        path.write_text("".join(f"{'word ' * 100}\t{server.url}/{n}.jpg\n" for n in range(rows)))
+        code = "import sys, psutil, threading; from vltk.stages.fetch import fetch\n"
+        code += (
+            "job = threading.Thread(target=fetch, args=sys.argv[1:], kwargs={'dry_run': True}); job.start()\n"
+        )
+        code += "while job.is_alive(): print(psutil.Process().memory_info().rss); job.join(0.01)"
+        result = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+        assert f"Fetching {rows:,} images" in result.stderr
+        return max(map(int, result.stdout.split()))
+
+    assert peak_bytes(100_000) - peak_bytes(5000) < 20_000_000  # the longer list has 53 MB
 
 
 def parquet(server, numbers):

@@ -1,11 +1,12 @@
 """Getting one URL's bytes, with every rule applied again at each redirect."""
 
 import asyncio
+import math
 import random
 import ssl
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 
 import aiohttp
@@ -16,7 +17,17 @@ from yarl import URL
 from vltk.download.addresses import Proxies, Resolver, is_public, parse_url
 from vltk.download.headers import opt_out, retry_after_seconds
 from vltk.download.hosts import Hosts
-from vltk.download.policy import PRIVATE_ADDRESS, ROBOT_NAME, TEMPORARY, USER_AGENT, Crew, Failed, Policy
+from vltk.download.policy import (
+    PRIVATE_ADDRESS,
+    REFUSED,
+    ROBOT_NAME,
+    TEMPORARY,
+    USER_AGENT,
+    Body,
+    Crew,
+    Failed,
+    Policy,
+)
 
 HEADERS = {"User-Agent": USER_AGENT, "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -33,7 +44,11 @@ async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> As
     """A client that starts no request while `has_room` is clear."""
     resolver = Resolver(min(policy.timeout, LOOKUP_SECONDS))
     connector = aiohttp.TCPConnector(
-        limit=0, resolver=resolver, use_dns_cache=False, keepalive_timeout=5, ssl=ssl.create_default_context()
+        limit=0,
+        resolver=resolver,
+        use_dns_cache=False,
+        keepalive_timeout=5,
+        ssl=policy.verify_tls and ssl.create_default_context(),
     )
     session = aiohttp.ClientSession(
         connector=connector,
@@ -45,7 +60,7 @@ async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> As
     )
     with closing(Hosts(crew, policy)) as hosts:
         async with session:
-            client = Client(policy, session, resolver, hosts, has_room)
+            client = Client(policy, session, resolver, hosts, has_room, crew.served)
             try:
                 yield client
             finally:
@@ -61,14 +76,16 @@ class Client:
         resolver: Resolver,
         hosts: Hosts,
         has_room: asyncio.Event,
+        served: Iterable[str],
     ) -> None:
         self._policy, self._session, self._resolver, self._hosts = policy, session, resolver, hosts
         self._proxies = Proxies()
         self._in_flight = asyncio.Semaphore(policy.in_flight)
         self._robots = OrderedDict[URL, asyncio.Task[tuple[Protego | Failed | None, float]]]()
         self._has_room = has_room
+        self._served = {url.origin(): url for url in map(parse_url, served)}  # each host's latest image
 
-    async def get(self, url: str) -> bytes:
+    async def get(self, url: str) -> Body:
         """Raises `Failed`."""
         return await self._with_retries(parse_url(url), is_robots=False)
 
@@ -78,7 +95,7 @@ class Client:
             task.cancel()
         await asyncio.gather(*self._robots.values(), return_exceptions=True)
 
-    async def _with_retries(self, url: URL, *, is_robots: bool) -> bytes:
+    async def _with_retries(self, url: URL, *, is_robots: bool) -> Body:
         tries = 0
         while True:
             try:
@@ -90,9 +107,9 @@ class Client:
             await asyncio.sleep(self._policy.backoff * 2 ** min(tries, 3) * random.uniform(0.5, 1.5))
             tries += 1
 
-    async def _follow(self, url: URL, is_robots: bool) -> bytes:
+    async def _follow(self, url: URL, is_robots: bool) -> Body:
         seconds_left = self._policy.timeout  # waiting for a turn is not the host's fault, and is not counted
-        visited = []
+        visited: list[URL] = []
         while True:
             proxy = self._proxies.for_url(url)
             await self._check_address(url, proxy)
@@ -106,17 +123,23 @@ class Client:
                         answer = await self._request(url, proxy, is_robots)
                 seconds_left -= time.monotonic() - started
             if isinstance(answer, bytes):
-                return answer
+                if not is_robots:
+                    self._served[url.origin()] = url
+                return Body(answer, str(url) if visited else None)
             visited.append(url)
             url = parse_url(answer, base=url)
             if visited.count(url) > 1:
                 raise Failed("redirect", "the redirects go round in a loop")
             if len(visited) > self._policy.max_redirects:
-                raise Failed("redirect", f"more than {self._policy.max_redirects} redirects")
+                raise Failed(
+                    "redirect", f"more than {self._policy.max_redirects} redirects (--max-redirects)"
+                )
 
     async def _request(self, url: URL, proxy: URL | None, is_robots: bool) -> bytes | str:
         """The body, or where a redirect points."""
         async with self._session.get(url, proxy=proxy, allow_redirects=False) as response:
+            if response.status == 403 and not is_robots:
+                await self._check_welcome(url, proxy)
             if response.status != 200:
                 return self._redirect_target(url, response)
             if not is_robots and (rule := opt_out(response.headers.getall("X-Robots-Tag", ()))):
@@ -130,6 +153,14 @@ class Client:
                 if is_robots or size <= most:
                     return b"".join(chunks)
             raise Failed("too_large", f"more than {most:,} bytes")
+
+    async def _check_welcome(self, url: URL, proxy: URL | None) -> None:
+        """A 403 is about one image, unless the host now gives it for an image that it served before."""
+        if served := self._served.get(url.origin()):
+            async with self._session.get(served, proxy=proxy, allow_redirects=False) as response:
+                if response.status == 403:
+                    self._hosts.pause(url.host_port_subcomponent or "", math.inf)
+                    raise Failed(REFUSED, "HTTP 403, even for an image that the host served before")
 
     def _redirect_target(self, url: URL, response: aiohttp.ClientResponse) -> str:
         """Any other answer that is not 200 is a failure."""
@@ -174,7 +205,7 @@ class Client:
     async def _read_robots(self, origin: URL) -> tuple[Protego | Failed | None, float]:
         """The rules and when they expire. A host without any allows all; one that cannot say, nothing."""
         try:
-            text = await self._with_retries(origin / "robots.txt", is_robots=True)
+            text, _ = await self._with_retries(origin / "robots.txt", is_robots=True)
         except Failed as error:
             if error.failure in TEMPORARY:
                 return Failed(error.failure, f"{error} (robots.txt)"), time.monotonic() + UNREACHABLE_SECONDS

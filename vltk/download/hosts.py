@@ -14,7 +14,7 @@ import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from vltk.download.policy import Crew, Failed, Policy
+from vltk.download.policy import REFUSED, Crew, Failed, Policy
 
 PLACES = 1 << 24  # two hosts that share one are only treated more gently
 TIME = struct.Struct("d")
@@ -31,6 +31,7 @@ class Hosts:
         self._queues: dict[str, asyncio.Semaphore] = {}
         self._strikes: dict[str, int] = {}
         self._resting: dict[str, tuple[float, Failed]] = {}
+        self._narrowed: dict[str, tuple[float, int]] = {}  # until when, and to how many requests at once
         self._held: set[int] = set()  # a process is never refused its own locks
 
     def close(self) -> None:
@@ -63,6 +64,8 @@ class Hosts:
             if host in self._resting and time.monotonic() < self._resting[host][0]:
                 raise self._resting[host][1].copy()
             pause = self._pause_left(host)
+            if pause == math.inf:
+                raise Failed(REFUSED, f"not tried, since {host} has begun to answer 403 to everything")
             if pause > self._policy.timeout:
                 raise Failed("rate_limited", f"{host} asked to be left alone for another {pause:,.0f} s")
             if pause <= 0 and (lock := self._lock(host)) is not None:
@@ -71,15 +74,21 @@ class Hosts:
 
     def _count_strike(self, host: str, error: Failed) -> None:
         strikes = self._strikes.pop(host, 0) + 1
+        if error.failure == "rate_limited":
+            self._narrowed[host] = time.monotonic() + REST_SECONDS, max(self._width(host) - 1, 1)
         if error.failure in ("timeout", "rate_limited"):
             self._strikes[host] = strikes
             if strikes >= MOST_STRIKES:
                 reason = Failed(error.failure, f"not tried, after {strikes} such failures in a row at {host}")
                 self._resting[host] = time.monotonic() + REST_SECONDS, reason
 
+    def _width(self, host: str) -> int:
+        until, width = self._narrowed.get(host, (0, 0))
+        return width if time.monotonic() < until else self._policy.per_host
+
     def _lock(self, host: str) -> int | None:
         first = self._place(host) * self._policy.per_host
-        for lock in range(first, first + self._policy.per_host):
+        for lock in range(first, first + self._width(host)):
             if lock not in self._held:
                 try:
                     fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, lock)

@@ -10,17 +10,17 @@ from contextlib import suppress
 import uvloop
 
 from vltk.download.client import Client, open_client
-from vltk.download.policy import Crew, Failed, Policy
+from vltk.download.policy import Body, Crew, Failed, Policy
 
 WINDOW = 4096  # URLs under way or waiting for their host: enough to see past a slow one
 BACKLOG = 32  # bodies waiting for the caller, beyond which no request starts
 OPEN_FILES = 10_240  # macOS starts at 256
 
-Arrival = tuple[int, bytes | Failed]
+Arrival = tuple[int, Body | Failed]
 
 
 def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Arrival]:
-    """Each URL's position, with its bytes or its failure, in the order in which they finish."""
+    """Each URL's position, with its body or its failure, in the order in which they finish."""
     _allow_open_files()
     arrivals: queue.SimpleQueue[Arrival | BaseException] = queue.SimpleQueue()
     loop = uvloop.new_event_loop()

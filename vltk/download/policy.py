@@ -1,16 +1,20 @@
 """The limits of a download, and the ways in which one fails."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from vltk import __version__
 
 ROBOT_NAME = "vltk"
 USER_AGENT = f"{ROBOT_NAME}/{__version__} (image dataset downloader; obeys robots.txt and X-Robots-Tag)"
 
-PRIVATE_ADDRESS = "private_address"
+PRIVATE_ADDRESS, REFUSED = "private_address", "refused"
 # Failure classes that a later run tries again. An unknown name is one: being offline looks the same.
-TEMPORARY = frozenset({"dns", "connection", "tls", "timeout", "rate_limited", "server_error", "unreadable"})
+TEMPORARY = frozenset(
+    {"dns", "connection", "tls", "timeout", "rate_limited", REFUSED, "server_error", "unreadable"}
+)
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,10 @@ class Policy:
     allow_private: bool = False
     timeout: float = 30  # seconds for one try: connecting, every redirect and the body
     per_host: int = 6  # requests at once, over all workers: as many as a browser makes
-    max_bytes: int = 50_000_000
-    max_redirects: int = 10
+    max_redirects: int = 20  # as in browsers and wget
     retries: int = 2
+    verify_tls: bool = True
+    max_bytes: int = 50_000_000
     backoff: float = 0.5  # seconds before the first retry; it doubles
     in_flight: int = 256  # requests at once in each worker
 
@@ -36,6 +41,12 @@ class Crew:
 
     file: Path
     size: int = 1
+    served: Sequence[str] = ()  # URLs that an earlier run got, from hosts that then turned it away
+
+
+class Body(NamedTuple):
+    data: bytes
+    final_url: str | None = None  # where redirects led, if there were any
 
 
 class Failed(Exception):

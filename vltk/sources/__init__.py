@@ -1,11 +1,12 @@
 """Where rows come from: named datasets, URL lists and folders."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vltk.errors import VltkError, unknown
+from vltk.errors import unknown
 
 if TYPE_CHECKING:
     from vltk.sources.source import Request, Source
@@ -33,15 +34,16 @@ DATASETS = {
 }
 
 
-def find_source(name: str, request: "Request") -> "Source":
+def find_source(names: Sequence[str], request: "Request") -> "Source":
     """A dataset's name wins over a folder of that name, which is written `./name`."""
-    path = Path(name).expanduser()
-    if name in DATASETS or (name.lower() in DATASETS and not path.exists()):
-        return import_module(DATASETS[name.lower()].module).source(request)
-    if "://" in name:
-        raise VltkError(f"{name} is not a local file: download the list, and name the copy.")
-    if not path.exists():
-        if name.replace("-", "").replace("_", "").isalnum():
+    from vltk.sources import folder, url_list  # `vltk list` needs only the table above
+
+    if len(names) == 1:
+        name, path = names[0], Path(names[0]).expanduser()
+        if name in DATASETS or (name.lower() in DATASETS and not path.exists()):
+            return import_module(DATASETS[name.lower()].module).source(request)
+        if name and path.is_dir():
+            return folder.source(path, request)
+        if not path.exists() and name.replace("-", "").replace("_", "").isalnum():
             raise unknown("dataset, file or folder", name, DATASETS)
-        raise VltkError(f"{name} does not exist: name a URL list, a folder of images or a dataset.")
-    return import_module(f"vltk.sources.{'folder' if path.is_dir() else 'url_list'}").source(path, request)
+    return url_list.source(url_list.find_lists(names), request)

@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources import url_list
 from vltk.sources.coco import box_rows
 from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Folder, Matcher
@@ -19,17 +20,19 @@ SPLIT_FOLDER = re.compile(rf"/({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*/", 
 
 
 def source(path: Path, request: Request) -> Source:
+    folder = Folder(path.resolve())
+    names = folder.names()
+    images = list(filter(IMAGE_NAME.search, names))
+    if not images and (request.captions or request.boxes):
+        raise VltkError(f"{path} has no images: name a folder that has.")
+    if not images:
+        return url_list.source(url_list.lists_among(path, names), request)
     if request.captions:
         identity = request.identity("a folder", "captions", "boxes", *LIST_OPTIONS)
     else:
         identity = request.identity("a folder without --captions", "boxes", "encoding", "group_by")
         if request.group_by not in (None, "folder"):
             raise UsageError("Without --captions there are no columns: only `--group-by folder` applies.")
-    folder = Folder(path.resolve())
-    names = folder.names()
-    images = list(filter(IMAGE_NAME.search, names))
-    if not images:
-        raise VltkError(f"{path} has no images: name a folder that has, or a URL list.")
     texts = {} if request.captions else _texts_beside(images, names)
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:

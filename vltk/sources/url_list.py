@@ -1,16 +1,63 @@
-"""A list of URLs as a source."""
+"""Lists of URLs as a source."""
 
+import glob
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from vltk.errors import UsageError, VltkError
+from vltk.progress import say
 from vltk.sources.gather import gather
 from vltk.sources.lists import read_rows
-from vltk.sources.source import LIST_OPTIONS, Request, Source, checksum
+from vltk.sources.source import LIST_OPTIONS, Listing, Obtain, Request, Source, checksum
+
+LIST_ENDING = re.compile(r"\.(parquet|(tsv|csv|jsonl?|txt)(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 
 
-def source(path: Path, request: Request) -> Source:
-    identity = request.identity("a URL list", *LIST_OPTIONS) | {"source": "list", "list": checksum(path)}
-    return Source(
-        path.name.partition(".")[0],
-        identity,
-        lambda limit, obtain: gather(read_rows(path, request, urls=True), limit),
-    )
+def source(paths: Sequence[Path], request: Request) -> Source:
+    """The lists are read in the order of their paths, however a shell or a user ordered them."""
+    paths = sorted(set(map(Path.absolute, paths)))
+    identity = request.identity("a URL list", *LIST_OPTIONS)
+    identity |= {"source": "list", "list": " ".join(map(checksum, paths))}
+
+    def open_(limit: int | None, obtain: Obtain) -> Listing:
+        if len(paths) > 1:
+            say(f"Reading {len(paths):,} lists, from {paths[0].name} to {paths[-1].name}.")
+        return gather((row for path in paths for row in read_rows(path, request, urls=True)), limit)
+
+    return Source(Path(os.path.commonpath(paths)).name.partition(".")[0], identity, open_)
+
+
+def find_lists(names: Sequence[str]) -> list[Path]:
+    """A pattern that was quoted gives the files that a shell would have."""
+    paths = []
+    for name in map(os.path.expanduser, names):
+        if "://" in name:
+            raise VltkError(f"{name} is not a local file: download the list, and name the copy.")
+        try:
+            patterns = [glob.escape(name)] if Path(name).exists() else list(braceexpand(name))
+        except UnbalancedBracesError:
+            patterns = [name]
+        for pattern in patterns:
+            if not (found := glob.glob(pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern
+                raise VltkError(f"{pattern} does not exist: name a URL list, a folder or a dataset.")
+            paths += map(Path, found)
+    if not paths or any(map(Path.is_dir, paths)):
+        raise UsageError("Name one folder or dataset, or else URL lists alone.")
+    return paths
+
+
+def lists_among(folder: Path, names: Sequence[str]) -> list[Path]:
+    """The lists in a folder without images. Of two kinds, one may well be notes or statistics."""
+    endings = {name: found[0] for name in names if (found := LIST_ENDING.search(name))}
+    if not endings:
+        raise VltkError(f"{folder} has no images and no lists: name a folder that has, or a URL list.")
+    if len(kinds := sorted(set(endings.values()))) > 1:
+        raise UsageError(
+            f"{folder} has no images, and {' and '.join(kinds)} files: if some are URL lists, name those, "
+            f"as in {folder / f'*{kinds[0]}'}."
+        )
+    return [folder / name for name in endings]

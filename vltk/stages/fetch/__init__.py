@@ -1,6 +1,6 @@
 """`fetch`: from a named dataset, a URL list or a folder to a dataset artifact."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vltk.download.cache import obtain
@@ -19,7 +19,7 @@ from vltk.store.splits import resolve_splits
 
 
 def fetch(
-    source: PathLike = "shapes",
+    source: PathLike | Sequence[PathLike] = "shapes",
     *,
     from_: PathLike | None = None,
     captions: PathLike | None = None,
@@ -36,6 +36,9 @@ def fetch(
     allow_private: bool = False,
     timeout: float = Policy.timeout,
     per_host: int = Policy.per_host,
+    max_redirects: int = Policy.max_redirects,
+    retries: int = Policy.retries,
+    ignore_ssl_certificate: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
     dry_run: bool = False,
@@ -57,21 +60,22 @@ def fetch(
         id_column=id_column,
         group_by=group_by,
     )
-    found = find_source(source if isinstance(source, str) else str(Path(source).absolute()), request)
+    found = find_source(_names(source), request)
     limit = limit or found.default_limit
     out = _output(found, image_size, limit, output)
-    policy, workers = Policy(allow_private, timeout, per_host), worker_count(workers)
+    policy = Policy(allow_private, timeout, per_host, max_redirects, retries, not ignore_ssl_certificate)
+    workers = worker_count(workers)
 
     plan = Plan.of(out)
-    retries = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in policy.worth_retrying)
-    if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not retries:
+    failed = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in policy.worth_retrying)
+    if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not failed:
         say(f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
 
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
     if found.published_counts:
         _, rows = _select(found.published_counts, split, limit)
-        announce_fetch(found, out, rows, retries, web_cost(image_size), workers)
+        announce_fetch(found, out, rows, failed, web_cost(image_size), workers)
         if dry_run:
             return out.path
 
@@ -82,7 +86,7 @@ def fetch(
     if not found.published_counts:
         first_rows = ordered_rows(listing, splits)
         cost = local_cost(first_rows, listing.read, image_size) if listing.read else web_cost(image_size)
-        announce_fetch(found, out, min(rows, listing.images(splits)), retries, cost, workers)
+        announce_fetch(found, out, min(rows, listing.images(splits)), failed, cost, workers)
     if dry_run:
         return out.path
 
@@ -95,6 +99,12 @@ def _check_positive(**options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not value > 0:
             raise UsageError(f"--{name.replace('_', '-')} must be more than 0, not {value}.")
+
+
+def _names(source: PathLike | Sequence[PathLike]) -> list[str]:
+    """A `Path` is never a dataset's name."""
+    sources = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    return [name if isinstance(name, str) else str(Path(name).absolute()) for name in sources]
 
 
 def _path(path: PathLike | None) -> Path | None:

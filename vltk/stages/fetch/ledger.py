@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
 import pyarrow.compute as pc
 
-from vltk.download.policy import PRIVATE_ADDRESS, TEMPORARY
+from vltk.download.policy import PRIVATE_ADDRESS, REFUSED, TEMPORARY
 from vltk.errors import VltkError
 from vltk.progress import say, show_table
 from vltk.store.shards import SUCCESS, Shard
@@ -58,6 +59,25 @@ class Ledger:
             found.update(pc.coalesce(stored["group"], stored["sha256"]).to_pylist())
         return found
 
+    def served_before_refusal(self) -> list[str]:
+        """A URL that was stored, for each host that went on to refuse everything."""
+        if REFUSED not in self.failures:
+            return []
+        hosts = {
+            urlsplit(url).netloc
+            for shard in self.finished.values()
+            for url in shard.index(["url", "failure"])
+            .filter(pc.field("failure") == REFUSED)["url"]
+            .to_pylist()
+        }
+        served = {
+            host: row["final_url"] or row["url"]
+            for shard in self.finished.values()
+            for row in shard.stored(["url", "final_url"]).to_pylist()
+            if (host := urlsplit(row["url"]).netloc) in hosts
+        }
+        return list(served.values())
+
     @property
     def is_hopeless(self) -> bool:
         """Nearly all failed. Missing files do not count: a few images may come with a whole captions file."""
@@ -100,6 +120,8 @@ class Ledger:
             show_table(("Failure", "Rows", "Example"), rows)
         if temporary := sum(self.failures.get(name, 0) for name in TEMPORARY):
             say(f"{temporary:,} of these may be temporary: run the same command again to retry them.")
+        if "tls" in self.failures:
+            say("SSL_CERT_FILE names other authorities to trust; --ignore-ssl-certificate trusts any host.")
         if PRIVATE_ADDRESS in self.failures:
             say("If you trust the list, --allow-private fetches from private addresses too.")
 
@@ -107,6 +129,8 @@ class Ledger:
         commonest, count = next(iter(self.failures.items()))
         if commonest == PRIVATE_ADDRESS:
             cure = "pass --allow-private if you trust the list"
+        elif commonest == "tls":
+            cure = "name its authority in SSL_CERT_FILE, or pass --ignore-ssl-certificate"
         elif stopped_early:
             cure = "put that right, or run the same command again to go on regardless"
         elif commonest in TEMPORARY:

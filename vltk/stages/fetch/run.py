@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from vltk.download.policy import Crew, Policy
+from vltk.errors import VltkError
 from vltk.jobs.local import run_jobs
-from vltk.progress import ProgressBar
+from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.holdout import VAL, Holdout
 from vltk.stages.fetch.ledger import Ledger, stores_any
@@ -40,19 +42,19 @@ class Run:
 
     def complete(self, rows: int, is_whole_source: bool, workers: int) -> Path:
         self.plan.grow_to(rows, is_whole_source)
-        before = self._ledger()
-        is_first_run = not before.finished
-        if before.is_hopeless and not self.out.manifest.revisions:
-            before = self._start_afresh(before)
-        first_tries = {
-            # A shard that was deleted is made again, without the rows that a second try has stored since.
-            number: before.not_stored(positions)
-            for number, positions in self.plan.first_tries().items()
-            if number not in before.finished
-        }
-        second_tries = self.plan.second_tries(before.failed_with(self.policy.worth_retrying), before.finished)
-        self.plan.save(self.out)
-        self._fetch([first_tries, second_tries], before, workers, may_give_up=is_first_run)
+        ledger = self._ledger()
+        is_first_run = not ledger.finished
+        if ledger.is_hopeless and not self.out.manifest.revisions:
+            ledger = self._start_afresh(ledger)
+        while True:
+            try:
+                self._fetch(self._plan_tries(ledger), ledger, workers, may_give_up=is_first_run)
+                break
+            except VltkError as error:
+                before, ledger = ledger, self._ledger()
+                if not isinstance(error.__cause__, BrokenExecutor) or ledger.finished == before.finished:
+                    raise
+                say("A worker process died, so the unfinished shards are being tried again.")
         self._drop_fruitless_retries()
 
         ledger = self._ledger()
@@ -61,6 +63,17 @@ class Run:
         path = self.out.finish(ledger.counts(), shards=self.plan.shards)
         ledger.summarise()
         return path
+
+    def _plan_tries(self, before: Ledger) -> list[Tries]:
+        first_tries = {
+            # A shard that was deleted is made again, without the rows that a second try has stored since.
+            number: before.not_stored(positions)
+            for number, positions in self.plan.first_tries().items()
+            if number not in before.finished
+        }
+        second_tries = self.plan.second_tries(before.failed_with(self.policy.worth_retrying), before.finished)
+        self.plan.save(self.out)
+        return [first_tries, second_tries]
 
     def _rows(self) -> Iterator[Row]:
         return islice(ordered_rows(self.listing, self.splits), self.plan.rows)
@@ -91,7 +104,9 @@ class Run:
 
         # Failures arrive sooner than images, so a run is judged only once its first shards are whole.
         judged = may_give_up and rows >= ROWS_TO_JUDGE_BY
-        awaited = [number for number, part in rounds[0].items() if judged and part[0] < ROWS_TO_JUDGE_BY]
+        awaited = [
+            number for number, part in rounds[0].items() if judged and part and part[0] < ROWS_TO_JUDGE_BY
+        ]
 
         def advance(count: int) -> None:
             bar.advance(count)
@@ -104,7 +119,7 @@ class Run:
             NamedTemporaryFile(prefix="vltk-hosts-") as turns,
             ProgressBar("Fetching", rows, "images") as bar,
         ):
-            crew = Crew(Path(turns.name), workers)
+            crew = Crew(Path(turns.name), workers, before.served_before_refusal())
             settings = (self.listing.read, self.image_size, holdout, must_hold_out, self.policy, crew)
             for _ in run_jobs(
                 fetch_shards, (Job(self.out.path, b, *settings) for b in batches), workers, advance

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vltk.download.policy import Crew, Failed, Policy
+from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.jobs.local import report_progress
 from vltk.media.images import BadImage, prepare_jpeg
 from vltk.sources.source import TRAIN, Boxes, Row, Unreadable
@@ -22,7 +22,7 @@ MEMBERS = ("jpg", "txt", "json")
 INDEX = pa.schema(
     [(name, pa.string()) for name in ("key", "url", "caption", "status", "error_message")]
     + [(name, pa.int32()) for name in ("width", "height", "original_width", "original_height")]
-    + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure")]
+    + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure", "final_url")]
 )
 INDEX_COLUMNS = INDEX.names
 TEXTS = pa.list_(pa.string())
@@ -75,7 +75,7 @@ def _drafts(job: Job) -> Generator["Draft", None, None]:
         report_progress()
 
 
-def _receive(rows: list[Row], job: Job) -> Iterator[tuple[int, bytes | Failed]]:
+def _receive(rows: list[Row], job: Job) -> Iterator[tuple[int, Body | Failed]]:
     yield from ((at, Failed(*row.problem)) for at, row in enumerate(rows) if row.problem)
     sound = [at for at, row in enumerate(rows) if not row.problem]
     if job.read is None:
@@ -86,7 +86,7 @@ def _receive(rows: list[Row], job: Job) -> Iterator[tuple[int, bytes | Failed]]:
         return
     for at in sound:
         try:
-            yield at, job.read(rows[at].location)
+            yield at, Body(job.read(rows[at].location))
         except Unreadable as error:
             yield at, Failed("unreadable", str(error))
 
@@ -103,18 +103,21 @@ class Draft:
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)
 
-    def add(self, position: int, received: bytes | Failed, image_size: int) -> None:
+    def add(self, position: int, received: Body | Failed, image_size: int) -> None:
         if isinstance(received, Failed):
             self._outcomes[position] = _failure("failed_to_download", received)
             return
         try:
-            jpeg, info = prepare_jpeg(received, image_size)
+            jpeg, info = prepare_jpeg(received.data, image_size)
         except BadImage as error:
             outcome = _failure("failed_to_resize", error)
         else:
             outcome = {"status": SUCCESS, **asdict(info)}
             self._places[position] = self._spool.tell(), self._spool.write(jpeg)
-        self._outcomes[position] = outcome | {"sha256": hashlib.sha256(received).hexdigest()}
+        self._outcomes[position] = outcome | {
+            "sha256": hashlib.sha256(received.data).hexdigest(),
+            "final_url": received.final_url,
+        }
 
     def training_identities(self) -> list[str]:
         return [self._identity(position) for position in self._places if self.rows[position].split == TRAIN]
