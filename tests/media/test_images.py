@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from tests.servers import picture
 from vltk.media.images import BadImage, decode_image, prepare_jpeg
+from vltk.media.recipe import Recipe
 
 
 def saved(image, format="PNG", **options):
@@ -37,7 +38,7 @@ def test_orientation_is_undone_as_pillow_does(format, orientation):
     data = picture(size=(96, 64), format=format, exif=exif(orientation))
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     assert difference(decode_image(data), upright) < 1
-    jpeg, info = prepare_jpeg(data, 32)
+    jpeg, info = prepare_jpeg(data, Recipe(32))
     assert (info.original_width, info.original_height) == upright.size
     assert difference(decode_image(jpeg), upright.reduce(2)) < 6
 
@@ -78,10 +79,12 @@ def test_an_animation_gives_its_first_frame():
 def test_a_jpeg_that_needs_no_change_keeps_its_pixels_and_loses_its_location():
     data = picture(exif=exif(gps=True), xmp=b"<gps>SECRET</gps>", comment="SECRET")
     assert data.count(b"SECRET") == 3
-    jpeg, _ = prepare_jpeg(data, 512)
+    jpeg, _ = prepare_jpeg(data, Recipe(512))
     assert b"SECRET" not in jpeg
     assert np.array_equal(decode_image(jpeg), decode_image(data))
-    assert b"SECRET" not in prepare_jpeg(picture() + data, 512)[0]  # a second picture, as phones append
+    assert (
+        b"SECRET" not in prepare_jpeg(picture() + data, Recipe(512))[0]
+    )  # a second picture, as phones append
 
 
 def test_broken_metadata_is_shrugged_off():
@@ -109,7 +112,7 @@ def png_claiming(width, height):
 )
 def test_bad_images_have_a_class(data, failure):
     with pytest.raises(BadImage) as caught:
-        prepare_jpeg(data, 64)
+        prepare_jpeg(data, Recipe(64))
     assert caught.value.failure == failure
 
 
@@ -120,7 +123,7 @@ def test_damage_gives_a_picture_or_a_bad_image_and_nothing_else(format):
         data = bytearray(whole)
         data[rng.randrange(min(len(data), 300))] = rng.randrange(256)
         with suppress(BadImage):
-            assert min(decode_image(prepare_jpeg(bytes(data), 8)[0]).shape[:2]) <= 8
+            assert min(decode_image(prepare_jpeg(bytes(data), Recipe(8))[0]).shape[:2]) <= 8
 
 
 def test_real_orientations_all_give_one_picture(test_data):
@@ -134,7 +137,7 @@ def test_real_awkward_files_match_a_plain_colour_managed_reading(test_data):
     files = [file for file in test_data.glob("awkward-images/formats/*") if file.suffix != ".svg"]
     assert len(files) > 20
     for file in files:
-        jpeg, info = prepare_jpeg(file.read_bytes(), 64)
+        jpeg, info = prepare_jpeg(file.read_bytes(), Recipe(64))
         image = Image.open(file)
         profile = image.info.get("icc_profile")
         if image.mode in ("RGB", "RGBA", "CMYK") and profile and profile[16:20] != b"GRAY":

@@ -4,17 +4,19 @@ import io
 import math
 import struct
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from vltk.media.blur import blurred
 from vltk.media.colour import needs_conversion, to_srgb
 from vltk.media.jpeg import can_scale, without_metadata
+from vltk.media.recipe import WHOLE, Box, Recipe, Size
 
 MAX_PIXELS = 120_000_000
-JPEG_QUALITY = 95
 # Pillow knows many more, some of which start other programs (EPS runs Ghostscript).
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
 HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")
@@ -26,7 +28,7 @@ DAMAGE = (
 
 
 class BadImage(Exception):
-    """Bytes that give no picture. `failure` is `not_image`, `corrupt_image` or `too_large`."""
+    """Bytes that give no picture: `failure` is `not_image`, `corrupt_image`, `too_large` or `filtered`."""
 
     def __init__(self, failure: str, message: str) -> None:
         super().__init__(failure, message)
@@ -45,6 +47,7 @@ class ImageInfo:
     original_width: int
     original_height: int
     orientation: int
+    window: Box = WHOLE  # the part of the upright picture that is shown, which a border makes larger
 
 
 def decode_image(data: bytes, short_side: int | None = None) -> np.ndarray:
@@ -53,34 +56,44 @@ def decode_image(data: bytes, short_side: int | None = None) -> np.ndarray:
     Transparency goes onto white and an animation gives its first frame. Raises `BadImage`.
     """
     image = _open(data)
-    return _upright(_pixels(image, data, short_side), _orientation(image))
+    return _upright(_pixels(image, data, Recipe(short_side)), _orientation(image))
 
 
-def prepare_jpeg(data: bytes, short_side: int | None = None) -> tuple[bytes, ImageInfo]:
-    """The picture that `decode_image` gives, as a JPEG without metadata.
+def prepare_jpeg(
+    data: bytes, recipe: Recipe, blur: Sequence[Sequence[float]] = ()
+) -> tuple[bytes, ImageInfo]:
+    """The picture that `decode_image` gives, made to the recipe, as a JPEG without metadata.
 
     A JPEG that needs no change keeps its compressed data, and so loses no quality.
     """
     image = _open(data)
-    pixels = _pixels(image, data, short_side)  # even if the bytes are kept: it proves them whole
+    if objection := recipe.objection(image.size):
+        raise BadImage("filtered", objection)
+    pixels = _pixels(image, data, recipe)  # even if the bytes are kept: it proves them whole
     orientation = _orientation(image)
+    if (
+        blur and orientation != 1
+    ):  # detectors differ on whether they turn a photo, and a face must not be missed
+        pixels = blurred(pixels, blur)
     pixels = _upright(pixels, orientation)
-    height, width = pixels.shape[:2]
     original = image.size[::-1] if orientation >= 5 else image.size
+    pixels, window = recipe.framed(blurred(pixels, blur) if blur else pixels, original)
+    height, width = pixels.shape[:2]
     unchanged = (
-        _is_plain_jpeg(image)
+        recipe.skip_reencode
+        and _is_plain_jpeg(image)
         and orientation == 1
         and (width, height) == original
-        and not needs_conversion(image)
+        and not (blur or needs_conversion(image))
     )
-    jpeg = (unchanged and without_metadata(data)) or encode_jpeg(pixels)
-    return jpeg, ImageInfo(width, height, original[0], original[1], orientation)
+    jpeg = (unchanged and without_metadata(data)) or encode_jpeg(pixels, quality=recipe.encode_quality)
+    return jpeg, ImageInfo(width, height, *original, orientation, window)
 
 
-def encode_jpeg(pixels: np.ndarray, subsampling: str = "420") -> bytes:
+def encode_jpeg(pixels: np.ndarray, subsampling: str = "420", quality: int = Recipe.encode_quality) -> bytes:
     if max(pixels.shape) > 65_500:
         raise BadImage("too_large", f"a side of {max(pixels.shape):,} pixels does not fit a JPEG")
-    return simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling=subsampling)
+    return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=subsampling)
 
 
 def _open(data: bytes) -> Image.Image:
@@ -118,8 +131,8 @@ def _is_plain_jpeg(image: Image.Image) -> bool:
     return image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
 
 
-def _pixels(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarray:
-    if _is_plain_jpeg(image) and (pixels := _decode_jpeg(data, image.size, short_side)) is not None:
+def _pixels(image: Image.Image, data: bytes, recipe: Recipe) -> np.ndarray:
+    if _is_plain_jpeg(image) and (pixels := _decode_jpeg(data, image.size, recipe)) is not None:
         if not needs_conversion(image):
             return pixels
         small = Image.fromarray(pixels)
@@ -130,35 +143,38 @@ def _pixels(image: Image.Image, data: bytes, short_side: int | None) -> np.ndarr
             image.load()
     except DAMAGE as error:
         raise BadImage("corrupt_image", str(error)) from None
-    return _shrink(to_srgb(image), image.size, short_side)
+    return _resize(to_srgb(image), image.size, recipe.scaled(image.size))
 
 
-def _decode_jpeg(data: bytes, size: tuple[int, int], short_side: int | None) -> np.ndarray | None:
+def _decode_jpeg(data: bytes, size: Size, recipe: Recipe) -> np.ndarray | None:
     """Decode at 1/2, 1/4 or 1/8 size where that is enough; None if libjpeg-turbo objects."""
-    spare = min(size) // short_side if short_side else 1
+    target = recipe.scaled(size)
+    spare = min(size) // min(target)
     divisor = next(n for n in (8, 4, 2) if n <= spare) if spare >= 2 and can_scale(data) else 1
     width, height = (math.ceil(side / divisor) if divisor > 1 else 0 for side in size)  # 0: full size
     try:
         pixels = simplejpeg.decode_jpeg(data, min_width=width, min_height=height)
     except ValueError:
         return None  # Pillow tells harmless oddities from missing data
-    return _shrink(pixels, size, short_side, divisor)
+    return _resize(pixels, size, target, divisor)
 
 
-def _shrink(
-    pixels: np.ndarray, size: tuple[int, int], short_side: int | None, divisor: int = 1
-) -> np.ndarray:
+def _resize(pixels: np.ndarray, size: Size, target: Size, divisor: int = 1) -> np.ndarray:
     """`pixels` is a picture of `size`, already made smaller by `divisor`."""
-    if not short_side or min(size) <= short_side:
+    if target == size:
         return pixels
     import cv2  # slow to import, and small pictures never need it
 
     cv2.setNumThreads(0)  # callers run a process per core
-    width, height = (round(side * short_side / min(size)) for side in size)
+    width, height = target
+    if width * height > MAX_PIXELS:
+        raise BadImage("too_large", f"more than {MAX_PIXELS:,} pixels once enlarged")
+    if max(target) > max(size):
+        return cv2.resize(pixels, target, interpolation=cv2.INTER_LANCZOS4)
     # By factors and not by size: a scaled decode rounds its sides up, and that margin is not picture.
     fx, fy = width * divisor / size[0], height * divisor / size[1]
     # Near full size, averaging areas blurs more than a cubic aliases, and takes several times as long.
-    interpolation = cv2.INTER_CUBIC if fx > 0.7 else cv2.INTER_AREA
+    interpolation = cv2.INTER_CUBIC if min(fx, fy) > 0.7 else cv2.INTER_AREA
     pixels = cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=interpolation)
     return np.ascontiguousarray(pixels[:height, :width])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vltk.errors import VltkError
-from vltk.sources.columns import as_text
+from vltk.sources.cells import as_text
 from vltk.sources.lists import read_json
 from vltk.sources.source import Boxes, Request, Row
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
+from vltk.sources.cells import as_boxes, as_hash, as_scalar, as_text, as_texts
 from vltk.sources.source import Request, Row
 
 Record = Mapping[str, Any]
@@ -63,16 +64,25 @@ class Columns:
     group: str | None
     question: str | None
     answers: str | None
+    blur: str | None
+    hash: str | None
+    extra: dict[str, str | None]  # by the name that the user gave
 
     def row(self, record: Record) -> Row:
+        """Raises `BadCell`."""
         question = self.question and as_text(record.get(self.question))
         return Row(
             as_text(record.get(self.location)),
             as_text(record.get(self.source_id)) if self.source_id else "",
             as_text(record.get(self.split)).lower() if self.split else "",
             as_text(record.get(self.group)) if self.group else "",
-            [text for name in self.captions for text in _texts(record.get(name))],
-            [(question, _texts(record.get(self.answers or "")))] if question else (),
+            [text for name in self.captions for text in as_texts(record.get(name))],
+            [(question, as_texts(record.get(self.answers or "")))] if question else (),
+            blur=as_boxes(record.get(self.blur)) if self.blur else (),
+            hash=as_hash(record.get(self.hash)) if self.hash else "",
+            extra={name: as_scalar(record.get(own)) for name, own in self.extra.items() if own}
+            if self.extra
+            else None,
         )
 
 
@@ -94,14 +104,17 @@ class Sample:
             split = None  # it names a topic or a source
         group = self._choose(request.group_by)
         question = self._choose(None, QUESTION_NAMES)
+        blur, hash_ = self._choose(request.blur_column), self._choose(request.verify_hash)
+        extra = {name: self._choose(name) for name in request.save_additional_columns or ()}
         numbered = [name for name in self._names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
         caption = self._choose(request.caption_column, () if numbered else CAPTION_NAMES)
         if not (caption or numbered or question):
-            caption = self._guess_captions(taken={location, source_id, split, group})
+            caption = self._guess_captions(
+                taken={location, source_id, split, group, blur, hash_, *extra.values()}
+            )
         captions = [caption] if caption else numbered
-        return Columns(
-            location, captions, source_id, split, group, question, self._choose(None, ANSWER_NAMES)
-        )
+        answers = self._choose(None, ANSWER_NAMES)
+        return Columns(location, captions, source_id, split, group, question, answers, blur, hash_, extra)
 
     def _choose(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
         if given is None:
@@ -150,7 +163,7 @@ class Sample:
         return (self._by_plain_name[name] for name in usual if name in self._by_plain_name)
 
     def _mostly(self, test: Callable[[str], object], name: str) -> bool:
-        texts = [text for record in self._records for text in _texts(record.get(name))]
+        texts = [text for record in self._records for text in as_texts(record.get(name))]
         return bool(texts) and 2 * sum(bool(test(text)) for text in texts) >= len(texts)
 
     def _only(self, candidates: list[str], what: str, option: str) -> str | None:
@@ -158,22 +171,3 @@ class Sample:
             choices = " or ".join(map(repr, candidates))
             raise UsageError(f"The {what} in {self._where} could be column {choices}: choose with {option}.")
         return candidates[0] if candidates else None
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value.rstrip("\0").strip()
-    if isinstance(value, float) and value.is_integer():  # pandas does this to a column with a gap in it
-        return str(int(value))
-    if isinstance(value, bytes):
-        return value.decode(errors="replace").strip()
-    return "" if value is None or value != value else str(value)  # pandas writes NaN for an empty cell
-
-
-def _texts(value: Any) -> list[str]:
-    """A cell holds one text, a list of them, or a list of objects as VQA's and Karpathy's files have."""
-    if isinstance(value, list):
-        return [text for part in value for text in _texts(part)]
-    if isinstance(value, dict):
-        value = next((value[name] for name in ("raw", "caption", "text", "answer") if name in value), None)
-    return [text] if (text := as_text(value)) else []

@@ -8,6 +8,7 @@ from itertools import chain
 
 from vltk.errors import VltkError
 from vltk.progress import ProgressBar
+from vltk.sources.cells import common_type
 from vltk.sources.source import TRAIN, Listing, Row
 
 QUIET_ROWS = 200_000  # a shorter list is read too soon to need a progress bar
@@ -19,9 +20,10 @@ def gather(rows: Iterable[Row], limit: int | None) -> Listing:
     Rows with nothing to fetch go last, where they do not use up the limit.
     """
     database = sqlite3.connect("")  # spills to a nameless temporary file
+    types: dict[str, set[type]] = {}
     entries = (
         (number, ascii(row.location), row.split, bool(row.problem), json.dumps((number, row)))
-        for number, row in enumerate(_within(_with_progress(rows), limit))
+        for number, row in enumerate(_within(_noting_types(_with_progress(rows), types), limit))
     )
     try:
         database.execute("CREATE TABLE rows (number, location, split, is_bad, row)")
@@ -43,7 +45,13 @@ def gather(rows: Iterable[Row], limit: int | None) -> Listing:
         for (text,) in database.execute(query, (TRAIN, split)):
             yield _merge([Row(*row) for _, row in sorted(json.loads(f"[{text}]"))])
 
-    return Listing(counts, rows_of, names_splits=any(split for split, *_ in found), problems=problems)
+    return Listing(
+        counts,
+        rows_of,
+        names_splits=any(split for split, *_ in found),
+        problems=problems,
+        extra_types={name: common_type(seen - {type(None)}) for name, seen in types.items()},
+    )
 
 
 def _merge(rows: list[Row]) -> Row:
@@ -52,8 +60,16 @@ def _merge(rows: list[Row]) -> Row:
     return rows[0]._replace(
         captions=list(chain.from_iterable(row.captions for row in rows)),
         questions=list(chain.from_iterable(row.questions for row in rows)),
+        blur=list(chain.from_iterable(row.blur for row in rows)),
         boxes=next((row.boxes for row in rows if row.boxes), None),
     )
+
+
+def _noting_types(rows: Iterable[Row], types: dict[str, set[type]]) -> Iterator[Row]:
+    for row in rows:
+        for name, value in row.extra.items() if row.extra else ():
+            types.setdefault(name, set()).add(type(value))
+        yield row
 
 
 def _within(rows: Iterable[Row], limit: int | None) -> Iterator[Row]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from vltk.sources.columns import Record, as_text, is_location
+from vltk.sources.cells import as_text
+from vltk.sources.columns import Record, is_location
 from vltk.sources.delimited import BadRecord
 
 CHUNK = 1 << 20  # characters; also the most that one item of an array may have

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources.cells import BadCell
 from vltk.sources.columns import Record, Sample
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord, delimited_records
 from vltk.sources.json_lists import json_records
@@ -41,12 +42,14 @@ def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
             raise VltkError(f"{path} has no rows to fetch: check that it is the right file.")
         columns = Sample(sample, str(path)).columns(request, urls=urls)
         for number, record in chain(first, records):
-            if not isinstance(record, BadRecord) and (row := columns.row(record)).location:
-                yield row
-            else:
-                place = f"{path.name}:{number}"
-                reason = record.reason if isinstance(record, BadRecord) else "it names no image"
-                yield Row(place, problem=("bad_row", reason))
+            try:
+                if isinstance(record, BadRecord):
+                    raise BadCell(record.reason)
+                if not (row := columns.row(record)).location:
+                    raise BadCell("it names no image")
+            except BadCell as error:
+                row = Row(f"{path.name}:{number}", problem=("bad_row", str(error)))
+            yield row
 
 
 def read_text(path: Path, request: Request) -> str:

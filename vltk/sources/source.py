@@ -29,6 +29,9 @@ class Row(NamedTuple):
     questions: Sequence[tuple[str, list[str]]] = ()  # each with its answers
     boxes: Boxes | None = None
     problem: tuple[str, str] | None = None  # a failure class and message, if there is nothing to fetch
+    blur: Sequence[list[float]] = ()  # boxes, as x0, y0, x1, y1 in 0..1
+    hash: str = ""  # that its bytes should have, in hex
+    extra: dict[str, Any] | None = None  # other cells that the user wants kept
 
 
 class Unreadable(Exception):
@@ -45,6 +48,7 @@ class Listing:
     names_splits: bool = True
     notes: list[str] = field(default_factory=list)  # for the user
     problems: Mapping[str, int] = field(default_factory=dict)  # by split, the rows with nothing to fetch
+    extra_types: Mapping[str, type] = field(default_factory=dict)  # over the whole source, whatever the limit
 
     def images(self, splits: Iterable[str]) -> int:
         return sum(self.counts.get(split, 0) - self.problems.get(split, 0) for split in splits)
@@ -87,6 +91,9 @@ class Request:
     caption_column: str | None = None
     id_column: str | None = None
     group_by: str | None = None
+    blur_column: str | None = None
+    verify_hash: str | None = None
+    save_additional_columns: Sequence[str] | None = None
 
     def identity(self, what: str, *accepted: str) -> dict[str, Any]:
         """The options that were given, with a checksum for each file. Those not `accepted` are refused."""
@@ -105,7 +112,10 @@ class Request:
         return identity
 
 
-LIST_OPTIONS = ("encoding", "url_column", "caption_column", "id_column", "group_by")
+LIST_OPTIONS = (
+    *("encoding", "url_column", "caption_column", "id_column", "group_by"),
+    *("blur_column", "verify_hash", "save_additional_columns"),
+)
 
 
 def checksum(path: Path) -> str:

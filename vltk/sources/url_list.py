@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
@@ -33,13 +33,13 @@ def source(paths: Sequence[Path], request: Request) -> Source:
 
 def find_lists(names: Sequence[str]) -> list[Path]:
     """A pattern that was quoted gives the files that a shell would have."""
-    paths = []
+    paths: list[Path] = []
     for name in map(os.path.expanduser, names):
         if "://" in name:
             raise VltkError(f"{name} is not a local file: download the list, and name the copy.")
         try:
             patterns = [glob.escape(name)] if Path(name).exists() else list(braceexpand(name))
-        except UnbalancedBracesError:
+        except ValueError:  # a lone brace
             patterns = [name]
         for pattern in patterns:
             if not (found := glob.glob(pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern

@@ -1,16 +1,20 @@
 """`fetch`: from a named dataset, a URL list or a folder to a dataset artifact."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vltk.download.cache import obtain
 from vltk.download.policy import Policy
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import worker_count
+from vltk.media.recipe import Recipe
 from vltk.progress import say
 from vltk.sources import find_source
 from vltk.sources.source import TRAIN, Request, Source
 from vltk.stages.fetch.estimate import announce_fetch, local_cost, web_cost
+from vltk.stages.fetch.options import check_positive, column_names, identity_of, make_recipe, make_recorder
 from vltk.stages.fetch.plan import Plan, ordered_rows
 from vltk.stages.fetch.run import Run
 from vltk.store.artifact import PathLike
@@ -27,12 +31,24 @@ def fetch(
     split: str | None = None,
     limit: int | None = None,
     image_size: int = 512,
+    resize_mode: str = Recipe.resize_mode,
+    enlarge: bool | None = None,
+    encode_quality: int = Recipe.encode_quality,
+    skip_reencode: bool | None = None,
+    min_image_size: int = Recipe.min_image_size,
+    max_image_area: float = Recipe.max_image_area,
+    max_aspect_ratio: float = Recipe.max_aspect_ratio,
     seed: int | None = None,
     encoding: str | None = None,
     url_column: str | None = None,
     caption_column: str | None = None,
     id_column: str | None = None,
     group_by: str | None = None,
+    blur_column: str | None = None,
+    save_additional_columns: str | Sequence[str] = (),
+    compute_hash: str = "sha256",
+    verify_hash: str | None = None,
+    keep_mismatches: bool = False,
     allow_private: bool = False,
     timeout: float = Policy.timeout,
     per_host: int = Policy.per_host,
@@ -47,7 +63,22 @@ def fetch(
 
     Calling it again finishes an interrupted run, follows a raised `limit` and retries temporary failures.
     """
-    _check_positive(limit=limit, image_size=image_size, timeout=timeout, per_host=per_host)
+    check_positive(
+        limit=limit, image_size=image_size, timeout=timeout, per_host=per_host, max_image_area=max_image_area
+    )
+    recipe = make_recipe(
+        enlarge,
+        skip_reencode,
+        image_size=image_size,
+        resize_mode=resize_mode,
+        encode_quality=encode_quality,
+        min_image_size=min_image_size,
+        max_image_area=max_image_area,
+        max_aspect_ratio=max_aspect_ratio,
+    )
+    recorder = make_recorder(recipe, compute_hash, keep_mismatches, verify_hash)
+    extra_columns = column_names(save_additional_columns)
+    recorder.check_extra_names(extra_columns)
     request = Request(
         split=split,
         from_=_path(from_),
@@ -59,10 +90,13 @@ def fetch(
         caption_column=caption_column,
         id_column=id_column,
         group_by=group_by,
+        blur_column=blur_column,
+        verify_hash=verify_hash,
+        save_additional_columns=extra_columns or None,
     )
     found = find_source(_names(source), request)
     limit = limit or found.default_limit
-    out = _output(found, image_size, limit, output)
+    out = _output(found, identity_of(recorder), limit, output)
     policy = Policy(allow_private, timeout, per_host, max_redirects, retries, not ignore_ssl_certificate)
     workers = worker_count(workers)
 
@@ -75,7 +109,7 @@ def fetch(
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
     if found.published_counts:
         _, rows = _select(found.published_counts, split, limit)
-        announce_fetch(found, out, rows, failed, web_cost(image_size), workers)
+        announce_fetch(found, out, rows, failed, web_cost(recipe), workers)
         if dry_run:
             return out.path
 
@@ -85,20 +119,15 @@ def fetch(
         say(note)
     if not found.published_counts:
         first_rows = ordered_rows(listing, splits)
-        cost = local_cost(first_rows, listing.read, image_size) if listing.read else web_cost(image_size)
+        cost = local_cost(first_rows, listing.read, recipe) if listing.read else web_cost(recipe)
         announce_fetch(found, out, min(rows, listing.images(splits)), failed, cost, workers)
     if dry_run:
         return out.path
 
     with out.writing():
-        run = Run(out, listing, splits, image_size, policy, is_grouped=group_by is not None)
+        recorder = replace(recorder, extra_types=listing.extra_types)
+        run = Run(out, listing, splits, recorder, policy, is_grouped=group_by is not None)
         return run.complete(rows, is_whole_source=limit is None or rows < limit, workers=workers)
-
-
-def _check_positive(**options: float | None) -> None:
-    for name, value in options.items():
-        if value is not None and not value > 0:
-            raise UsageError(f"--{name.replace('_', '-')} must be more than 0, not {value}.")
 
 
 def _names(source: PathLike | Sequence[PathLike]) -> list[str]:
@@ -111,9 +140,9 @@ def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def _output(source: Source, image_size: int, limit: int | None, folder: PathLike | None) -> Output:
+def _output(source: Source, choices: dict[str, Any], limit: int | None, folder: PathLike | None) -> Output:
     """The limit is no part of a dataset's name, unless that dataset has already grown past it."""
-    options = source.identity | {"image_size": image_size}
+    options = source.identity | choices
     out = Output("dataset", source.name, options, folder=folder)
     held = Plan.of(out).rows
     if limit is None or held <= limit:

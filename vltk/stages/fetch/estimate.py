@@ -1,5 +1,6 @@
 """The disk and time that a fetch will need."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from vltk.media.images import BadImage, prepare_jpeg
+from vltk.media.recipe import Recipe
 from vltk.sources.source import Row, Source, Unreadable
 from vltk.stages.budget import announce
 from vltk.stages.fetch.ledger import stores_any
@@ -16,7 +18,7 @@ from vltk.store.output import Output
 TRIAL_ROWS = 6
 OVERHEAD_BYTES, OVERHEAD_SECONDS = 3500, 0.0005  # a sample's tar headers, text and index row
 # Before anything is downloaded these can only be typical figures.
-WEB_BYTES_PER_SQUARE_PIXEL, WEB_SHORT_SIDE, WEB_SECONDS = 0.4, 800, 0.01
+WEB_BYTES_PER_PIXEL, WEB_SIZE, WEB_SECONDS = 0.3, (1067, 800), 0.01
 
 
 @dataclass(frozen=True)
@@ -27,22 +29,22 @@ class Cost:
     seconds: float
 
 
-def web_cost(image_size: int) -> Cost:
-    return Cost(
-        WEB_BYTES_PER_SQUARE_PIXEL * min(image_size, WEB_SHORT_SIDE) ** 2 + OVERHEAD_BYTES, WEB_SECONDS
-    )
+def web_cost(recipe: Recipe) -> Cost:
+    size = recipe.scaled(WEB_SIZE)
+    pixels = min(size) ** 2 if recipe.resize_mode == "center_crop" else math.prod(size)
+    return Cost(WEB_BYTES_PER_PIXEL * pixels + OVERHEAD_BYTES, WEB_SECONDS)
 
 
-def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], image_size: int) -> Cost:
+def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], recipe: Recipe) -> Cost:
     """Measured on the first few images."""
     sizes, times = [], []
     for row in islice((row for row in islice(rows, 1000) if not row.problem), TRIAL_ROWS):
         with suppress(BadImage, Unreadable):
             started = time.perf_counter()
-            sizes.append(len(prepare_jpeg(read(row.location), image_size)[0]))
+            sizes.append(len(prepare_jpeg(read(row.location), recipe)[0]))
             times.append(time.perf_counter() - started)
     if not sizes:
-        return web_cost(image_size)
+        return web_cost(recipe)
     typical = sorted(times)[(len(times) - 1) // 2]  # not the mean: the first pays for imports
     return Cost(sum(sizes) / len(sizes) + OVERHEAD_BYTES, typical + OVERHEAD_SECONDS)
 

@@ -80,8 +80,9 @@ class Ledger:
 
     @property
     def is_hopeless(self) -> bool:
-        """Nearly all failed. Missing files do not count: a few images may come with a whole captions file."""
-        return self.stored < LEAST_SHARE_STORED * (self.tried - self.failures.get("missing_file", 0))
+        """Nearly all failed. A few images may come with a whole captions file, and a filter may be strict."""
+        expected = self.failures.get("missing_file", 0) + self.failures.get("filtered", 0)
+        return self.stored < LEAST_SHARE_STORED * (self.tried - expected)
 
     def not_stored(self, positions: range) -> Sequence[int]:
         if STORED not in self._codes[positions.start : positions.stop]:
@@ -129,6 +130,8 @@ class Ledger:
         commonest, count = next(iter(self.failures.items()))
         if commonest == PRIVATE_ADDRESS:
             cure = "pass --allow-private if you trust the list"
+        elif commonest == "filtered":
+            cure = "loosen that filter"
         elif commonest == "tls":
             cure = "name its authority in SSL_CERT_FILE, or pass --ignore-ssl-certificate"
         elif stopped_early:

@@ -16,6 +16,7 @@ from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.holdout import VAL, Holdout
 from vltk.stages.fetch.ledger import Ledger, stores_any
 from vltk.stages.fetch.plan import Plan, ordered_rows, pick_rows
+from vltk.stages.fetch.records import Recorder
 from vltk.stages.fetch.shards import Job, fetch_shards
 from vltk.store.output import Output
 from vltk.store.splits import validation_split
@@ -33,7 +34,7 @@ class Run:
     out: Output
     listing: Listing
     splits: Mapping[str, str]
-    image_size: int
+    recorder: Recorder
     policy: Policy
     is_grouped: bool
 
@@ -120,7 +121,7 @@ class Run:
             ProgressBar("Fetching", rows, "images") as bar,
         ):
             crew = Crew(Path(turns.name), workers, before.served_before_refusal())
-            settings = (self.listing.read, self.image_size, holdout, must_hold_out, self.policy, crew)
+            settings = (self.listing.read, self.recorder, holdout, must_hold_out, self.policy, crew)
             for _ in run_jobs(
                 fetch_shards, (Job(self.out.path, b, *settings) for b in batches), workers, advance
             ):

@@ -1,10 +1,9 @@
 """A worker's part of `fetch`: from rows to finished shards."""
 
-import hashlib
 import json
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -13,24 +12,11 @@ import pyarrow as pa
 
 from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.jobs.local import report_progress
-from vltk.media.images import BadImage, prepare_jpeg
-from vltk.sources.source import TRAIN, Boxes, Row, Unreadable
+from vltk.sources.source import TRAIN, Row, Unreadable
 from vltk.stages.fetch.holdout import Holdout, draw
-from vltk.store.shards import EXAMPLE_FIELDS, SUCCESS, Shard, read_range
+from vltk.stages.fetch.records import MEMBERS, TABLES, Outcome, Recorder, examples_of, valid
+from vltk.store.shards import EXAMPLE_FIELDS, Shard, read_range
 
-MEMBERS = ("jpg", "txt", "json")
-INDEX = pa.schema(
-    [(name, pa.string()) for name in ("key", "url", "caption", "status", "error_message")]
-    + [(name, pa.int32()) for name in ("width", "height", "original_width", "original_height")]
-    + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure", "final_url")]
-)
-INDEX_COLUMNS = INDEX.names
-TEXTS = pa.list_(pa.string())
-TABLES = {
-    "captions": [("caption", pa.string())],
-    "qa": [("question", pa.string()), ("answers", TEXTS)],
-    "boxes": [("boxes", pa.list_(pa.list_(pa.float32()))), ("labels", TEXTS), ("attributes", TEXTS)],
-}
 SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
 
 
@@ -41,7 +27,7 @@ class Job:
     folder: Path
     shards: dict[int, dict[int, Row]]  # by shard number, then by position
     read: Callable[[str], bytes] | None
-    image_size: int
+    recorder: Recorder
     holdout: Holdout
     must_hold_out: bool
     policy: Policy
@@ -64,12 +50,12 @@ def fetch_shards(job: Job) -> None:
 
 def _drafts(job: Job) -> Generator["Draft", None, None]:
     """Each shard, as soon as its last row has come."""
-    drafts = [Draft(Shard(job.folder, number), rows) for number, rows in job.shards.items()]
+    drafts = [Draft(Shard(job.folder, number), rows, job.recorder) for number, rows in job.shards.items()]
     yield from (draft for draft in drafts if draft.is_whole())
     places = [(draft, position) for draft in drafts for position in draft.rows]
     for at, received in _receive([draft.rows[position] for draft, position in places], job):
         draft, position = places[at]
-        draft.add(position, received, job.image_size)
+        draft.add(position, received)
         if draft.is_whole():
             yield draft
         report_progress()
@@ -94,30 +80,19 @@ def _receive(rows: list[Row], job: Job) -> Iterator[tuple[int, Body | Failed]]:
 class Draft:
     """A shard whose rows arrive in any order. It is written in key order, so timing leaves no trace in it."""
 
-    def __init__(self, shard: Shard, rows: dict[int, Row]) -> None:
-        self.shard, self.rows = shard, rows
-        self._outcomes: dict[int, dict[str, Any]] = {}
+    def __init__(self, shard: Shard, rows: dict[int, Row], recorder: Recorder) -> None:
+        self.shard, self.rows, self._recorder = shard, rows, recorder
+        self._outcomes: dict[int, Outcome] = {}
         self._places: dict[int, tuple[int, int]] = {}
         self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(shard.folder))  # noqa: SIM115
 
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)
 
-    def add(self, position: int, received: Body | Failed, image_size: int) -> None:
-        if isinstance(received, Failed):
-            self._outcomes[position] = _failure("failed_to_download", received)
-            return
-        try:
-            jpeg, info = prepare_jpeg(received.data, image_size)
-        except BadImage as error:
-            outcome = _failure("failed_to_resize", error)
-        else:
-            outcome = {"status": SUCCESS, **asdict(info)}
+    def add(self, position: int, received: Body | Failed) -> None:
+        jpeg, self._outcomes[position] = self._recorder.prepare(self.rows[position], received)
+        if jpeg:
             self._places[position] = self._spool.tell(), self._spool.write(jpeg)
-        self._outcomes[position] = outcome | {
-            "sha256": hashlib.sha256(received.data).hexdigest(),
-            "final_url": received.final_url,
-        }
 
     def training_identities(self) -> list[str]:
         return [self._identity(position) for position in self._places if self.rows[position].split == TRAIN]
@@ -125,22 +100,22 @@ class Draft:
     def write(self, holdout: Holdout) -> None:
         examples: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
         self.shard.delete()  # what an earlier try left of it must not pass for part of this one
-        with self._spool, self.shard.writer(INDEX, MEMBERS) as writer:
+        with self._spool, self.shard.writer(self._recorder.schema, MEMBERS) as writer:
             for position, row in self.rows.items():
                 outcome, key = self._outcomes[position], f"{position:09d}"
                 if position not in self._places:
-                    writer.add(_record(key, row, outcome))
+                    writer.add(self._recorder.record(key, row, outcome))
                     continue
                 row = row._replace(split=holdout.split(row.split, self._identity(position)))
-                record = _record(key, row, outcome)
-                captions = list(map(_valid, row.captions))
+                record = self._recorder.record(key, row, outcome)
+                captions = list(map(valid, row.captions))
                 members = {
                     "jpg": read_range(self._spool, *self._places[position]),
                     "txt": (record["caption"] or "").encode(),
                     "json": json.dumps(record | {"captions": captions}).encode(),
                 }
                 writer.add(record, members)
-                for name, columns in _examples(row, outcome).items():
+                for name, columns in examples_of(row, outcome).items():
                     examples[name] += [
                         {"id": f"{key}-{at}", "media": [key], "split": record["split"], **example}
                         for at, example in enumerate(columns)
@@ -153,52 +128,4 @@ class Draft:
         self._outcomes, self._places = {}, {}
 
     def _identity(self, position: int) -> str:
-        return _valid(self.rows[position].group) or self._outcomes[position]["sha256"]
-
-
-def _failure(status: str, error: Failed | BadImage) -> dict[str, Any]:
-    """img2dataset's status, and our own class."""
-    return {"status": status, "failure": error.failure, "error_message": _valid(str(error))}
-
-
-def _record(key: str, row: Row, outcome: dict[str, Any]) -> dict[str, Any]:
-    known = outcome | {
-        "key": key,
-        "url": _valid(row.location),
-        "caption": _valid(row.captions[0]) if row.captions else None,
-        "source_id": _valid(row.source_id or row.location),
-        "split": row.split,
-        "group": _valid(row.group) or None,
-    }
-    return {name: known.get(name) for name in INDEX_COLUMNS}
-
-
-def _examples(row: Row, outcome: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    return {
-        "captions": [{"caption": _valid(caption)} for caption in row.captions],
-        "qa": [
-            {"question": _valid(text), "answers": list(map(_valid, answers))}
-            for text, answers in row.questions
-        ],
-        "boxes": [{**row.boxes, "boxes": _upright_boxes(row.boxes, outcome)}] if row.boxes else [],
-    }
-
-
-def _upright_boxes(boxes: Boxes, outcome: dict[str, Any]) -> list[list[float]]:
-    """Boxes that were drawn on the picture as its file lies, and not as it is shown, are turned with it."""
-    orientation, (width, height) = outcome["orientation"], boxes["drawn_on"]
-    if orientation < 5 or (width - height) * (outcome["original_width"] - outcome["original_height"]) >= 0:
-        return boxes["boxes"]
-    turned = []
-    for y0, x0, y1, x1 in boxes["boxes"]:
-        if orientation in (6, 7):
-            x0, x1 = 1 - x1, 1 - x0
-        if orientation in (7, 8):
-            y0, y1 = 1 - y1, 1 - y0
-        turned.append([x0, y0, x1, y1])
-    return turned
-
-
-def _valid(text: str) -> str:
-    """JSON escapes and file names can hold lone surrogates, which Parquet cannot."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
+        return valid(self.rows[position].group) or self._outcomes[position]["sha256"]
