@@ -277,7 +277,7 @@ def test_a_changed_folder_is_noticed_and_a_moved_one_is_not(photos, tmp_path):
     moved = folder.rename(tmp_path / "moved")
     assert fetch(moved, output=moved / path.name) == moved / path.name
     (moved / "000.jpg").write_bytes(picture(99))
-    with pytest.raises(UsageError, match="was made with files"):
+    with pytest.raises(UsageError, match=r"source has changed.*--update"):
         fetch(moved, output=moved / path.name)
 
 

@@ -160,7 +160,7 @@ def test_after_a_total_failure_even_missing_pages_are_tried_again(server, write_
 
 def test_a_changed_list_is_noticed(write_list):
     path = fetch(write_list([1, 2]), allow_private=True)
-    with pytest.raises(UsageError, match="was made with list"):
+    with pytest.raises(UsageError, match=r"source has changed.*--update"):
         fetch(write_list([0, 1, 2]), allow_private=True, output=path)
     assert len(index(fetch(write_list([0, 1, 2]), allow_private=True))) == 3
 

@@ -55,6 +55,7 @@ class Fetch(click.Command):
 @click.option("--max-redirects", type=COUNT, metavar="N", help="For one URL. Default: 20.")
 @click.option("--retries", type=COUNT, metavar="N", help="After a reset or a 5xx. Default: 2.")
 @click.option("--ignore-ssl-certificate", is_flag=True, help="Accept any certificate, even a forged one.")
+@click.option("--update", is_flag=True, help="Add what is new in a list or folder to its earlier dataset.")
 @output_option
 @workers_option
 @dry_run_option

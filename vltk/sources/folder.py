@@ -26,7 +26,7 @@ def source(path: Path, request: Request) -> Source:
     if not images and (request.captions or request.boxes):
         raise VltkError(f"{path} has no images: name a folder that has.")
     if not images:
-        return url_list.source(url_list.lists_among(path, names), request)
+        return url_list.source(url_list.lists_among(path, names), request, folder.path.name)
     if request.captions:
         identity = request.identity("a folder", "captions", "boxes", *LIST_OPTIONS)
     else:

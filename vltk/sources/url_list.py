@@ -17,7 +17,7 @@ from vltk.sources.source import LIST_OPTIONS, Listing, Obtain, Request, Source, 
 LIST_ENDING = re.compile(r"\.(parquet|(tsv|csv|jsonl?|txt)(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 
 
-def source(paths: Sequence[Path], request: Request) -> Source:
+def source(paths: Sequence[Path], request: Request, name: str = "") -> Source:
     """The lists are read in the order of their paths, however a shell or a user ordered them."""
     paths = sorted(set(map(Path.absolute, paths)))
     identity = request.identity("a URL list", *LIST_OPTIONS)
@@ -28,7 +28,7 @@ def source(paths: Sequence[Path], request: Request) -> Source:
             say(f"Reading {len(paths):,} lists, from {paths[0].name} to {paths[-1].name}.")
         return gather((row for path in paths for row in read_rows(path, request, urls=True)), limit)
 
-    return Source(Path(os.path.commonpath(paths)).name.partition(".")[0], identity, open_)
+    return Source((name or Path(os.path.commonpath(paths)).name).partition(".")[0], identity, open_)
 
 
 def find_lists(names: Sequence[str]) -> list[Path]:

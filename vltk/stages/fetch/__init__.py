@@ -13,9 +13,12 @@ from vltk.media.recipe import Recipe
 from vltk.progress import say
 from vltk.sources import find_source
 from vltk.sources.source import TRAIN, Request, Source
+from vltk.stages.fetch.destination import destination
 from vltk.stages.fetch.estimate import announce_fetch, local_cost, web_cost
 from vltk.stages.fetch.options import check_positive, column_names, identity_of, make_recipe, make_recorder
+from vltk.stages.fetch.places import Places
 from vltk.stages.fetch.plan import Plan, ordered_rows
+from vltk.stages.fetch.records import Recorder
 from vltk.stages.fetch.run import Run
 from vltk.store.artifact import PathLike
 from vltk.store.output import Output
@@ -55,6 +58,7 @@ def fetch(
     max_redirects: int = Policy.max_redirects,
     retries: int = Policy.retries,
     ignore_ssl_certificate: bool = False,
+    update: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
     dry_run: bool = False,
@@ -96,37 +100,63 @@ def fetch(
     )
     found = find_source(_names(source), request)
     limit = limit or found.default_limit
-    out = _output(found, identity_of(recorder), limit, output)
+    options = found.identity | identity_of(recorder)
+    out = destination(found.name, options, limit, output, update)
     policy = Policy(allow_private, timeout, per_host, max_redirects, retries, not ignore_ssl_certificate)
     workers = worker_count(workers)
 
-    plan = Plan.of(out)
+    return _fetch(found, out, options, split, limit, recorder, policy, workers, dry_run)
+
+
+def _fetch(
+    source: Source,
+    out: Output,
+    options: dict[str, Any],
+    split: str | None,
+    limit: int | None,
+    recorder: Recorder,
+    policy: Policy,
+    workers: int,
+    dry_run: bool,
+) -> Path:
+    plan, recipe = Plan.of(out), recorder.recipe
+    is_outdated = out.manifest.options != options
     failed = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in policy.worth_retrying)
-    if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not failed:
+    if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not (failed or is_outdated):
         say(f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
 
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
-    if found.published_counts:
-        _, rows = _select(found.published_counts, split, limit)
-        announce_fetch(found, out, rows, failed, web_cost(recipe), workers)
+    if source.published_counts:
+        _, rows = _select(source.published_counts, split, limit)
+        announce_fetch(source, out, rows, failed, web_cost(recipe), workers)
         if dry_run:
             return out.path
 
-    listing = found.open(limit, obtain)
+    has_moved = is_outdated or plan.was_updated  # the dataset's rows may then be anywhere in the source
+    listing = source.open(None if has_moved else limit, obtain)
     splits, rows = _select(listing.counts, split, limit, listing.names_splits)
+    recorder = replace(recorder, extra_types=listing.extra_types)
     for note in listing.notes:
         say(note)
-    if not found.published_counts:
+    images, places = listing.images(splits), None
+    if has_moved:
+        shards = [shard for shard in map(out.shard, range(plan.shards)) if shard.is_finished()]
+        places = Places(shards, ordered_rows(listing, splits), listing.read)
+        if is_outdated and shards:
+            recorder.refuse_other_types(shards[0])
+            places.refuse_losses(out.path)
+        images = rows = min(places.count, limit or places.count)
+    if not source.published_counts:
         first_rows = ordered_rows(listing, splits)
         cost = local_cost(first_rows, listing.read, recipe) if listing.read else web_cost(recipe)
-        announce_fetch(found, out, min(rows, listing.images(splits)), failed, cost, workers)
+        announce_fetch(source, out, min(rows, images), failed, cost, workers)
     if dry_run:
         return out.path
 
     with out.writing():
-        recorder = replace(recorder, extra_types=listing.extra_types)
-        run = Run(out, listing, splits, recorder, policy, is_grouped=group_by is not None)
+        out.manifest.options = options  # saved with the plan, which then says that it was updated
+        run = Run(out, listing, splits, recorder, policy, "group_by" in options, places)
         return run.complete(rows, is_whole_source=limit is None or rows < limit, workers=workers)
 
 
@@ -138,19 +168,6 @@ def _names(source: PathLike | Sequence[PathLike]) -> list[str]:
 
 def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
-
-
-def _output(source: Source, choices: dict[str, Any], limit: int | None, folder: PathLike | None) -> Output:
-    """The limit is no part of a dataset's name, unless that dataset has already grown past it."""
-    options = source.identity | choices
-    out = Output("dataset", source.name, options, folder=folder)
-    held = Plan.of(out).rows
-    if limit is None or held <= limit:
-        return out
-    if folder is not None:
-        raise UsageError(f"{out.path} already has {held:,} rows, more than {limit:,}: choose another -o.")
-    say(f"{out.path} already has {held:,} rows, so the first {limit:,} get a folder of their own.")
-    return Output("dataset", f"{source.name[:40]}-first-{limit}", options)
 
 
 def _select(

@@ -89,9 +89,10 @@ class Ledger:
             return positions
         return [position for position in positions if self._codes[position] != STORED]
 
-    def failed_with(self, classes: Collection[str]) -> list[int]:
+    def failed_with(self, classes: Collection[str], or_among: Iterable[int]) -> list[int]:
         codes = {code for code, name in enumerate(self._classes) if name in classes}
-        return [position for position, code in enumerate(self._codes) if code in codes] if codes else []
+        found = {position for position, code in enumerate(self._codes) if code in codes} if codes else set()
+        return sorted(found.union(position for position in or_among if self._codes[position] > STORED))
 
     def counts(self) -> dict[str, Any]:
         """For the manifest."""

@@ -52,6 +52,7 @@ class Plan:
     blocks: list[Block]
     shards: int = 0
     is_whole_source: bool = False
+    was_updated: bool = False  # if so, `Places` gives the rows their keys
 
     @classmethod
     def of(cls, out: Output) -> Self:

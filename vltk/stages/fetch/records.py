@@ -1,6 +1,7 @@
 """What is kept of one row: its picture, its row of the index and its examples in the tables."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -9,18 +10,19 @@ from typing import Any
 import pyarrow as pa
 
 from vltk.download.policy import Body, Failed
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
 from vltk.media.images import BadImage, prepare_jpeg
 from vltk.media.recipe import WHOLE, Recipe
 from vltk.sources.cells import HASH_BY_LENGTH
 from vltk.sources.source import Boxes, Row
-from vltk.store.shards import SUCCESS, place_columns
+from vltk.store.shards import SUCCESS, Shard, place_columns
 
 MEMBERS = ("jpg", "txt", "json")
 INDEX = (
     [(name, pa.string()) for name in ("key", "url", "caption", "status", "error_message")]
     + [(name, pa.int32()) for name in ("width", "height", "original_width", "original_height")]
-    + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure", "final_url")]
+    + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure")]
+    + [(name, pa.string()) for name in ("final_url", "row_hash")]
 )
 TEXTS = pa.list_(pa.string())
 TABLES = {
@@ -58,6 +60,14 @@ class Recorder:
                 "--save-additional-columns."
             )
 
+    def refuse_other_types(self, earlier: Shard) -> None:
+        for column in earlier.index(list(self.extra_types)).schema:
+            if (now := self.schema.field(column.name).type) != column.type:
+                raise VltkError(
+                    f"The column {column.name!r} holds {now} now, but {column.type} in {earlier.folder}: "
+                    "make a new dataset, without --update."
+                )
+
     def prepare(self, row: Row, received: Body | Failed) -> tuple[bytes | None, Outcome]:
         """The JPEG to store, if there is one."""
         if isinstance(received, Failed):
@@ -79,19 +89,26 @@ class Recorder:
             return None, outcome | _failure("failed_to_resize", error)
         return jpeg, outcome | {"status": SUCCESS, **asdict(info)}
 
-    def record(self, key: str, row: Row, outcome: Outcome) -> dict[str, Any]:
+    def record(self, key: str, row: Row, split: str, outcome: Outcome) -> dict[str, Any]:
         known = outcome | {
             "key": key,
             "url": valid(row.location),
             "caption": valid(row.captions[0]) if row.captions else None,
             "source_id": valid(row.source_id or row.location),
-            "split": valid(row.split),
+            "split": valid(split),
+            "row_hash": row_hash(row),
             "group": valid(row.group) or None,
         }
         for name, kind in self.extra_types.items():
             value = (row.extra or {}).get(name)
             known[name] = value if value is None else valid(str(value)) if kind is str else kind(value)
         return {name: known.get(name) for name in self._names}
+
+
+def row_hash(row: Row) -> str:
+    """Of all that the source says about an image, by which an update notices a change."""
+    said = {name: value for name, value in row._asdict().items() if value}
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _failure(status: str, error: Failed | BadImage) -> Outcome:

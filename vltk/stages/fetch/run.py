@@ -15,6 +15,7 @@ from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.holdout import VAL, Holdout
 from vltk.stages.fetch.ledger import Ledger, stores_any
+from vltk.stages.fetch.places import Places
 from vltk.stages.fetch.plan import Plan, ordered_rows, pick_rows
 from vltk.stages.fetch.records import Recorder
 from vltk.stages.fetch.shards import Job, fetch_shards
@@ -37,9 +38,11 @@ class Run:
     recorder: Recorder
     policy: Policy
     is_grouped: bool
+    places: Places | None  # where the source has changed since the first keys were given
 
     def __post_init__(self) -> None:
         self.plan = Plan.of(self.out)
+        self.plan.was_updated = self.places is not None
 
     def complete(self, rows: int, is_whole_source: bool, workers: int) -> Path:
         self.plan.grow_to(rows, is_whole_source)
@@ -72,12 +75,14 @@ class Run:
             for number, positions in self.plan.first_tries().items()
             if number not in before.finished
         }
-        second_tries = self.plan.second_tries(before.failed_with(self.policy.worth_retrying), before.finished)
+        again = before.failed_with(self.policy.worth_retrying, self.places.mended() if self.places else ())
+        second_tries = self.plan.second_tries(again, before.finished)
         self.plan.save(self.out)
         return [first_tries, second_tries]
 
     def _rows(self) -> Iterator[Row]:
-        return islice(ordered_rows(self.listing, self.splits), self.plan.rows)
+        rows = self.places.rows() if self.places else ordered_rows(self.listing, self.splits)
+        return islice(rows, self.plan.rows)
 
     def _ledger(self) -> Ledger:
         return Ledger(map(self.out.shard, range(self.plan.shards)), self.plan.rows)
@@ -130,7 +135,8 @@ class Run:
     def _holdout(self, before: Ledger) -> tuple[Holdout, bool]:
         """How to hold images out, and whether one job must see them all to be sure of holding out any."""
         if validation_split(self.splits.values()) or TRAIN not in self.splits.values():
-            return Holdout(), False
+            # An update may have brought the validation split, and what was held out before must stay so.
+            return Holdout(also=frozenset(before.identities(VAL) if self.places else ())), False
         images = max(min(self.plan.rows, self.listing.images(self.splits)), 1)
         held_before = before.identities(VAL)
         holdout = Holdout.for_rows(images, held_before)

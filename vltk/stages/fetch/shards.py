@@ -104,10 +104,10 @@ class Draft:
             for position, row in self.rows.items():
                 outcome, key = self._outcomes[position], f"{position:09d}"
                 if position not in self._places:
-                    writer.add(self._recorder.record(key, row, outcome))
+                    writer.add(self._recorder.record(key, row, row.split, outcome))
                     continue
-                row = row._replace(split=holdout.split(row.split, self._identity(position)))
-                record = self._recorder.record(key, row, outcome)
+                split = holdout.split(row.split, self._identity(position))
+                record = self._recorder.record(key, row, split, outcome)
                 captions = list(map(valid, row.captions))
                 members = {
                     "jpg": read_range(self._spool, *self._places[position]),
