@@ -71,7 +71,9 @@ def test_the_stages_work_one_by_one_and_again_and_piped(vltk, workspace):
         (["eval"], None, 2, "No input was named"),
         (["pretrain", "--arch", "lxmret"], "", 2, "Unknown architecture 'lxmret' (did you mean 'lxmert'?)"),
         (["pretrain", "--arch", "clip", "--set", "width"], "", 2, "KEY=VALUE"),
-        (["eval", "{model}", "--gallery", "many"], None, 2, "a number or 'all'"),
+        (["pretrain", "--arch", "clip", "--set", "widht=3"], "", 2, "did you mean 'width'"),
+        (["extract", "--features", "regoin"], "", 2, "did you mean 'region'"),
+        (["eval", "{model}", "--gallery", "many"], None, 2, "above 1 or 'all'"),
     ],
 )
 def test_bad_input_gets_one_sentence(vltk, shapes, model, arguments, piped, status, message):

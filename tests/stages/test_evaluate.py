@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from vltk.batches.visuals import StoredFeatures
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
 from vltk.stages.evaluate import evaluate
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
@@ -65,7 +65,7 @@ def test_folds_query_everything_once_and_say_when_the_split_was_trained_on(model
         pq.read_table(scores / "predictions.parquet").to_pylist(),
     )
     assert (protocol["images"], protocol["gallery"], protocol["folds"]) == (50, 20, 3)
-    assert protocol["trained_on_split"]
+    assert protocol["images_seen_in_training"] == 50
     assert len({(row["direction"], row["query"]) for row in predictions}) == len(predictions) == 50 + 250
     assert "perplexity" not in report(scores)["scores"]
 
@@ -74,12 +74,25 @@ def test_another_dataset_is_extracted_as_the_models_own_was(model, shapes):
     scores = evaluate(model, data=fetch("shapes", seed=1, limit=30, workers=1))
     used = Artifact.open(scores).inputs()[1]
     assert used.manifest.options == Artifact.open(shapes.features).manifest.options
-    assert report(scores)["protocol"]["trained_on_split"] is None
+    assert report(scores)["protocol"]["images_seen_in_training"] == 0
 
 
-def test_a_copy_of_the_training_data_is_still_known_as_that(model, shapes, tmp_path):
-    copy = shutil.copytree(shapes.dataset.parent, tmp_path / "copy") / "features"
-    assert report(evaluate(model, data=copy, split="train", limit=4))["protocol"]["trained_on_split"]
+def test_training_images_are_recognised_in_another_dataset(model):
+    scores = evaluate(model, data=fetch("shapes", limit=20, workers=1), split="train+val")
+    assert report(scores)["protocol"]["images_seen_in_training"] == 18
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_damaged_model_is_refused(model, shapes, tmp_path, name):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    (copy / name).write_bytes((copy / name).read_bytes()[:-64] + bytes(64))
+    with pytest.raises(VltkError, match=f"{name} is missing or has changed"):
+        evaluate(copy, data=shapes.features)
+
+
+def test_one_image_gives_no_matching_or_retrieval_score(model):
+    scores = report(evaluate(model, data=fetch("shapes", limit=10, workers=1)))["scores"]
+    assert set(scores) == {"perplexity", "mlm_accuracy"}
 
 
 def test_features_from_another_extractor_are_refused(model):

@@ -1,8 +1,10 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -13,9 +15,11 @@ from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
+from vltk.stages.hardware import Hardware
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
+from vltk.store.names import MODEL_FILES
 from vltk.systems import SYSTEMS
 from vltk.train import loop
 from vltk.train.saved import load_tensors
@@ -33,6 +37,20 @@ def assert_same_run(first, second):
         torch.testing.assert_close(load_file(first / name), load_file(second / name), atol=0, rtol=0)
 
 
+def interrupt_the_third_step(monkeypatch):
+    """Returns the list to which each step is added as it is taken."""
+    steps, update = [], loop.update
+
+    def watched(model, optimiser, batch, rate):
+        steps.append(batch.draws.step)
+        if len(steps) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return update(model, optimiser, batch, rate)
+
+    monkeypatch.setattr(loop, "update", watched)
+    return steps
+
+
 def photo_folder(shapes, folder, count):
     folder.mkdir()
     members = [member for shard in Artifact.open(shapes.dataset).shards for member in shard.members("jpg")]
@@ -46,15 +64,7 @@ def photo_folder(shapes, folder, count):
 def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch):
     options = QUICK | {"arch": arch, "steps": 6, "precision": precision}
     whole = pretrain(shapes.features, output=tmp_path / "whole", **options)
-    steps, update = [], loop.update
-
-    def interrupt_the_third(model, optimiser, batch, rate):
-        steps.append(batch.draws.step)
-        if len(steps) == 3:
-            signal.raise_signal(signal.SIGINT)
-        return update(model, optimiser, batch, rate)
-
-    monkeypatch.setattr(loop, "update", interrupt_the_third)
+    steps = interrupt_the_third_step(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         pretrain(shapes.features, **options)
     assert_same_run(pretrain(shapes.features, **options), whole)
@@ -64,7 +74,8 @@ def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tm
 def test_a_killed_run_finishes_with_no_step_lost_or_doubled(shapes, tmp_path, vltk):
     killed, checkpoint = tmp_path / "killed", tmp_path / "killed" / "checkpoint.safetensors"
     arguments = ["pretrain", shapes.features, "--arch=lxmert", "--size=tiny", "--steps=60", "--batch-size=16"]
-    often = "import vltk.cli, vltk.train.run as r; r.CHECKPOINT_EVERY_SECONDS = 0; r.CHECKPOINT_SHARE = 1; vltk.cli.main()"
+    often = "from vltk.train import run; run.CHECKPOINT_EVERY_SECONDS, run.CHECKPOINT_SHARE = 0, 1"
+    often += "; from vltk.cli import main; main()"
     with subprocess.Popen([VLTK[0], "-c", often, *arguments, "-o", killed]) as process:
         while not checkpoint.exists() and process.poll() is None:
             time.sleep(0.01)
@@ -76,7 +87,8 @@ def test_a_killed_run_finishes_with_no_step_lost_or_doubled(shapes, tmp_path, vl
     assert_same_run(killed, pretrain(shapes.features, arch="lxmert", size="tiny", steps=60, batch_size=16))
     assert metrics(killed)["step"] == list(range(1, 61))
     assert verify(killed) == []
-    assert not checkpoint.exists()
+    assert {path.name for path in killed.iterdir()} <= {*MODEL_FILES, "vltk.json", ".lock"}
+    assert len({(killed / name).stat().st_mode for name in MODEL_FILES}) == 1
 
 
 def test_the_seed_decides_the_run(shapes):
@@ -116,15 +128,23 @@ def test_attributes_and_answers_are_learned_when_the_data_has_them(shapes, tmp_p
     assert json.loads((model / "config.json").read_text())["data"]["answers"] == ["yes", "no"]
 
 
-def test_a_copy_of_a_held_out_image_is_not_trained_on(shapes, tmp_path):
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_a_copy_of_a_held_out_image_is_not_trained_on(shapes, tmp_path, split):
     train = photo_folder(shapes, tmp_path / "train", 6)
     shutil.copytree(train, tmp_path / "photos" / "train")
-    (tmp_path / "photos" / "val").mkdir()
-    shutil.copy(train / "0.jpg", tmp_path / "photos" / "val" / "copy.jpg")
+    (tmp_path / "photos" / split).mkdir()
+    shutil.copy(train / "0.jpg", tmp_path / "photos" / split / "copy.jpg")
     for photo in (tmp_path / "photos").rglob("*.jpg"):
         photo.with_suffix(".txt").write_text(f"picture {photo.stem}")
     model = pretrain(fetch(tmp_path / "photos", workers=1), arch="clip", steps=1, **QUICK)
-    assert Artifact.open(model).manifest.counts["examples"] == 5
+    splits = Artifact.open(model).inputs()[0].stored(["split", "sha256"]).to_pylist()
+    held_out = {row["sha256"] for row in splits if row["split"] != "train"}
+    clean = [row for row in splits if row["sha256"] not in held_out]
+    assert (
+        Artifact.open(model).manifest.counts["examples"]
+        == len(clean)
+        < [row["split"] for row in splits].count("train")
+    )
 
 
 def test_photos_without_captions_are_refused(shapes, tmp_path):
@@ -145,12 +165,13 @@ def test_a_dry_run_writes_nothing(shapes, workspace):
         ({"steps": 0}, "more than 0"),
         ({"seed": -1}, "--seed"),
         ({"train_split": "trian"}, "did you mean 'train'"),
+        ({"arch": "lxmret"}, "Unknown architecture"),
         ({"device": "tpu"}, "no device 'tpu'"),
     ],
 )
 def test_wrong_options_are_refused(shapes, options, message):
     with pytest.raises(UsageError, match=message):
-        pretrain(shapes.features, arch="lxmert", **QUICK, **options)
+        pretrain(shapes.features, **{"arch": "lxmert"} | QUICK | options)
 
 
 def test_changed_settings_are_refused_by_name_in_the_same_folder(shapes):
@@ -159,3 +180,46 @@ def test_changed_settings_are_refused_by_name_in_the_same_folder(shapes):
         pretrain(
             shapes.features, arch="lxmert", size="tiny", steps=1, settings={"dropout": 0.2}, output=model
         )
+
+
+@pytest.mark.parametrize("named_folder", [False, True])
+def test_an_unfinished_run_keeps_its_revision_when_the_data_grows(named_folder, tmp_path, monkeypatch):
+    def run(limit):
+        output = tmp_path / "model" if named_folder else None
+        return pretrain(fetch("shapes", limit=limit, workers=1), arch="clip", steps=5, output=output, **QUICK)
+
+    steps = interrupt_the_third_step(monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        run(20)
+    assert Artifact.open(run(40)).manifest.counts["examples"] == 18 * 5
+    assert steps == list(range(5))
+
+
+def test_the_same_photos_with_other_captions_give_another_model(shapes, tmp_path):
+    photos, models = photo_folder(shapes, tmp_path / "photos", 6), []
+    for word in ("first", "second"):
+        (tmp_path / "captions.csv").write_text(
+            "image,caption\n" + "".join(f"{n}.jpg,{word} {n}\n" for n in range(6))
+        )
+        features = extract(fetch(photos, captions=tmp_path / "captions.csv", workers=1), image_size=64)
+        models.append(pretrain(features, arch="lxmert", steps=1, **QUICK))
+    assert "second" in (models[1] / "tokenizer.json").read_text()
+
+
+def test_a_finished_model_is_never_trained_again_in_place(shapes):
+    run = partial(pretrain, shapes.features, arch="lxmert", steps=1, **QUICK)
+    model = run()
+    (model / "best.safetensors").unlink()
+    assert run() == model
+    assert not (model / "best.safetensors").exists()
+    (model / "model.safetensors").unlink()
+    with pytest.raises(VltkError, match=r"model\.safetensors is missing"):
+        run()
+
+
+def test_a_batch_that_memory_cannot_hold_is_refused_with_one_that_fits(shapes, monkeypatch):
+    monkeypatch.setattr(Hardware, "memory_bytes", lambda self: 150e6)
+    run = partial(pretrain, shapes.features, arch="lxmert", size="tiny", dry_run=True)
+    with pytest.raises(VltkError, match="of memory") as refusal:
+        run(batch_size=500)
+    run(batch_size=int(re.search(r"--batch-size (\d+)", str(refusal.value))[1]))

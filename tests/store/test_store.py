@@ -9,6 +9,7 @@ import webdataset
 from vltk.errors import UsageError, VltkError
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
+from vltk.store.manifest import UNNAMED_INPUT
 from vltk.store.output import Output
 from vltk.store.samples import Samples
 from vltk.store.splits import resolve_splits
@@ -141,3 +142,25 @@ def test_the_names_for_validation_stand_for_one_another():
     assert resolve_splits("train+val", ["train", "dev"]) == ["train", "dev"]
     with pytest.raises(UsageError, match="Unknown split 'test'"):
         resolve_splits("test", ["train", "dev"])
+
+
+def test_a_lost_table_part_is_an_error_until_its_shard_is_made_again():
+    source = dataset()
+    source.shards[1].table_path("captions").unlink()
+    with pytest.raises(VltkError, match="missing"):
+        source.table("captions")
+    assert not Output("dataset", "toy", {}).is_complete
+    assert len(dataset().table("captions")) == 2
+
+
+def test_the_command_that_finishes_an_artifact_follows_a_moved_workspace(workspace, tmp_path):
+    source = dataset()
+    out = Output("features", "f", {}, [source])
+    with out.writing():
+        out.manifest.command = f"vltk extract {UNNAMED_INPUT}"
+        out.save()
+    moved = shutil.move(workspace, tmp_path / "my disk").resolve()
+    assert (
+        Artifact.peek(moved / out.path.name).how_to_finish
+        == f"finish it with `vltk extract '{moved / source.path.name}'`."
+    )

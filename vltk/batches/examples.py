@@ -64,6 +64,9 @@ class Examples:
     def texts(self) -> list[str]:
         return self.table["text"].to_pylist()
 
+    def image_count(self) -> int:
+        return len(np.unique(self["image"]))
+
     def splits(self) -> list[str]:
         return pc.unique(self.table["split"]).to_pylist()
 
@@ -76,8 +79,14 @@ class Examples:
     def in_splits(self, names: str) -> "Examples":
         return Examples(self.table.filter(pc.field("split").isin(resolve_splits(names, self.splits()))))
 
-    def without_images_of(self, other: "Examples") -> "Examples":
-        return self.take(np.flatnonzero(~np.isin(self["image"], other["image"])))
+    def for_training(self, splits: str) -> "Examples":
+        """Those in `splits`, less any whose image has a copy in another split, where it may be scored."""
+        inside = self.in_splits(splits)
+        elsewhere = self.table.filter(~pc.field("split").isin(inside.splits()))["image"].to_numpy()
+        return inside.take(np.flatnonzero(~np.isin(inside["image"], elsewhere)))
+
+    def content_hashes(self, visuals: Artifact) -> pa.Array:
+        return pc.unique(visuals.stored(["sha256"])["sha256"].take(self["sample"]))
 
     def spread(self, limit: int) -> "Examples":
         """At most `limit` examples, evenly spaced."""

@@ -72,7 +72,7 @@ class Loader:
         def load(step: int) -> Batch:
             return self.batch(batch_examples(len(self.examples), batch_size, seed, step), Draws(seed, step))
 
-        if self.device.type == "cpu":  # the model already uses every core
+        if self.device.type != "cuda":  # a CPU has no core to spare, and MPS must be used from one thread
             yield from map(load, count(start))
         with ThreadPoolExecutor(1) as pool:
             ahead = pool.submit(load, start)

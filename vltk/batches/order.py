@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-BLOCK = 64  # neighbours on disk, which stay in one window so that they are read together
+BLOCK = 64  # neighbours on disk, which stay in one window so that one stretch of a file serves them all
 WINDOW = 1024 * BLOCK  # shuffled freely
 
 

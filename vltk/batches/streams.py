@@ -14,7 +14,7 @@ OPEN, CAUSAL = 0, 1
 
 
 def on_device_of(reference: Tensor, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(reference.device, non_blocking=True)
+    return torch.from_numpy(array).to(reference.device)
 
 
 def take(values: Tensor, rows: np.ndarray) -> Tensor:
@@ -23,7 +23,7 @@ def take(values: Tensor, rows: np.ndarray) -> Tensor:
 
 
 class Layout:
-    """Which token belongs to which sequence. It stays on the host, so using it never waits for a GPU."""
+    """Which token belongs to which sequence. It stays on the host, so reading it never waits for a GPU."""
 
     def __init__(self, lengths: ArrayLike, spans: np.ndarray | None = None) -> None:
         self.lengths = np.asarray(lengths, np.int64)  # [sequences]
@@ -73,7 +73,7 @@ class Stream:
         return Stream(self.values, Layout(self.layout.lengths, spans))
 
     def to(self, device: torch.device) -> "Stream":
-        return self.with_values(self.values.to(device, non_blocking=True))
+        return self.with_values(self.values.to(device))
 
     def select(self, sequences: np.ndarray) -> "Stream":
         if np.array_equal(sequences, np.arange(len(self.layout))):

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from vltk.batches.streams import Stream
-from vltk.media.images import decode_image
+from vltk.errors import VltkError
+from vltk.media.images import BadImage, decode_image
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 
@@ -64,8 +65,11 @@ class Patches:
         self._fit, self._image_size, self._patch_size, self._workers = fit, image_size, patch_size, workers
 
     def load(self, numbers: np.ndarray) -> Visual:
-        with ThreadPoolExecutor(self._workers) as pool:  # decoding and resizing release the interpreter
-            patches, cells = zip(*pool.map(self._cut, self.samples.read(numbers)), strict=True)
+        try:
+            with ThreadPoolExecutor(self._workers) as pool:  # decoding and resizing release the interpreter
+                patches, cells = zip(*pool.map(self._cut, self.samples.read(numbers)), strict=True)
+        except BadImage as error:  # it was sound when it was fetched
+            raise VltkError(f"A stored image is damaged ({error}): `vltk verify` the dataset.") from error
         return {"patches": Stream.pack(patches), "cells": Stream.pack(cells)}
 
     def _cut(self, members: dict[str, memoryview]) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from vltk import __version__
 from vltk.errors import VltkError
 
 INTERRUPTED = 130
+CLEAR_LINE = "\r\x1b[K"  # another stage of the pipe may have its progress bar there
 
 # Each module has a click command called `command`, and imports its stage only when that runs.
 COMMANDS = ("fetch", "extract", "pretrain", "eval", "inspect", "verify", "list")
@@ -35,6 +36,10 @@ class Commands(click.Group):
             message, status = "Interrupted: run the same command again to continue.", INTERRUPTED
         except VltkError as error:
             message, status = f"Error: {error}", error.exit_status
+        except RuntimeError as error:
+            if "out of memory" not in str(error):  # torch's, which cannot be named without importing it
+                raise
+            message, status = "Error: The device ran out of memory: lower --batch-size or --image-size.", 1
         except OSError as error:
             if error.errno in (None, errno.EPIPE):
                 raise
@@ -42,7 +47,7 @@ class Commands(click.Group):
             cure = "free some space" if full else "put that right"
             place = f" ({error.filename})" if error.filename else ""
             message, status = f"Error: {error.strerror}{place}: {cure} and run the same command again.", 1
-        click.echo(message, err=True)
+        click.echo(f"{CLEAR_LINE if sys.stderr.isatty() else ''}{message}", err=True)
         sys.exit(status)
 
 

@@ -1,7 +1,6 @@
 """What the stage commands share: their common options, where input comes from, and what goes to stdout."""
 
 import os
-import shlex
 import stat
 import sys
 from collections.abc import Callable
@@ -46,8 +45,10 @@ def find_input(named: str | None, *kinds: "Kind") -> str:
     """The path that was named, or else piped in, or else the nearest of `kinds` to the workspace's last."""
     if named is not None:
         return named
+    from vltk.store.manifest import UNNAMED_INPUT
+
     path = _read_pipe() if _stdin_is_pipe() else _nearest_in_workspace(kinds)
-    click.get_current_context().meta["command"] += f" {shlex.quote(path)}"
+    click.get_current_context().meta["command"] += f" {UNNAMED_INPUT}"
     return path
 
 

@@ -27,8 +27,8 @@ def show_scores(report: Mapping[str, Any], *, stdout: bool = False) -> None:
             f"Retrieval: {protocol['captions']:,} captions of {protocol['images']:,} images, "
             f"gallery size {protocol['gallery']:,}, folds {protocol['folds']:,}."
         )
-    if protocol["trained_on_split"]:
-        say("The model was trained on this split, so these scores do not show generalisation.")
+    if seen := protocol["images_seen_in_training"]:
+        say(f"The model was trained on {seen:,} of these images, so the scores overstate how it generalises.")
 
 
 def _label(name: str) -> str:

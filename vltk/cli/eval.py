@@ -5,15 +5,18 @@ import click
 
 from vltk.cli import conventions
 from vltk.errors import UsageError
+from vltk.tasks import TASKS
 
 
 @click.command("eval")
 @click.argument("model", required=False)
-@click.option("--task", default="pretraining", show_default=True, metavar="NAME", help="Or retrieval alone.")
+@click.option("--task", type=click.Choice(list(TASKS)), default="pretraining", show_default=True)
 @click.option("--data", metavar="IN", help="A dataset or features. Default: what the model was trained from.")
 @click.option("--split", metavar="S", help="Default: the held-out split.")
 @click.option("--gallery", default="100", show_default=True, metavar="N|all", help="Images to rank among.")
-@click.option("--limit", type=int, metavar="N", help="Score only this many of the split's images.")
+@click.option(
+    "--limit", type=click.IntRange(min=2), metavar="N", help="Score only this many of the split's images."
+)
 @click.option("--best", is_flag=True, help="Use the weights with the lowest held-out loss, not the last.")
 @conventions.json_option
 @conventions.output_option
@@ -23,8 +26,8 @@ from vltk.errors import UsageError
 @conventions.dry_run_option
 def command(model: str | None, gallery: str, as_json: bool, **options: Any) -> None:
     """Score a model on held-out examples."""
-    if gallery != "all" and not gallery.isdecimal():
-        raise UsageError(f"--gallery takes a number or 'all', not {gallery!r}.")
+    if gallery != "all" and not (gallery.isdecimal() and int(gallery) > 1):
+        raise UsageError(f"--gallery takes a number above 1 or 'all', not {gallery!r}.")
     model = conventions.find_input(model, "model")
     from vltk.cli.display import show_scores
     from vltk.stages.evaluate import evaluate

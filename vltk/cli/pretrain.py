@@ -28,11 +28,14 @@ from vltk.systems import SIZES, SYSTEMS, find_system
 @conventions.dry_run_option
 def command(data: str | None, assignments: tuple[str, ...], **options: Any) -> None:
     """Pretrain a published system on features or pixels."""
-    find_system(options["arch"])  # before waiting on a pipe
+    find_system(options["arch"])  # before the slow import
     if malformed := [assignment for assignment in assignments if "=" not in assignment]:
         raise UsageError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
     settings = {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in assignments)}
-    data = conventions.find_input(data, "features", "dataset")
-    from vltk.stages.pretrain import pretrain
+    from vltk.stages.pretrain import pretrain, settle
 
+    # A mistake is reported now, and not days later when the stage before this one in a pipe has finished.
+    names = ("arch", "size", "steps", "epochs", "minutes", "batch_size", "seed", "device")
+    settle(settings=settings, **{name: options[name] for name in names})
+    data = conventions.find_input(data, "features", "dataset")
     conventions.run_stage(pretrain, data, settings=settings, **options)

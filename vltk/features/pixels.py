@@ -20,8 +20,8 @@ LARGEST_BATCH = 16
 class PixelBatches:
     """Batches images of equal size only, since padding an image changes the features along its border.
 
-    A short batch is filled with blank images, since kernels chosen for another batch size may round
-    differently. So the shapes that a model sees depend on nothing but the image's own size.
+    On a CPU a short batch is filled with blank images, since kernels chosen for another batch size may
+    round differently. An accelerator's batches are too large to fill: most of its work would be blanks.
     """
 
     def __init__(self, preprocessing: Preprocessing, device: torch.device, dtype: torch.dtype) -> None:
@@ -42,7 +42,9 @@ class PixelBatches:
             count = self.batch_size(size)
             for start in range(0, len(positions), count):
                 chosen = positions[start : start + count]
-                pixels = torch.zeros(count, *size, 3, dtype=torch.uint8)
+                pixels = torch.zeros(
+                    count if self.device.type == "cpu" else len(chosen), *size, 3, dtype=torch.uint8
+                )
                 for slot, position in enumerate(chosen):
                     pixels[slot] = resize(images[position], size)
                 yield chosen, self.normalise(pixels.to(self.device))

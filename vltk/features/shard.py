@@ -62,7 +62,7 @@ def extract_shard(job: ShardJob) -> None:
     work = partial(extract_batch, extractor, job.given)
     with (
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # or CUDA's fp32 keeps only 10 bits
-        job.target.writer(INDEX, [f"{member}.npy" for member in job.members]) as writer,
+        job.target.writer(INDEX, [f"{member}.npy" for member in job.members], job.source) as writer,
     ):
         for results in map_on_cores(work, batches_of_one_size(job, extractor), job.cores):
             for row, members in results:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from vltk.batches.draws import Draws
@@ -17,10 +18,11 @@ from vltk.metrics.retrieval import TIE_RULE
 from vltk.nn.layers import set_precision
 from vltk.progress import ProgressBar, say
 from vltk.stages.budget import announce
-from vltk.stages.model_inputs import Hardware, artifact_for, dataset_of, extractor_of, visual_source
+from vltk.stages.hardware import Hardware
+from vltk.stages.model_inputs import artifact_for, dataset_of, extractor_of, visual_source
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
-from vltk.store.names import BEST_WEIGHTS, LAST_WEIGHTS, PREDICTIONS, SCORES, SCORES_FILES
+from vltk.store.names import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, PREDICTIONS, SCORES, SCORES_FILES, TOKENIZER
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
@@ -59,8 +61,10 @@ def evaluate(
         if value is not None and value < 2:
             raise UsageError(f"--{name} must be at least 2, not {value}.")
     trained = Artifact.open(model, "model")
+    weights = BEST_WEIGHTS if best else LAST_WEIGHTS
+    for name in (CONFIG, TOKENIZER, weights):
+        trained.file(name)
     config = Config.read(trained.path)
-    hardware = Hardware.claim(device, precision, workers)
     source = _source(trained, config, data, dry_run, workers=workers, device=device)
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
@@ -77,21 +81,24 @@ def evaluate(
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
     if out.is_complete:
         say(f"eval: {out.path} is already complete.")
-        return out.path if dry_run else out.reuse()
+        return out.path if dry_run else out.reuse(*SCORES_FILES)
 
+    hardware = Hardware.claim(device, precision, workers)
     examples = Examples.read(dataset_of(source), source)
     split = split or _default_split(examples, trained if data is None else None)
     examples = _some_images(examples.in_splits(split), limit)
-    system = load_model(trained.path, BEST_WEIGHTS if best else LAST_WEIGHTS).to(hardware.device)
+    system = load_model(trained.path, weights).to(hardware.device)
     set_precision(system, PRECISIONS[hardware.precision])
     visuals = visual_source(source, system, hardware.cores)
     loader = Loader(
         examples, visuals, system.tokenizer, system.preset.max_tokens, config.data.answers, hardware.device
     )
-    retrieval = Retrieval(loader, gallery) if system.ranks_by and examples.captions() else None
-    if task == "retrieval" and not retrieval:
-        cause = f"the split {split} has no captions" if system.ranks_by else "it has no score for a pair"
-        raise UsageError(f"This {config.arch} model cannot do retrieval, since {cause}: leave out --task.")
+    obstacle = _obstacle_to_retrieval(system, examples)
+    if obstacle and task == "retrieval":
+        raise UsageError(f"This {config.arch} model cannot do retrieval, since {obstacle}: leave out --task.")
+    if obstacle:
+        say(f"eval: there is no retrieval, since {obstacle}.")
+    retrieval = None if obstacle else Retrieval(loader, gallery)
     announce(
         f"eval: {len(examples):,} examples of {split} ({hardware})",
         out.path,
@@ -104,7 +111,7 @@ def evaluate(
     protocol = {
         "split": split,
         "examples": len(examples),
-        "trained_on_split": _was_trained_on(trained, source, examples),
+        "images_seen_in_training": _images_seen(trained, source, examples),
         "weights": "best" if best else "last",
         "precision": hardware.precision,
         "scale": "0-100",
@@ -160,11 +167,22 @@ def _default_split(examples: Examples, trained: Artifact | None) -> str:
     )
 
 
-def _was_trained_on(trained: Artifact, source: Artifact, examples: Examples) -> bool | None:
-    """None for other data than the model's own, about which nothing is known."""
-    if not source.is_or_grew_from(trained.manifest.inputs[0]):
+def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
+    if not model.ranks_by:
+        return "it has no score for a pair"
+    return (
+        "the split has fewer than two images with captions" if examples.captions().image_count() < 2 else None
+    )
+
+
+def _images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int | None:
+    """How many of the images to be scored were trained on, by content. None if the training data is gone."""
+    try:
+        (own,) = trained.inputs()
+        training = Examples.read(dataset_of(own), own).for_training(trained.manifest.options["train_split"])
+    except VltkError:
         return None
-    return bool(set(examples.splits()) & set(trained.manifest.details["train_splits"]))
+    return pc.is_in(examples.content_hashes(source), training.content_hashes(own)).true_count
 
 
 def _some_images(examples: Examples, limit: int | None) -> Examples:

@@ -1,60 +1,15 @@
-"""What pretraining and evaluation share: finding the artifacts that a system reads, and sizing its work."""
+"""What pretraining and evaluation share: finding the artifacts that a system reads."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, cast
 
-import torch
-
-from vltk.allocator import reuse_freed_memory
 from vltk.batches.examples import Examples
 from vltk.batches.visuals import Patches, StoredFeatures, VisualSource
-from vltk.devices import choose_device, choose_precision
-from vltk.jobs.local import worker_count
-from vltk.nn.layers import Linear
 from vltk.progress import say
-from vltk.stages.budget import flop_rate
 from vltk.stages.extract import extract
 from vltk.store.artifact import Artifact
 from vltk.systems import Entry
 from vltk.systems.presets import PixelPreset
 from vltk.systems.system import System
-
-HALF_SPEED_WIDTH = 150  # at about this width, all the rest takes as long as the matrix products
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: torch.device
-    precision: str
-    cores: int
-
-    @classmethod
-    def claim(cls, device: str | None, precision: str | None, workers: int | None) -> "Hardware":
-        chosen = choose_device(device)
-        hardware = cls(chosen, choose_precision(precision, chosen), worker_count(workers))
-        torch.set_num_threads(hardware.cores if workers else min(hardware.cores, torch.get_num_threads()))
-        reuse_freed_memory()
-        return hardware
-
-    def __str__(self) -> str:
-        return f"{self.device}, {self.precision}"
-
-    def seconds(self, model: System, work: Callable[[], object]) -> float:
-        """A rough time for `work`, from the products it asks of the model's linear layers."""
-        flops = 0
-
-        def count(layer: Any, inputs: Any, output: torch.Tensor) -> None:
-            nonlocal flops
-            flops += 2 * output.numel() * layer.in_features
-
-        hooks = [layer.register_forward_hook(count) for layer in model.modules() if isinstance(layer, Linear)]
-        with torch.no_grad():
-            work()
-        for hook in hooks:
-            hook.remove()
-        slowdown = 1 + HALF_SPEED_WIDTH / model.preset.width
-        return flops * slowdown / flop_rate(self.device.type, self.precision, self.cores)
 
 
 def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_options: Any) -> Artifact | None:

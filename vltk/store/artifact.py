@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
-from vltk.store.manifest import MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
+from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
 from vltk.store.shards import Shard
 
 PathLike = str | os.PathLike[str]
@@ -63,8 +64,13 @@ class Artifact:
 
     @property
     def how_to_finish(self) -> str:
-        command = self.manifest.command
-        return f"finish it with `{command}`." if command else "repeat the call that began it."
+        if not (command := self.manifest.command):
+            return "repeat the call that began it."
+        if command.endswith(UNNAMED_INPUT):
+            command = command.removesuffix(UNNAMED_INPUT) + shlex.quote(
+                str(self.input_path(self.manifest.inputs[0]))
+            )
+        return f"finish it with `{command}`."
 
     @property
     def shards(self) -> list[Shard]:
@@ -85,21 +91,24 @@ class Artifact:
         return sorted({name for shard in self.shards for name in shard.table_names()})
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-        parts = [shard.table(name, columns) for shard in self.shards if shard.table_path(name).exists()]
+        parts = [shard.table(name, columns) for shard in self.shards if name in shard.table_names()]
         if not parts:
             raise VltkError(f"{self.path} has no {name} table: fetch it from a source that has {name}.")
         return pa.concat_tables(parts)
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the content as it is now. An index holds its tar's checksum, and so stands for it."""
-        paths = [self.path / name for name in self.manifest.files]
-        for shard in self.shards:
-            paths += [shard.index_path, *map(shard.table_path, shard.table_names())]
-        for path in paths:
-            if not path.is_file():
-                raise VltkError(f"{path} is missing: `vltk verify {self.path}` lists what is wrong.")
-        return hashlib.sha256("".join(map(sha256_of, paths)).encode()).hexdigest()[:32]
+        digests = [*self.manifest.files.values(), *(shard.digest() for shard in self.shards)]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()[:32]
+
+    def file(self, name: str) -> Path:
+        """The path of one of a model's or scores' files, once it is known to be as it was written."""
+        path = self.path / name
+        if not path.is_file() or sha256_of(path) != self.manifest.files[name]:
+            raise VltkError(
+                f"{path} is missing or has changed: restore it, or delete its folder and make that again."
+            )
+        return path
 
     def is_or_grew_from(self, record: Input) -> bool:
         return record.revision <= self.revision and self.at(record.revision).fingerprint == record.fingerprint

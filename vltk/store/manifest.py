@@ -11,6 +11,7 @@ from vltk.store.files import write_text
 
 MANIFEST = "vltk.json"
 FORMAT_VERSION = 1
+UNNAMED_INPUT = "<input>"  # ends a command that found its own input, which may have moved since
 
 Kind = Literal["dataset", "features", "model", "scores"]
 SHARDED_KINDS = ("dataset", "features")

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from vltk.store.manifest import MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
 from vltk.store.shards import Shard
 
 LOCK = ".lock"
+LEFTOVERS = (f".*{PARTIAL_SUFFIX}", ".tmp??????")  # of a killed writer; safetensors makes the second kind
 
 # The shell command being run, if there is one. An incomplete artifact names it as the way to finish.
 current_command: ContextVar[str | None] = ContextVar("current_command", default=None)
@@ -44,22 +45,35 @@ class Output:
         self.path = local_path(folder) if folder is not None else workspace.home() / self._default_name(name)
         self.manifest = self._found_or_new()
 
+    @classmethod
+    def continuing(
+        cls, kind: Kind, name: str, options: Mapping[str, Any], source: Artifact, folder: PathLike | None
+    ) -> tuple["Output", Artifact]:
+        """The output and its input: at an earlier revision, if work on that one was left unfinished."""
+        for earlier in map(source.at, range(source.revision - 1, 0, -1)):
+            with suppress(UsageError):  # `folder` was made from some other revision
+                out = cls(kind, name, options, [earlier], folder)
+                if out.manifest.inputs and not out.manifest.complete:
+                    return out, earlier
+        return cls(kind, name, options, [source], folder), source
+
     @property
     def is_complete(self) -> bool:
-        """Whether an earlier run finished it, from these very inputs, and none of its files has gone."""
+        """Whether an earlier run finished it, from these very inputs, and none of its shards has gone."""
         artifact = Artifact(self.path, self.manifest, len(self.manifest.revisions))
         return (
             self.manifest.complete
             and [record.revision for record in self.manifest.inputs] == [a.revision for a in self._inputs]
             and all(shard.is_finished() for shard in artifact.shards)
-            and all((self.path / name).is_file() for name in self.manifest.files)
         )
 
     def shard(self, number: int) -> Shard:
         return Shard(self.path, number)
 
-    def reuse(self) -> Path:
+    def reuse(self, *needed_files: str) -> Path:
         """The path of an artifact that needs no more work. It becomes the workspace's last."""
+        for name in needed_files:
+            Artifact.open(self.path).file(name)
         workspace.remember(self.path)
         return self.path
 
@@ -74,7 +88,7 @@ class Output:
             raise VltkError(f"Another process is writing {self.path}: wait for it, or stop it.") from None
         try:
             self.manifest = self._found_or_new()  # a writer may have come and gone since we looked
-            for leftover in self.path.rglob(f".*{PARTIAL_SUFFIX}"):
+            for leftover in [path for pattern in LEFTOVERS for path in self.path.rglob(pattern)]:
                 leftover.unlink(missing_ok=True)
             self.manifest.inputs = [self._record(artifact) for artifact in self._inputs]
             self.manifest.complete = False

@@ -17,7 +17,7 @@ from vltk.errors import VltkError
 from vltk.store.files import atomic, sha256_of
 
 SUCCESS = "success"  # the `status` of a row that has members in the tar
-CHECKSUMS_KEY = b"vltk.sha256"
+CHECKSUMS_KEY, SOURCE_KEY = b"vltk.sha256", b"vltk.source"  # in an index's metadata
 
 # Every table starts with these columns, and adds its task's own.
 EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
@@ -59,15 +59,24 @@ class Shard:
         return self.folder / "tables" / name / self.index_path.name
 
     def table_names(self) -> list[str]:
-        return sorted(path.parent.name for path in self.folder.glob(f"tables/*/{self.index_path.name}"))
+        return sorted(name.split("/")[1] for name in self.checksums() if name.startswith("tables/"))
 
     def is_finished(self) -> bool:
-        """The index is written last, so it vouches for the rest."""
-        return self.index_path.exists() and self.tar_path.exists()
+        """The index is written last, so it vouches for the rest, unless a file has since been deleted."""
+        return self.index_path.exists() and all((self.folder / name).exists() for name in self.checksums())
+
+    def digest(self) -> str:
+        """Of the content as it is now. The index holds the tar's checksum, and so stands for it."""
+        paths = [self.index_path, *map(self.table_path, self.table_names())]
+        if not all(path.is_file() for path in paths):
+            raise VltkError(
+                f"{self.folder} has lost files: `vltk verify` lists them, and how to get them back."
+            )
+        return "".join(map(sha256_of, paths))
 
     def delete(self) -> None:
         """Only for a shard that is in no revision."""
-        for path in (self.index_path, self.tar_path, *map(self.table_path, self.table_names())):
+        for path in (self.index_path, self.tar_path, *self.folder.glob(f"tables/*/{self.index_path.name}")):
             path.unlink(missing_ok=True)
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
@@ -83,7 +92,7 @@ class Shard:
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 that the tar and each table part had when written, by path within the artifact."""
-        return json.loads(self.index(["key"]).schema.metadata[CHECKSUMS_KEY])
+        return json.loads(self.index([]).schema.metadata[CHECKSUMS_KEY])
 
     def members(self, extension: str) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each stored sample's index row, with the bytes of one of its members."""
@@ -94,8 +103,14 @@ class Shard:
                     yield row, read_range(tar, row[offset], row[size])
 
     @contextmanager
-    def writer(self, schema: pa.Schema, extensions: Sequence[str]) -> Iterator["ShardWriter"]:
-        """Write this shard, whose index has the columns in `schema` and the places of `extensions`."""
+    def writer(
+        self, schema: pa.Schema, extensions: Sequence[str], source: "Shard | None" = None
+    ) -> Iterator["ShardWriter"]:
+        """Write this shard, whose index has the columns in `schema` and the places of `extensions`.
+
+        The `source` that it is made from becomes part of its identity: equal photos with other captions
+        have equal features, but must not be taken for the same training data.
+        """
         with atomic(self.tar_path) as partial, partial.open("wb") as tar:
             writer = ShardWriter(tar)
             yield writer
@@ -106,7 +121,8 @@ class Shard:
             write_parquet(table, path)
             checksums[path.relative_to(self.folder).as_posix()] = sha256_of(path)
         places = [(column, pa.int64()) for extension in extensions for column in place_columns(extension)]
-        schema = pa.schema([*schema, *places], metadata={CHECKSUMS_KEY: json.dumps(checksums)})
+        metadata = {CHECKSUMS_KEY: json.dumps(checksums)} | ({SOURCE_KEY: source.digest()} if source else {})
+        schema = pa.schema([*schema, *places], metadata=metadata)
         rows = sorted(writer.rows, key=lambda row: row["key"])
         write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
 

@@ -39,7 +39,9 @@ class Preset:
                 raise UsageError(f"{name} must be at least 1, not {value}.")
             if type(value) is float and not 0 <= value < math.inf:
                 raise UsageError(f"{name} must be finite and not negative, which {value} is not.")
-            if (name.endswith(("dropout", "_share")) or name in ("warmup", "beta2")) and value >= 1:
+            if name.endswith("_share") and value > 1:
+                raise UsageError(f"{name} must be at most 1, not {value}.")
+            if name.endswith(("dropout", "warmup", "beta2")) and value >= 1:
                 raise UsageError(f"{name} must be below 1, not {value}.")
         if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
             raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")

@@ -11,6 +11,7 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
+from vltk.errors import UsageError
 from vltk.nn.embedders import Standardiser
 from vltk.objectives.losses import Loss
 from vltk.systems.presets import Preset
@@ -41,6 +42,10 @@ class System(nn.Module):
         return getattr(self.preset, f"{loss}_weight")
 
     def total(self, losses: Mapping[str, Loss]) -> Tensor:
+        if not losses:
+            raise UsageError(
+                "The data has no targets for the losses that have a weight: raise another with --set."
+            )
         return torch.stack([self.weight(name) * loss.mean for name, loss in losses.items()]).sum()
 
     def fit_features(self, sample: Tensor) -> None:

@@ -76,9 +76,17 @@ class Optimiser:
         for family, slots in self._families.items():
             for group, flat in self._groups(slots):
                 masters, means = [slot.master for slot in group], [slot.mean for slot in group]
+                if flat.is_mps or isinstance(family, torch.Size):  # fused AdamW on MPS ignores `grad_scale`
+                    flat /= excess
                 if isinstance(family, torch.Size):
-                    gradients = flat.div_(excess).view(-1, *family)
-                    muon(masters, gradients, means, learning_rate, preset.weight_decay, self._dtype)
+                    muon(
+                        masters,
+                        flat.view(-1, *family),
+                        means,
+                        learning_rate,
+                        preset.weight_decay,
+                        self._dtype,
+                    )
                 else:
                     adamw(
                         masters,
@@ -90,7 +98,7 @@ class Optimiser:
                         [],
                         [slot.updates for slot in group],
                         fused=True,
-                        grad_scale=excess,
+                        grad_scale=None if flat.is_mps else excess,
                         amsgrad=False,
                         beta1=0.9,
                         beta2=preset.beta2,

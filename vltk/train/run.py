@@ -61,8 +61,9 @@ class Run:
 
     def finish(self) -> None:
         self._write_metrics()
-        validated = any(row.get("val_loss") is not None for row in self.rows)
-        for name in [LAST_WEIGHTS] if validated else [LAST_WEIGHTS, BEST_WEIGHTS]:
+        for name in (
+            [LAST_WEIGHTS] if (self._folder / BEST_WEIGHTS).exists() else [LAST_WEIGHTS, BEST_WEIGHTS]
+        ):
             save_tensors(self._folder / name, self._optimiser.weights(), step=self.step)
 
     def _write_metrics(self) -> None:

@@ -53,7 +53,10 @@ def load_model(folder: Path, weights: str = LAST_WEIGHTS) -> System:
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: Any) -> None:
     with atomic(path) as partial:
         try:
+            partial.touch()
+            usual_mode = partial.stat().st_mode  # the library makes files that only their owner can read
             save_file(dict(tensors), partial, {"notes": json.dumps(notes)})
+            partial.chmod(usual_mode)
         except SafetensorError as error:
             raise VltkError(
                 f"{path} could not be written ({error}): free some space and run again."

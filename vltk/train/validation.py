@@ -10,6 +10,7 @@ from vltk.objectives.losses import Loss
 from vltk.systems.system import System
 
 BATCH_SIZE = 64  # fixed, because negatives come from the batch
+NEED_NEGATIVES = ("matching", "contrastive")
 
 
 @torch.no_grad()
@@ -23,7 +24,8 @@ def held_out_losses(
         for name, loss in model(batch).items():
             sums[name] = sums[name] + loss if name in sums else loss
         on_progress(len(batch.places))
-    return {name: loss for name, loss in sums.items() if loss.count}
+    meaningless = NEED_NEGATIVES if loader.examples.image_count() < 2 else ()
+    return {name: loss for name, loss in sums.items() if loss.count and name not in meaningless}
 
 
 def measures(losses: dict[str, Loss]) -> dict[str, tuple[float, float]]:
