@@ -23,6 +23,6 @@ sleep 1
 kill -0 "$server" 2>/dev/null || { echo "Port $port is taken: choose another with PORT=." >&2; exit 1; }
 
 no_proxy=127.0.0.1 vltk fetch cc3m --from "$list" --allow-private ${IMAGES:+--limit "$IMAGES"} |
-    vltk extract --features region --image-size "${IMAGE_SIZE:-320}" |
-    vltk pretrain --arch lxmert --size tiny --steps "${STEPS:-1000}" |
+    vltk extract --features region --image-size "${IMAGE_SIZE:-224}" |
+    vltk pretrain --arch lxmert --size tiny --steps "${STEPS:-400}" |
     vltk eval

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Does LXMERT learn? Three runs of equal length on Flickr8k's train split, scored on its dev split: with
-# its own objectives, with a contrastive loss added, and, as a control, with captions dealt to the wrong photos.
+# Does LXMERT learn? Three runs on Flickr8k's train split, scored on its dev split: one with its own
+# objectives, one twice as long with a contrastive loss added, and the first again with captions dealt to the
+# wrong photos, as a control.
 #
 #     bash pipelines/02-flickr8k-retrieval.sh FLICKR8K_FOLDER
 #
@@ -9,17 +10,18 @@
 set -euo pipefail
 
 data=${1:?Name the folder that holds the Flickr8k photos, captions and split lists.}
+steps=${STEPS:-700}
 shuffled=${VLTK_HOME:-vltk-out}/flickr8k-shuffled
 
 features() {
     vltk fetch flickr8k --from "$1" ${IMAGES:+--limit "$IMAGES"} |
         vltk extract --features region --image-size "${IMAGE_SIZE:-320}"
 }
-pretrain() { vltk pretrain --arch lxmert --size tiny --steps "${STEPS:-2000}" "$@"; }
+pretrain() { vltk pretrain --arch lxmert --size tiny "$@"; }
 
 real=$(features "$data")
-pretrain "$real" | vltk eval
-pretrain "$real" --set contrastive_weight=4 | vltk eval
+pretrain "$real" --steps "$steps" | vltk eval
+pretrain "$real" --steps $((2 * steps)) --set contrastive_weight=4 | vltk eval
 
 # The control has the same photos. Only the training captions move, so it meets the same dev split.
 if [[ ! -d $shuffled ]]; then
@@ -40,4 +42,4 @@ for row, caption in zip(moved, random.Random(0).sample([row[1] for row in moved]
 PYTHON
     mv "$shuffled.partial" "$shuffled"
 fi
-features "$shuffled" | pretrain | vltk eval
+features "$shuffled" | pretrain --steps "$steps" | vltk eval

@@ -9,5 +9,5 @@ export VLTK_HOME=vltk-demo
 
 vltk fetch shapes |
     vltk extract --features region --image-size 128 |
-    vltk pretrain --arch lxmert --size tiny --steps "${1:-600}" --set contrastive_weight=4 |
+    vltk pretrain --arch lxmert --size tiny --steps "${1:-300}" --set contrastive_weight=4 |
     vltk eval

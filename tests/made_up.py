@@ -21,6 +21,8 @@ def model(arch, **settings):
     small = {"width": 32, "heads": 4, "dropout": 0}
     if SYSTEMS[arch].reads == "pixels":
         small |= {"image_size": 12, "patch_size": 4}
+    if arch == "lxmert":
+        small |= {"feature_dropout": 0}
     torch.manual_seed(0)
     built = system.SYSTEM(system.PRESETS["tiny"].override(small | settings), TOKENIZER, DATA)
     initialise(built, 0.15)

@@ -45,7 +45,7 @@ def test_real_photos_go_from_urls_to_a_score(test_data, tmp_path):
 
 
 def test_real_captions_teach_retrieval_and_shuffled_ones_do_not(test_data, tmp_path):
-    small = {"IMAGES": "1000", "IMAGE_SIZE": "160", "STEPS": "250"}
+    small = {"IMAGES": "1000", "IMAGE_SIZE": "160", "STEPS": "100"}
     own, contrastive, control = recipe(
         "02-flickr8k-retrieval.sh", test_data / "flickr8k", cwd=tmp_path, **small
     )
@@ -70,5 +70,5 @@ def test_installed_outside_the_checkout_it_runs_the_demo(origin, tmp_path):
         environment / "bin" / "python", "-c", "import vltk; print(vltk.__file__)", cwd=tmp_path
     ).startswith(str(packages))
 
-    (report,) = recipe("demo.sh", 150, cwd=tmp_path, scripts=environment / "bin")
+    (report,) = recipe("demo.sh", 80, cwd=tmp_path, scripts=environment / "bin")
     assert report["scores"]["t2i_r10"] > 55

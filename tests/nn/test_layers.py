@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltk.batches.streams import CAUSAL, OPEN, Layout
+from vltk.batches.streams import CAUSAL, OPEN, Layout, Stream
 from vltk.nn.attention import Attention, Grid, round_rows
+from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.layers import Dropout, LayerNorm, Shape, Vocabulary, initialise
 
 
@@ -52,3 +53,26 @@ def test_flat_attention_equals_torchs_on_each_sequence_alone(sequences):
     gradients = [torch.autograd.grad(result, inputs, weights) for result in (mixed, torch.cat(expected))]
     torch.testing.assert_close(mixed, torch.cat(expected), atol=1e-4, rtol=0)
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("root", [False, True])
+def test_standardised_features_have_zero_mean_and_unit_variance(root):
+    features = (torch.randn(500, 6) * 3 + 1).half()
+    features[:, 0] = 0
+    standardise = Standardiser(6, root)
+    standardise.fit(features)
+    expected = features.float().sign() * features.float().abs() ** (0.5 if root else 1)
+    expected = ((expected - expected.mean(0)) / expected.std(0, correction=0)).nan_to_num()
+    torch.testing.assert_close(standardise(features, torch.float32), expected)
+
+
+def test_an_images_regions_lose_the_same_feature_channels():
+    embedder, features = (
+        RegionEmbedder(Shape(8, 2), 400, feature_dropout=0.5),
+        torch.ones(5, 400, requires_grad=True),
+    )
+    initialise(embedder, 0.1)
+    embedder(features, Stream(torch.rand(5, 4), Layout([3, 2]))).values[:, 0].sum().backward()
+    lost = features.grad == 0
+    assert lost.float().mean() == pytest.approx(0.5, abs=0.08)
+    assert [torch.equal(lost[row], lost[row + 1]) for row in range(4)] == [True, True, False, True]

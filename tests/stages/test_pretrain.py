@@ -176,7 +176,7 @@ def test_wrong_options_are_refused(shapes, options, message):
 
 def test_changed_settings_are_refused_by_name_in_the_same_folder(shapes):
     model = pretrain(shapes.features, arch="lxmert", size="tiny", steps=1)
-    with pytest.raises(UsageError, match=r"preset\.dropout 0\.0, not 0\.2"):
+    with pytest.raises(UsageError, match=r"preset\.dropout 0\.1, not 0\.2"):
         pretrain(
             shapes.features, arch="lxmert", size="tiny", steps=1, settings={"dropout": 0.2}, output=model
         )

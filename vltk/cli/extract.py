@@ -28,7 +28,9 @@ from vltk.features import EXTRACTORS
 @conventions.dry_run_option
 def command(dataset: str | None, **options: Any) -> None:
     """Turn a dataset's images into features."""
-    dataset = conventions.find_input(dataset, "dataset")
-    from vltk.stages.extract import extract
+    from vltk.stages.extract import extract, make_plan
 
+    if dataset is None:  # report a mistake before waiting on a pipe
+        make_plan(*(options[name] for name in ("features", "model", "image_size", "regions", "boxes")))
+    dataset = conventions.find_input(dataset, "dataset")
     conventions.run_stage(extract, dataset, **options)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.streams import Layout, Stream, join, on_device_of
+from vltk.batches.streams import Layout, Stream, join, on_device_of, take
 from vltk.batches.visuals import Visual
 from vltk.nn.layers import Dropout, Linear, Shape, Vocabulary
 
@@ -44,36 +44,50 @@ class TextEmbedder(nn.Module):
 
 
 class Standardiser(nn.Module):
-    """Gives each feature zero mean and unit variance. Until it is fitted it changes nothing."""
+    """Gives each feature zero mean and unit variance, once it is fitted.
+
+    With `root`, a square root comes first, so that a network's few large activations do not drown the rest.
+    """
 
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, root: bool) -> None:
         super().__init__()
+        self.root = root
         self.register_buffer("scale", torch.ones(width))
         self.register_buffer("shift", torch.zeros(width))
 
     def fit(self, sample: Tensor) -> None:
-        deviation, mean = torch.std_mean(sample.float(), 0, correction=0)
+        deviation, mean = torch.std_mean(self._copy(sample, torch.float32), 0, correction=0)
         # The floor keeps a feature that is almost always zero from becoming huge when it does fire.
         self.scale.copy_(1 / deviation.clamp(min=max(0.25 * float(deviation.mean()), 1e-3)))
         self.shift.copy_(-mean * self.scale)
 
     def forward(self, features: Tensor, dtype: torch.dtype) -> Tensor:
-        return features.to(dtype, copy=True).mul_(self.scale.to(dtype)).add_(self.shift.to(dtype))
+        return self._copy(features, dtype).mul_(self.scale.to(dtype)).add_(self.shift.to(dtype))
+
+    def _copy(self, features: Tensor, dtype: torch.dtype) -> Tensor:
+        values = features.to(dtype, copy=True)
+        # A signed root that is finite at zero.
+        return values.mul_(values.abs().clamp_(min=1e-12).rsqrt_()) if self.root else values
 
 
 class RegionEmbedder(nn.Module):
     """The mean of the feature's and the box's projections, each normalised."""
 
-    def __init__(self, shape: Shape, feature_width: int) -> None:
+    def __init__(self, shape: Shape, feature_width: int, feature_dropout: float) -> None:
         super().__init__()
+        self.feature_dropout = Dropout(feature_dropout)
         self.features, self.features_norm = Linear(feature_width, shape.width), shape.layer_norm()
         self.boxes, self.boxes_norm = Linear(4, shape.width), shape.layer_norm()
         self.dropout = Dropout(shape.dropout)
 
     def forward(self, features: Tensor, boxes: Stream) -> Stream:
+        if self.training and self.feature_dropout.rate:
+            # An image's regions all lose the same channels. Independent noise would just average out.
+            kept = self.feature_dropout(features.new_ones(len(boxes.layout), features.shape[1]))
+            features = features * take(kept, boxes.layout.owners)
         total = self.features_norm(self.features(features)) + self.boxes_norm(self.boxes(boxes.values))
         return boxes.with_values(self.dropout(total / 2))
 

@@ -31,6 +31,8 @@ class LxmertPreset(Preset):
     cross_layers: int = 5
     word_share: float = 0.15
     region_share: float = 0.15
+    root_features: bool = False
+    feature_dropout: float = 0.0
     swap_half: bool = True  # if not, each image meets both its own caption and a wrong one
     predict_mismatched: bool = True  # whether words and regions are predicted in mismatched pairs too
     mlm_weight: float = 1.0
@@ -43,7 +45,12 @@ class LxmertPreset(Preset):
 
 
 # A short run spends its few steps on matching, which the published weights let the other losses drown.
+# Its few thousand images are soon learned by heart, which the dropouts and the roots delay.
 SHORT_RUN: dict[str, Any] = {
+    "batch_size": 128,
+    "dropout": 0.1,
+    "feature_dropout": 0.5,
+    "root_features": True,
     "swap_half": False,
     "predict_mismatched": False,
     "matching_weight": 4.0,
@@ -52,8 +59,8 @@ SHORT_RUN: dict[str, Any] = {
     "region_feature_weight": 0.1,
 }
 PRESETS = {
-    "tiny": LxmertPreset(**TINY, **SHORT_RUN, text_layers=2, region_layers=1, cross_layers=2),
-    "small": LxmertPreset(**SMALL, **SHORT_RUN, text_layers=4, region_layers=2, cross_layers=2),
+    "tiny": LxmertPreset(**TINY | SHORT_RUN, text_layers=2, region_layers=1, cross_layers=2),
+    "small": LxmertPreset(**SMALL | SHORT_RUN, text_layers=4, region_layers=2, cross_layers=2),
     "base": LxmertPreset(),
 }
 
@@ -65,8 +72,8 @@ class Lxmert(System):
         super().__init__(preset, tokenizer, data)
         shape, width = Shape(preset.width, preset.heads, preset.dropout), preset.width
         self.text_embedder = TextEmbedder(shape, tokenizer.size, positions=512, pin_first_rows=True)
-        self.standardise = Standardiser(data.widths["features"])
-        self.region_embedder = RegionEmbedder(shape, data.widths["features"])
+        self.standardise = Standardiser(data.widths["features"], preset.root_features)
+        self.region_embedder = RegionEmbedder(shape, data.widths["features"], preset.feature_dropout)
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(shape, preset.region_layers)
         self.fusion = CoAttention(shape, preset.cross_layers)

@@ -91,5 +91,5 @@ LAPTOP: dict[str, Any] = {
     "beta2": 0.98,
     "dropout": 0.0,
 }
-TINY: dict[str, Any] = LAPTOP | {"width": 128, "heads": 2, "learning_rate": 3e-3}
+TINY: dict[str, Any] = LAPTOP | {"width": 128, "heads": 2, "learning_rate": 4e-3}
 SMALL: dict[str, Any] = LAPTOP | {"width": 256, "heads": 4, "learning_rate": 2e-3}

@@ -49,7 +49,7 @@ class VlpRegionEmbedder(nn.Module):
     def __init__(self, shape: Shape, widths: dict[str, int], fc7_width: int) -> None:
         super().__init__()
         features, classes = widths["features"], widths.get("classes", 0)
-        self.standardise = Standardiser(features)
+        self.standardise = Standardiser(features, root=False)
         self.fc7, self.project = Linear(features, fc7_width), Linear(fc7_width, shape.width)
         self.box_norm = LayerNorm(6)
         self.class_norm = LayerNorm(classes) if classes else None
