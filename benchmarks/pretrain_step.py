@@ -20,7 +20,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LxmertConfig, LxmertForPreTraining
 
-from vltk.allocator import reuse_freed_memory
+from vltk.allocator import reuse_freed_memory, use_huge_pages
 from vltk.batches.draws import Draws
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
@@ -109,18 +109,18 @@ def peer_step(tokenizer, device):
     return lambda batch: peer_inputs(corrupter, batch), step
 
 
-# By name: how to make the step, and whether the process gets vltk's allocator settings.
+# By name: how to make the step, and how its process's allocator is set.
 CONTENDERS = {
-    "vltk": (vltk_step, True),
-    "transformers": (peer_step, False),
-    "transformers, with vltk's allocator settings": (peer_step, True),
+    "vltk": (vltk_step, [reuse_freed_memory]),
+    "transformers": (peer_step, []),
+    "transformers, tuned allocator": (peer_step, [reuse_freed_memory, use_huge_pages]),
 }
 
 
 def pairs_per_second(name, arguments):
-    make_step, reuses_memory = CONTENDERS[name]
-    if reuses_memory:
-        reuse_freed_memory()
+    make_step, allocator_settings = CONTENDERS[name]
+    for setting in allocator_settings:
+        setting()
     lines = (arguments.flickr8k / "Flickr8k.token.txt").read_text(encoding="utf-8").splitlines()
     captions = [line.split("\t")[1] for line in lines]
     device, tokenizer = choose_device(), Tokenizer.load(PRESET.tokenizer)

@@ -24,7 +24,7 @@ import transformers
 from PIL import Image
 from torchvision.ops import box_convert, roi_align
 
-from vltk.allocator import reuse_freed_memory
+from vltk.allocator import reuse_freed_memory, use_huge_pages
 from vltk.features.region import DEFAULT_MODEL, DEFAULT_REGIONS, plan
 from vltk.jobs.local import worker_count
 from vltk.progress import show_table
@@ -46,6 +46,7 @@ def run_transformers(dataset, image_size, dtype=torch.float32, tuned=False):
     """The model card's loop, with RoIAlign added."""
     if tuned:
         reuse_freed_memory()
+        use_huge_pages()
     layout = torch.channels_last if tuned else torch.contiguous_format
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -14,7 +14,6 @@ NEVER = -1
 
 def reuse_freed_memory(largest_bytes: int | None = None) -> None:
     """Keep blocks up to this size, or all, on the heap. It holds for the rest of the process."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages; torch reads it at its first tensor
     if platform.libc_ver()[0] != "glibc":
         return
     if largest_bytes is None:
@@ -23,3 +22,11 @@ def reuse_freed_memory(largest_bytes: int | None = None) -> None:
         settings = {M_MMAP_THRESHOLD: largest_bytes, M_TRIM_THRESHOLD: 512 << 20, M_TOP_PAD: largest_bytes}
     for setting, value in settings.items():
         ctypes.CDLL(None).mallopt(setting, value)
+
+
+def use_huge_pages() -> None:
+    """Fault large tensors in 2 MB at a time. Torch reads this when it makes its first tensor.
+
+    Training leaves it off: it reuses its memory anyway, and the alignment makes its heap a third larger.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

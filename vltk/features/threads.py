@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from vltk.allocator import reuse_freed_memory
+from vltk.allocator import reuse_freed_memory, use_huge_pages
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -24,6 +24,7 @@ LARGEST_REUSED_MAP_BYTES = 12 << 20
 def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], cores: int) -> Iterator[Result]:
     """Yield `function(task)` for each task, in order. Tasks are drawn only as they are needed."""
     reuse_freed_memory(LARGEST_REUSED_MAP_BYTES)
+    use_huge_pages()
     usual_threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
     running: deque[Future[Result]] = deque()
