@@ -60,6 +60,9 @@ def run_jobs(
             pool.submit(function, job) for job in islice(waiting, workers + 1 - len(running))
         }:
             finished, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
+            # The pool itself can miss the death of the worker that it started last, and then waits for ever.
+            if multiprocessing.connection.wait([worker.sentinel for worker in pool._processes.values()], 0):
+                raise BrokenProcessPool
             count = counter.get_obj().value  # without the lock, which a killed worker may hold
             on_progress(count - reported)
             reported = count
