@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
@@ -16,6 +16,14 @@ class Boxes(TypedDict):
     labels: list[str]
     attributes: list[str] | None
     drawn_on: list[int]  # the width and height of the picture that the boxes were drawn on
+
+
+class Example(TypedDict, total=False):
+    """A row of a task's table, with that table's own columns beside these."""
+
+    id: str  # the dataset's own
+    split: str  # where it is not that of its image
+    media: list[str]  # the locations of all its images in order, where it has several. The first carries it
 
 
 class Row(NamedTuple):
@@ -32,6 +40,8 @@ class Row(NamedTuple):
     blur: Sequence[list[float]] = ()  # boxes, as x0, y0, x1, y1 in 0..1
     hash: str = ""  # that its bytes should have, in hex
     extra: dict[str, Any] | None = None  # other cells that the user wants kept
+    origins: Sequence[str] = ()  # the picture's ids in the collections that share it: "coco:9", "vg:1"
+    examples: Sequence[tuple[str, dict[str, Any]]] = ()  # each a table's name and an `Example`
 
 
 class Unreadable(Exception):
@@ -49,6 +59,7 @@ class Listing:
     notes: list[str] = field(default_factory=list)  # for the user
     problems: Mapping[str, int] = field(default_factory=dict)  # by split, the rows with nothing to fetch
     extra_types: Mapping[str, type] = field(default_factory=dict)  # over the whole source, whatever the limit
+    media: Literal["image", "text"] = "image"  # a text row has examples only, and nothing to fetch
 
     def images(self, splits: Iterable[str]) -> int:
         return sum(self.counts.get(split, 0) - self.problems.get(split, 0) for split in splits)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
 from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
-from vltk.store.shards import Shard
+from vltk.store.shards import Shard, concat
 
 PathLike = str | os.PathLike[str]
 
@@ -81,11 +81,11 @@ class Artifact:
         return self if revision == self.revision else replace(self, revision=revision)
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return pa.concat_tables([shard.index(columns) for shard in self.shards])
+        return concat([shard.index(columns) for shard in self.shards])
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
         """The index rows of the samples that are in the tars. A sample's number is its row here."""
-        return pa.concat_tables([shard.stored(columns) for shard in self.shards])
+        return concat([shard.stored(columns) for shard in self.shards])
 
     def table_names(self) -> list[str]:
         return sorted({name for shard in self.shards for name in shard.table_names()})
@@ -94,7 +94,7 @@ class Artifact:
         parts = [shard.table(name, columns) for shard in self.shards if name in shard.table_names()]
         if not parts:
             raise VltkError(f"{self.path} has no {name} table: fetch it from a source that has {name}.")
-        return pa.concat_tables(parts)
+        return concat(parts)
 
     @cached_property
     def fingerprint(self) -> str:

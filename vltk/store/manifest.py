@@ -10,7 +10,7 @@ from vltk.errors import VltkError
 from vltk.store.files import write_text
 
 MANIFEST = "vltk.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNNAMED_INPUT = "<input>"  # ends a command that found its own input, which may have moved since
 
 Kind = Literal["dataset", "features", "model", "scores"]

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +21,13 @@ from vltk.store.files import atomic, sha256_of
 SUCCESS = "success"  # the `status` of a row that has members in the tar
 CHECKSUMS_KEY, SOURCE_KEY = b"vltk.sha256", b"vltk.source"  # in an index's metadata
 
+# The index column that names the tar with a row's members, relative to the artifact. Null is the shard's own.
+BORROWED = "tar"
+# A picture's place is in the `jpg` columns, and a video's in the `mp4` columns, whatever its encoding.
+PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
+    ("webm", "mkv", "mov", "avi"), "mp4"
+)
+
 # Every table starts with these columns, and adds its task's own.
 EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
 
@@ -26,6 +35,7 @@ EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split
 def place_columns(extension: str) -> tuple[str, str]:
     """The index columns with a member's byte offset and size: `jpg_offset`, `boxes_size`, and so on."""
     name = extension.partition(".")[0]
+    name = PLACED_AS.get(name, name)
     return f"{name}_offset", f"{name}_size"
 
 
@@ -37,9 +47,17 @@ def write_parquet(table: pa.Table, path: Path) -> None:
 def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
     try:
         with pq.ParquetFile(path) as file:
-            return file.read(columns)
+            table = file.read(columns)
     except (pa.ArrowInvalid, OSError) as error:
         raise VltkError(f"{path} is missing or damaged: `vltk verify` lists what is wrong.") from error
+    for name in columns or ():  # shards have only the optional columns that they use
+        table = table if name in table.column_names else table.append_column(name, pa.nulls(len(table)))
+    return table
+
+
+def concat(parts: Iterable[pa.Table]) -> pa.Table:
+    """The shards' parts of an index or a table. A column that some lack is null there."""
+    return pa.concat_tables(parts, promote_options="default")
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,10 @@ class Shard:
     @property
     def index_path(self) -> Path:
         return self.folder / f"{self.number:05d}.parquet"
+
+    def tar_of(self, borrowed: str | None) -> Path:
+        """The tar with the members of a row that has this in its BORROWED column."""
+        return Path(os.path.normpath(self.folder / borrowed)) if borrowed else self.tar_path
 
     def table_path(self, name: str) -> Path:
         return self.folder / "tables" / name / self.index_path.name
@@ -97,9 +119,10 @@ class Shard:
     def members(self, extension: str) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each stored sample's index row, with the bytes of one of its members."""
         offset, size = place_columns(extension)
-        with self.tar_path.open("rb") as tar:
-            for row in self.index().to_pylist():
-                if row["status"] == SUCCESS:
+        stored = (row for row in self.index().to_pylist() if row["status"] == SUCCESS)
+        for borrowed, rows in groupby(stored, lambda row: row.get(BORROWED)):
+            with open_tar(self.tar_of(borrowed)) as tar:
+                for row in rows:
                     yield row, read_range(tar, row[offset], row[size])
 
     @contextmanager
@@ -127,6 +150,13 @@ class Shard:
         write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
 
 
+def open_tar(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise VltkError(f"{path} is gone: put it back, or run the command that needs it again.") from None
+
+
 def read_range(tar: BinaryIO, offset: int, size: int) -> bytes:
     tar.seek(offset)
     data = tar.read(size)
@@ -143,7 +173,10 @@ class ShardWriter:
         self._tar = tar
 
     def add(self, row: Mapping[str, Any], members: Mapping[str, bytes] | None = None) -> None:
-        """Add a row, which has at least `key` and `status`, and its members by extension."""
+        """Add a row, which has at least `key` and `status`, and its members by extension.
+
+        A row whose members are in another tar brings its BORROWED and place columns instead.
+        """
         row = dict(row)
         for extension, data in (members or {}).items():
             header = tarfile.TarInfo(f"{row['key']}.{extension}")
