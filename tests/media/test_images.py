@@ -10,7 +10,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from tests.servers import picture
-from vltk.media.images import BadImage, decode_image, prepare_jpeg
+from vltk.media.images import BadImage, decode_image, prepare_image
 from vltk.media.recipe import Recipe
 
 
@@ -38,7 +38,7 @@ def test_orientation_is_undone_as_pillow_does(format, orientation):
     data = picture(size=(96, 64), format=format, exif=exif(orientation))
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     assert difference(decode_image(data), upright) < 1
-    jpeg, info = prepare_jpeg(data, Recipe(32))
+    jpeg, info = prepare_image(data, Recipe(32))
     assert (info.original_width, info.original_height) == upright.size
     assert difference(decode_image(jpeg), upright.reduce(2)) < 6
 
@@ -79,12 +79,27 @@ def test_an_animation_gives_its_first_frame():
 def test_a_jpeg_that_needs_no_change_keeps_its_pixels_and_loses_its_location():
     data = picture(exif=exif(gps=True), xmp=b"<gps>SECRET</gps>", comment="SECRET")
     assert data.count(b"SECRET") == 3
-    jpeg, _ = prepare_jpeg(data, Recipe(512))
+    jpeg, _ = prepare_image(data, Recipe(512))
     assert b"SECRET" not in jpeg
     assert np.array_equal(decode_image(jpeg), decode_image(data))
     assert (
-        b"SECRET" not in prepare_jpeg(picture() + data, Recipe(512))[0]
+        b"SECRET" not in prepare_image(picture() + data, Recipe(512))[0]
     )  # a second picture, as phones append
+    late_comment = picture()[:-2] + b"\xff\xfe\x00\x08SECRET\xff\xd9"
+    assert b"SECRET" not in prepare_image(late_comment, Recipe(512))[0]
+
+
+@pytest.mark.parametrize(("encode_format", "name"), [("jpg", "JPEG"), ("png", "PNG"), ("webp", "WEBP")])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_every_encoding_has_upright_pixels_and_no_location(encode_format, name, format, orientation):
+    data = picture(size=(96, 64), format=format, exif=exif(orientation, gps=True), xmp=b"<gps>SECRET</gps>")
+    assert b"SECRET" in data
+    stored, _ = prepare_image(data, Recipe(encode_format=encode_format))
+    image = Image.open(io.BytesIO(stored))
+    assert image.format == name and b"SECRET" not in stored and not image.getexif()
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert difference(image, upright) < (0.01 if name == "PNG" else 3)
 
 
 def test_broken_metadata_is_shrugged_off():
@@ -112,7 +127,7 @@ def png_claiming(width, height):
 )
 def test_bad_images_have_a_class(data, failure):
     with pytest.raises(BadImage) as caught:
-        prepare_jpeg(data, Recipe(64))
+        prepare_image(data, Recipe(64))
     assert caught.value.failure == failure
 
 
@@ -123,7 +138,7 @@ def test_damage_gives_a_picture_or_a_bad_image_and_nothing_else(format):
         data = bytearray(whole)
         data[rng.randrange(min(len(data), 300))] = rng.randrange(256)
         with suppress(BadImage):
-            assert min(decode_image(prepare_jpeg(bytes(data), Recipe(8))[0]).shape[:2]) <= 8
+            assert min(decode_image(prepare_image(bytes(data), Recipe(8))[0]).shape[:2]) <= 8
 
 
 def test_real_orientations_all_give_one_picture(test_data):
@@ -137,7 +152,7 @@ def test_real_awkward_files_match_a_plain_colour_managed_reading(test_data):
     files = [file for file in test_data.glob("awkward-images/formats/*") if file.suffix != ".svg"]
     assert len(files) > 20
     for file in files:
-        jpeg, info = prepare_jpeg(file.read_bytes(), Recipe(64))
+        jpeg, info = prepare_image(file.read_bytes(), Recipe(64))
         image = Image.open(file)
         profile = image.info.get("icc_profile")
         if image.mode in ("RGB", "RGBA", "CMYK") and profile and profile[16:20] != b"GRAY":

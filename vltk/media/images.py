@@ -1,4 +1,4 @@
-"""The one path from an image file's bytes to upright sRGB pixels, and back to a JPEG."""
+"""The one path from an image file's bytes to upright sRGB pixels, and back to a file."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from vltk.media.blur import blurred
 from vltk.media.colour import needs_conversion, to_srgb
 from vltk.media.jpeg import can_scale, without_metadata
-from vltk.media.recipe import WHOLE, Box, Recipe, Size
+from vltk.media.recipe import ENCODE_FORMATS, WHOLE, Box, Recipe, Size
 
 MAX_PIXELS = 120_000_000
 # Pillow knows many more, some of which start other programs (EPS runs Ghostscript).
@@ -59,10 +59,10 @@ def decode_image(data: bytes, short_side: int | None = None) -> np.ndarray:
     return _upright(_pixels(image, data, Recipe(short_side)), _orientation(image))
 
 
-def prepare_jpeg(
+def prepare_image(
     data: bytes, recipe: Recipe, blur: Sequence[Sequence[float]] = ()
 ) -> tuple[bytes, ImageInfo]:
-    """The picture that `decode_image` gives, made to the recipe, as a JPEG without metadata.
+    """The picture that `decode_image` gives, made to the recipe, as a file without metadata.
 
     A JPEG that needs no change keeps its compressed data, and so loses no quality.
     """
@@ -81,19 +81,34 @@ def prepare_jpeg(
     height, width = pixels.shape[:2]
     unchanged = (
         recipe.skip_reencode
+        and recipe.encode_format == "jpg"
         and _is_plain_jpeg(image)
         and orientation == 1
         and (width, height) == original
         and not (blur or needs_conversion(image))
     )
-    jpeg = (unchanged and without_metadata(data)) or encode_jpeg(pixels, quality=recipe.encode_quality)
-    return jpeg, ImageInfo(width, height, *original, orientation, window)
+    encoded = (unchanged and without_metadata(data)) or _encode(pixels, recipe)
+    return encoded, ImageInfo(width, height, *original, orientation, window)
+
+
+prepare_jpeg = prepare_image
 
 
 def encode_jpeg(pixels: np.ndarray, subsampling: str = "420", quality: int = Recipe.encode_quality) -> bytes:
-    if max(pixels.shape) > 65_500:
-        raise BadImage("too_large", f"a side of {max(pixels.shape):,} pixels does not fit a JPEG")
     return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=subsampling)
+
+
+def _encode(pixels: np.ndarray, recipe: Recipe) -> bytes:
+    format, side = recipe.encode_format, max(pixels.shape)
+    if side > ENCODE_FORMATS[format]:
+        raise BadImage("too_large", f"a side of {side:,} pixels does not fit a .{format} file")
+    if format == "jpg":
+        return encode_jpeg(pixels, quality=recipe.encode_quality)
+    # Greater efforts take about twice as long on photos, and save a few percent.
+    options = {"png": {"compress_level": 3}, "webp": {"quality": recipe.encode_quality, "method": 2}}
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, format, **options[format])
+    return file.getvalue()
 
 
 def _open(data: bytes) -> Image.Image:

@@ -1,9 +1,11 @@
 """What a JPEG's header segments allow without decoding it."""
 
+import re
 from collections.abc import Iterator
 
 SEQUENTIAL, PROGRESSIVE = {0xC0, 0xC1}, 0xC2  # frame headers
-START_OF_SCAN, END_OF_IMAGE = 0xDA, b"\xff\xd9"
+START_OF_SCAN = 0xDA
+END_OR_METADATA = re.compile(rb"\xff[\xd9\xe0-\xef\xfe]")  # compressed data never holds these
 # Tables, then JFIF and Adobe, which say how the colours are coded.
 NEEDED = SEQUENTIAL | {PROGRESSIVE, 0xC4, 0xDB, 0xDD, 0xE0, 0xEE}
 METADATA = {*range(0xE0, 0xF0), 0xFE} - NEEDED
@@ -17,15 +19,16 @@ def can_scale(data: bytes) -> bool:
 def without_metadata(data: bytes) -> bytes | None:
     """The same picture with no EXIF, XMP, IPTC or comment; None unless the file is a plain one.
 
-    Plain means sequential, with nothing after the picture: phones append further pictures and
+    Plain means sequential, with nothing after the compressed data: phones append further pictures and
     clips, each with a location of its own.
     """
     kept = [data[:2]]
     for marker, start, end in _segments(data):
         if marker == PROGRESSIVE:
             break
-        if marker == START_OF_SCAN and data.find(END_OF_IMAGE, start) == len(data) - 2:
-            return b"".join([*kept, data[start:]])
+        if marker == START_OF_SCAN:
+            found = END_OR_METADATA.search(data, start)
+            return b"".join([*kept, data[start:]]) if found and found.end() == len(data) else None
         if marker in NEEDED:
             kept.append(data[start:end])
     return None

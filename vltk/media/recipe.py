@@ -11,6 +11,8 @@ Box = tuple[float, float, float, float]  # x0, y0, x1, y1 in 0..1
 # Each with the side that it brings to `image_size`.
 RESIZE_MODES = {"keep_ratio": min, "keep_ratio_largest": max, "center_crop": min, "border": max, "no": None}
 SQUARE_MODES = ("center_crop", "border")
+# Each is a member's extension, with the longest side that the format holds.
+ENCODE_FORMATS = {"jpg": 65_500, "png": 2**31 - 1, "webp": 16_383}
 WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 
 
@@ -19,11 +21,12 @@ class Recipe:
     image_size: int | None = None
     resize_mode: str = "keep_ratio"
     enlarge: bool = False
-    encode_quality: int = 95
+    encode_quality: int = 95  # PNG is lossless, and has none
     skip_reencode: bool = True  # for a JPEG that needs no change
     min_image_size: int = 0
     max_image_area: float = math.inf
     max_aspect_ratio: float = math.inf
+    encode_format: str = "jpg"
 
     def objection(self, size: Size) -> str | None:
         """Why a picture of this size is not wanted."""
