@@ -3,7 +3,9 @@ from typing import Any
 import click
 
 from vltk.cli import conventions
-from vltk.features import EXTRACTORS
+from vltk.features import EXTRACTORS, make_plan
+
+STAGE_OPTIONS = ("output", "workers", "device", "precision", "dry_run")
 
 
 @click.command("extract")
@@ -28,9 +30,9 @@ from vltk.features import EXTRACTORS
 @conventions.dry_run_option
 def command(dataset: str | None, **options: Any) -> None:
     """Turn a dataset's images into features."""
-    from vltk.stages.extract import extract, make_plan
+    from vltk.stages.extract import extract
 
     if dataset is None:  # report a mistake before waiting on a pipe
-        make_plan(*(options[name] for name in ("features", "model", "image_size", "regions", "boxes")))
+        make_plan(**{name: value for name, value in options.items() if name not in STAGE_OPTIONS})
     dataset = conventions.find_input(dataset, "dataset")
     conventions.run_stage(extract, dataset, **options)

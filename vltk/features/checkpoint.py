@@ -1,5 +1,6 @@
 """A pretrained model's files, in a local folder or on the Hugging Face Hub."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -12,8 +13,14 @@ from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache, uti
 
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
+from vltk.store.files import sha256_of
 
 WEIGHTS = "model.safetensors"
+PARTS = "model.safetensors.index.json"
+
+
+class Lacking(UsageError):
+    """The model exists, but without this file."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,27 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise VltkError(f"{path} is damaged ({error}): save or download the model again.") from error
 
+    def folder(self) -> Path:
+        """Where the config and the weights are, downloaded if need be."""
+        self.weight_files()
+        return self.file("config.json").parent
+
+    def weight_files(self) -> list[Path]:
+        """A large model is saved in several parts."""
+        parted = not self.has(WEIGHTS) and self.has(PARTS)
+        names = sorted(set(self.settings(PARTS)["weight_map"].values())) if parted else [WEIGHTS]
+        return [self.file(name) for name in names]
+
+    def weights_hash(self) -> str:
+        return joint_hash([sha256_of(path) for path in self.weight_files()])
+
+    def has(self, filename: str) -> bool:
+        try:
+            self.file(filename)
+        except Lacking:
+            return False
+        return True
+
     def file(self, filename: str) -> Path:
         """A file that was downloaded once is used as it is, so that later runs need no network."""
         if Path(self.name).is_dir():
@@ -43,7 +71,9 @@ class Checkpoint:
         try:
             if isinstance(cached := try_to_load_from_cache(self.name, filename), str):
                 return Path(cached)
-            if filename == WEIGHTS:
+            if cached is not None:  # the cache remembers that the Hub has no such file
+                raise self._lacks(filename)
+            if filename.endswith(".safetensors"):
                 say(f"Downloading {self.name}.")
             with _quiet_hub():
                 return Path(hf_hub_download(self.name, filename))
@@ -60,11 +90,16 @@ class Checkpoint:
                 "and the free space, or give --model a local folder."
             ) from error
 
-    def _lacks(self, filename: str) -> UsageError:
-        return UsageError(
-            f"The model {self.name} has no {filename}: save it and its image processor with "
-            "transformers' `save_pretrained`, and give --model that folder."
+    def _lacks(self, filename: str) -> Lacking:
+        unsafe = " (pickled weights can run code, so vltk never opens them)" if filename == WEIGHTS else ""
+        return Lacking(
+            f"The model {self.name} has no {filename}{unsafe}: save it and its processor with "
+            "`save_pretrained`, and give --model that folder."
         )
+
+
+def joint_hash(hashes: list[str]) -> str:
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 @contextmanager

@@ -9,14 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vltk.features.interface import Arrays
+from vltk.features.interface import Arrays, BadSample
 from vltk.store.artifact import Artifact
 
 COLUMNS = {"classes": "labels", "attributes": "attributes"}  # each member's column in the table
-
-
-class BadBoxes(Exception):
-    """An image's boxes cannot be pooled. It costs that image's row."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,15 @@ class GivenBoxes:
         """The members for one image's rows of the table."""
         boxes = [box for row in rows for box in row["boxes"] or ()]
         if not boxes:
-            raise BadBoxes("the boxes table has no box for this image")
+            raise BadSample("the boxes table has no box for this image")
         if bad := [box for box in boxes if not is_box(box)]:
-            raise BadBoxes(f"the box {bad[0]} is not x0 y0 x1 y1 in 0..1")
+            raise BadSample(f"the box {bad[0]} is not x0 y0 x1 y1 in 0..1")
         arrays = {"boxes": np.array(boxes, np.float32)}
         for member, names in self.names.items():
             column = COLUMNS[member]
             values = [value for row in rows for value in row[column] or [None] * len(row["boxes"] or ())]
             if len(values) != len(boxes):
-                raise BadBoxes(f"{len(boxes)} boxes have {len(values)} {column}")
+                raise BadSample(f"{len(boxes)} boxes have {len(values)} {column}")
             arrays[member] = one_hot(values, names)
         return {member: array[: self.limit] for member, array in arrays.items()}
 

@@ -1,48 +1,102 @@
 """What the extract stage asks of every kind of features."""
 
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from vltk.store.shards import open_tar, read_range
 
 if TYPE_CHECKING:
     import torch
 
-Arrays = dict[str, np.ndarray]  # one image's [rows, width] arrays, by member name
+Arrays = dict[str, np.ndarray]  # one sample's [rows, width] arrays, by member name; all have the same rows
 Size = tuple[int, int]  # height, width
+Row = dict[str, Any]
+
+MEMBERS = {"image": "jpg", "video": "mp4"}  # where a dataset keeps each kind of media
 
 
-class Extractor(Protocol):
-    """A loaded model. Several threads may call it at once."""
-
-    def batch_size(self, size: Size) -> int:
-        """How many images with this `Plan.input_size` are best given together."""
-
-    def __call__(self, images: Sequence[np.ndarray], boxes: Sequence[np.ndarray] = ()) -> list[Arrays]:
-        """Each upright RGB image's arrays, whatever it came with. `boxes` are those a dataset gives."""
+class BadSample(Exception):
+    """An image or a video gives no features. It costs that row, whose `error_message` this becomes."""
 
 
-class Plan(Hashable, Protocol):
-    """An extraction whose options are checked and settled. It travels to the workers."""
+class Sample(NamedTuple):
+    """An image or a video where it lies. A video may be too large to read at once."""
+
+    row: Row  # in the dataset's index
+    tar: Path
+    offset: int
+    size: int
+    boxes: np.ndarray | None = None  # those that the dataset gives, with --boxes
+
+    def read(self) -> bytes:
+        with open_tar(self.tar) as tar:
+            return read_range(tar, self.offset, self.size)
+
+
+class Extent(NamedTuple):
+    """How large a sample is, as the dataset's index says."""
+
+    height: int
+    width: int
+    duration: float = 0  # seconds
+
+    @classmethod
+    def of(cls, row: Row) -> "Extent":
+        """Where the index is silent, a usual size: only estimates and the grouping into batches use it."""
+        return cls(row.get("height") or 512, row.get("width") or 512, row.get("duration") or 0)
+
+
+class Cost(NamedTuple):
+    """Roughly what one sample gives and takes, for the estimates of disk and time."""
+
+    rows: float
+    flops: float
+
+
+class Extractor(ABC):
+    """A loaded model. Several threads may call it at once, and each has one core."""
+
+    def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+        """The samples, in the groups that are best given to `extract` together."""
+        return ([sample] for sample in samples)
+
+    @abstractmethod
+    def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
+        """Each sample's arrays, whatever it came with, or why it has none."""
+
+
+class Plan(ABC):
+    """An extraction whose options are checked and settled: a frozen dataclass that travels to the workers."""
 
     @property
+    def media(self) -> str:
+        """What it reads: a key of MEMBERS."""
+        return "image"
+
+    @property
+    @abstractmethod
     def options(self) -> dict[str, Any]:
         """The keywords of `extract` that ask for this plan, with the defaults filled in."""
 
     @property
+    @abstractmethod
     def details(self) -> dict[str, Any]:
-        """For the manifest: the `widths` of the members, and whatever else readers need."""
+        """For the manifest: the members' `widths`, `dtypes` for any not float16, and what readers need."""
 
-    @property
-    def rows(self) -> int:
-        """The rows of an image's arrays, for the estimate of disk."""
+    @abstractmethod
+    def weights_hash(self) -> str | None: ...
 
-    def weights_hash(self) -> str: ...
+    @abstractmethod
+    def cost(self, extent: Extent) -> Cost: ...
 
-    def input_size(self, size: Size) -> Size:
-        """The size at which the model sees an image of this size."""
-
-    def flops(self, size: Size) -> float:
-        """Roughly the work for an image with this `input_size`, for the estimate of time."""
-
+    @abstractmethod
     def load(self, device: "torch.device", dtype: "torch.dtype") -> Extractor: ...
+
+
+def member_types(details: dict[str, Any]) -> dict[str, np.dtype]:
+    """The type in which each member is stored."""
+    return {name: np.dtype(details.get("dtypes", {}).get(name, "float16")) for name in details["widths"]}

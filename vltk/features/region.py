@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vltk.errors import UsageError
 from vltk.features.checkpoint import WEIGHTS, Checkpoint
-from vltk.features.interface import Extractor, Size
+from vltk.features.interface import Cost, Extent, Extractor, Plan, Size
 from vltk.features.preprocessing import Preprocessing
 from vltk.store.files import sha256_of
 
@@ -29,7 +29,7 @@ CONFIG_DEFAULTS: dict[str, Any] = {  # what transformers assumes where config.js
 
 
 @dataclass(frozen=True)
-class RegionPlan:
+class RegionPlan(Plan):
     checkpoint: Checkpoint
     preprocessing: Preprocessing
     backbone: str
@@ -66,10 +66,11 @@ class RegionPlan:
     def input_size(self, size: Size) -> Size:
         return self.preprocessing.resized(size)
 
-    def flops(self, size: Size) -> float:
+    def cost(self, extent: Extent) -> Cost:
+        size = self.input_size(extent[:2])
         pixels = size[0] * size[1]
         transformer = 0 if self.given_boxes else 2e9 + 25e3 * pixels
-        return FLOPS_PER_PIXEL[self.backbone] * pixels + transformer
+        return Cost(self.rows, FLOPS_PER_PIXEL[self.backbone] * pixels + transformer)
 
     def load(self, device: "torch.device", dtype: "torch.dtype") -> Extractor:
         from vltk.features.region_extractor import RegionExtractor
@@ -80,6 +81,8 @@ class RegionPlan:
 def plan(
     model: str | None = None, image_size: int | None = None, regions: int | None = None, boxes: bool = False
 ) -> RegionPlan:
+    if regions is not None and regions < 1:
+        raise UsageError(f"--regions must be at least 1, not {regions}.")
     checkpoint = Checkpoint.named(model or DEFAULT_MODEL)
     config = CONFIG_DEFAULTS | checkpoint.settings("config.json")
     backbone = backbone_of(checkpoint, config)

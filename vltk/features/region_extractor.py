@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vltk.features.checkpoint import WEIGHTS
 from vltk.features.detr import Detr
+from vltk.features.images import ImageExtractor
 from vltk.features.interface import Arrays, Size
 from vltk.features.pixels import PixelBatches
 from vltk.features.pooling import pool_boxes
@@ -19,23 +20,26 @@ if TYPE_CHECKING:
     from vltk.features.region import RegionPlan
 
 
-class RegionExtractor:
+class RegionExtractor(ImageExtractor):
     def __init__(self, plan: "RegionPlan", device: torch.device, dtype: torch.dtype) -> None:
         weights = Weights.load(plan.checkpoint.file(WEIGHTS), device, dtype)
-        self.batches = PixelBatches(plan.preprocessing, device, dtype)
+        self.pixels = PixelBatches(plan.preprocessing, device, dtype)
         self.backbone = ResNet(weights.under("model.backbone.conv_encoder.model"))
         if not plan.given_boxes:
             self.detector = Detr(weights, *plan.attention_heads)
         self.classes = torch.tensor([output for output, _ in plan.classes], device=device)
         self.regions = plan.rows
 
+    def input_size(self, size: Size) -> Size:
+        return self.pixels.preprocessing.resized(size)
+
     def batch_size(self, size: Size) -> int:
-        return self.batches.batch_size(size)
+        return self.pixels.batch_size(size)
 
     @torch.inference_mode()
     def __call__(self, images: Sequence[np.ndarray], boxes: Sequence[np.ndarray] = ()) -> list[Arrays]:
         results: dict[int, Arrays] = {}
-        for positions, pixels in self.batches(images):
+        for positions, pixels in self.pixels(images):
             maps = self.backbone(pixels)
             height, width = pixels.shape[1:3]
             to_cells = torch.tensor([width, height, width, height], device=maps.device) / STRIDE

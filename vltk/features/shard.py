@@ -1,22 +1,20 @@
 """Turning one shard of a dataset into one shard of features."""
 
 import io
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from vltk.features.given_boxes import BadBoxes, GivenBoxes
-from vltk.features.interface import Arrays, Extractor, Plan, Size
+from vltk.features.given_boxes import GivenBoxes
+from vltk.features.interface import MEMBERS, Arrays, BadSample, Extractor, Plan, Row, Sample, member_types
 from vltk.features.threads import map_on_cores
 from vltk.jobs.local import report_progress
-from vltk.media.images import BadImage, decode_image
-from vltk.store.shards import SUCCESS, Shard
+from vltk.store.shards import BORROWED, SUCCESS, Shard, place_columns
 
 FAILED = "failed_to_extract"
 INDEX = pa.schema(
@@ -29,13 +27,7 @@ INDEX = pa.schema(
     ]
 )
 
-Row = dict[str, Any]
-
-
-class Sample(NamedTuple):
-    row: Row  # in the dataset's index
-    jpeg: bytes
-    box_rows: list[Row]  # in its boxes table
+Entry = tuple[Row, dict[str, bytes]]  # a row of the features' index, and its members
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,7 @@ class ShardJob:
     source: Shard
     target: Shard
     plan: Plan
-    members: tuple[str, ...]
+    details: dict[str, Any]
     given: GivenBoxes | None
     device: torch.device
     dtype: torch.dtype
@@ -57,68 +49,66 @@ def load_extractor(plan: Plan, device: torch.device, dtype: torch.dtype) -> Extr
     return extractor
 
 
+def samples_of(shard: Shard, media: str) -> Iterator[Sample]:
+    offset, size = place_columns(MEMBERS[media])
+    for row in shard.index().to_pylist():
+        if row["status"] == SUCCESS:
+            yield Sample(row, shard.tar_of(row.get(BORROWED)), row[offset], row[size])
+
+
 def extract_shard(job: ShardJob) -> None:
-    extractor = load_extractor(job.plan, job.device, job.dtype)
-    work = partial(extract_batch, extractor, job.given)
+    extensions = [f"{member}.npy" for member in job.details["widths"]]
     with (
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # or CUDA's fp32 keeps only 10 bits
-        job.target.writer(INDEX, [f"{member}.npy" for member in job.members], job.source) as writer,
+        job.target.writer(INDEX, extensions, job.source) as writer,
     ):
-        for results in map_on_cores(work, batches_of_one_size(job, extractor), job.cores):
-            for row, members in results:
-                writer.add(row, members)
-            report_progress(len(results))
+        for row, members in entries(job, list(samples_of(job.source, job.plan.media))):
+            writer.add(row, members)
+            report_progress()
 
 
-def batches_of_one_size(job: ShardJob, extractor: Extractor) -> Iterator[list[Sample]]:
+def entries(job: ShardJob, samples: list[Sample]) -> Iterator[Entry]:
     box_rows = job.given.rows_by_image() if job.given else {}
-    waiting: dict[Size, list[Sample]] = defaultdict(list)
-    for row, jpeg in job.source.members("jpg"):
-        size = job.plan.input_size((row["height"], row["width"]))
-        waiting[size].append(Sample(row, jpeg, box_rows.get(row["key"], [])))
-        if len(waiting[size]) == extractor.batch_size(size):
-            yield waiting.pop(size)
-    yield from waiting.values()
-
-
-def extract_batch(
-    extractor: Extractor, given: GivenBoxes | None, samples: list[Sample]
-) -> list[tuple[Row, dict[str, bytes]]]:
-    """Each sample's index row and members."""
-    results: list[tuple[Row, dict[str, bytes]]] = []
-    rows, images, annotations = [], [], []
-    for row, jpeg, box_rows in samples:
+    annotations: dict[str, Arrays] = {}
+    usable = []
+    for sample in samples:
+        key = sample.row["key"]
         try:
-            annotation, image = given.arrays(box_rows) if given else {}, decode_image(jpeg)
-        except (BadBoxes, BadImage) as error:
-            results.append(failed(row, str(error)))
+            annotations[key] = job.given.arrays(box_rows.get(key, [])) if job.given else {}
+        except BadSample as error:
+            yield failed(sample.row, error)
         else:
-            rows.append(row)
-            images.append(image)
-            annotations.append(annotation)
-    computed = extractor(images, [annotation["boxes"] for annotation in annotations if annotation])
-    for row, arrays, annotation in zip(rows, computed, annotations, strict=True):
-        results.append(stored(row, arrays | annotation))
-    return results
+            usable.append(sample._replace(boxes=annotations[key].get("boxes")))
+    if not usable:
+        return
+    extractor = load_extractor(job.plan, job.device, job.dtype)
+
+    def work(batch: list[Sample]) -> list[Entry]:
+        return [
+            failed(sample.row, result)
+            if isinstance(result, BadSample)
+            else stored(sample.row, result | annotations[sample.row["key"]], job.details)
+            for sample, result in zip(batch, extractor.extract(batch), strict=True)
+        ]
+
+    for results in map_on_cores(work, extractor.batches(usable), job.cores):
+        yield from results
 
 
-def stored(row: Row, arrays: Arrays) -> tuple[Row, dict[str, bytes]]:
+def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:
     members = {}
-    for member, array in arrays.items():
-        if not np.abs(array).max() <= np.finfo(np.float16).max:  # false for NaN as well
-            return failed(row, f"the model gave {member} that half precision cannot hold")
+    for member, dtype in member_types(details).items():
+        array = arrays[member]
+        if dtype == np.float16:
+            if not np.abs(array).max(initial=0) <= np.finfo(np.float16).max:  # false for NaN as well
+                return failed(row, BadSample(f"the model gave {member} that half precision cannot hold"))
+            array = torch.from_numpy(array).half().numpy()  # torch converts several times faster
         file = io.BytesIO()
-        np.save(file, torch.from_numpy(array).half().numpy())  # torch converts several times faster
+        np.save(file, np.ascontiguousarray(array, dtype))
         members[f"{member}.npy"] = file.getvalue()
-    rows = len(arrays["features"])
-    return {"key": row["key"], "sha256": row["sha256"], "status": SUCCESS, "rows": rows}, members
+    return {"key": row["key"], "sha256": row.get("sha256"), "status": SUCCESS, "rows": len(array)}, members
 
 
-def failed(row: Row, message: str) -> tuple[Row, dict[str, bytes]]:
-    return {
-        "key": row["key"],
-        "sha256": row["sha256"],
-        "status": FAILED,
-        "error_message": message,
-        "rows": 0,
-    }, {}
+def failed(row: Row, error: BadSample) -> Entry:
+    identity = {"key": row["key"], "sha256": row.get("sha256")}
+    return identity | {"status": FAILED, "error_message": str(error), "rows": 0}, {}

@@ -3,14 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from vltk.errors import UsageError, VltkError, unknown
-from vltk.features import EXTRACTORS
+from vltk.errors import UsageError, VltkError
+from vltk.features import make_plan
 from vltk.features.given_boxes import GivenBoxes
-from vltk.features.interface import Plan, Size
+from vltk.features.interface import Extent, Plan, member_types
 from vltk.jobs.local import run_jobs, worker_count
 from vltk.progress import ProgressBar, say
 from vltk.stages.budget import announce, flop_rate
@@ -18,7 +17,6 @@ from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
 from vltk.store.shards import SUCCESS, Shard
 
-IMAGE_SIZES = range(32, 2049)  # from one cell of a backbone's map; memory grows with the square
 CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
 # Enough to keep a GPU fed, each with a batch in its memory. MPS is not safe to call from several threads.
 ACCELERATOR_THREADS = {"cuda": 4, "mps": 1}
@@ -30,15 +28,12 @@ def extract(
     dataset: PathLike,
     *,
     features: str = "region",
-    model: PathLike | None = None,
-    image_size: int | None = None,
-    regions: int | None = None,
-    boxes: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
     device: str | None = None,
     precision: str | None = None,
     dry_run: bool = False,
+    **settings: Any,
 ) -> Path:
     """Extract features from a dataset's images, and return the folder that holds them.
 
@@ -47,8 +42,9 @@ def extract(
     """
     cores = worker_count(workers)
     source = Artifact.open(dataset, "dataset")
-    plan = make_plan(features, model, image_size, regions, boxes)
-    given = GivenBoxes.read(source, regions) if boxes else None
+    plan = make_plan(features, **settings)
+    check_media(source, features, plan)
+    given = GivenBoxes.read(source, settings.get("regions")) if settings.get("boxes") else None
     details = json.loads(json.dumps(given.describe(plan.details) if given else plan.details))
     options = {"features": features, **plan.options, "precision": precision}
     out = Output("features", f"{stem(source)}-{features}", options, [source], output)
@@ -67,15 +63,16 @@ def extract(
 
     hardware = choose_device(device)
     precision = choose_precision(precision, hardware)
-    sizes = image_sizes(waiting)
-    images, images_done = sizes.total(), image_sizes(finished).total()
-    rows = given.mean_count() if given else plan.rows
-    image_bytes = sum(2 * rows * width + MEMBER_OVERHEAD_BYTES for width in details["widths"].values())
-    flops = sum(count * plan.flops(plan.input_size(size)) for size, count in sizes.items())
+    sizes = extents(waiting)
+    images, images_done = sizes.total(), extents(finished).total()
+    costs = [(count, plan.cost(size)) for size, count in sizes.items()]
+    rows = images * given.mean_count() if given else sum(count * cost.rows for count, cost in costs)
+    row_bytes = sum(details["widths"][name] * dtype.itemsize for name, dtype in member_types(details).items())
+    flops = sum(count * cost.flops for count, cost in costs)
     announce(
-        f"extract: {features} features of {images:,} images ({hardware}, {precision})",
+        f"extract: {features} features of {images:,} {plan.media}s ({hardware}, {precision})",
         out.path,
-        disk_bytes=images * image_bytes,
+        disk_bytes=rows * row_bytes + images * len(details["widths"]) * MEMBER_OVERHEAD_BYTES,
         seconds=START_SECONDS + flops / flop_rate(hardware.type, precision, cores),
         rows=images,
         rows_done=images_done,
@@ -93,7 +90,7 @@ def extract(
                 shard,
                 out.shard(shard.number),
                 plan,
-                tuple(details["widths"]),
+                details,
                 given and given.only(shard.index(["key"])["key"]),
                 hardware,
                 PRECISIONS[precision],
@@ -102,26 +99,11 @@ def extract(
             for shard in waiting
         )
         try:
-            with ProgressBar("extract", images_done + images, "images", images_done) as bar:
+            with ProgressBar("extract", images_done + images, f"{plan.media}s", images_done) as bar:
                 list(run_jobs(extract_shard, jobs, processes, bar.advance))
         finally:
             load_extractor.cache_clear()
         return out.finish(count_rows(out, len(source.shards)), shards=len(source.shards))
-
-
-def make_plan(
-    features: str, model: PathLike | None, image_size: int | None, regions: int | None, boxes: bool
-) -> Plan:
-    if features not in EXTRACTORS:
-        raise unknown("kind of features", features, EXTRACTORS)
-    if image_size is not None and image_size not in IMAGE_SIZES:
-        raise UsageError(
-            f"--image-size must be from {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]}, not {image_size}."
-        )
-    if regions is not None and regions < 1:
-        raise UsageError(f"--regions must be at least 1, not {regions}.")
-    name = None if model is None else str(model)
-    return import_module(EXTRACTORS[features].module).plan(name, image_size, regions, boxes)
 
 
 def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
@@ -134,12 +116,21 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
         )
 
 
-def image_sizes(shards: Iterable[Shard]) -> Counter[Size]:
-    sizes: Counter[Size] = Counter()
+def extents(shards: Iterable[Shard]) -> Counter[Extent]:
+    found: Counter[Extent] = Counter()
     for shard in shards:
-        stored = shard.stored(["height", "width"])
-        sizes.update(zip(stored["height"].to_pylist(), stored["width"].to_pylist(), strict=True))
-    return sizes
+        found.update(map(Extent.of, shard.stored(Extent._fields).to_pylist()))
+    return found
+
+
+def check_media(source: Artifact, features: str, plan: Plan) -> None:
+    media = source.manifest.details.get("media", "image")
+    if media != plan.media:
+        cure = {"image": "region, grid, patch or codes", "video": "frame, audio or codes"}.get(media)
+        raise UsageError(
+            f"{features} features are made from {plan.media}s, but {source.path} holds "
+            + (f"{media}s: choose --features {cure}." if cure else f"{media}, which needs no extraction.")
+        )
 
 
 def share_cores(cores: int, device_type: str, shards: int) -> tuple[int, int]:
