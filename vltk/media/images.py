@@ -188,7 +188,10 @@ def _resize(pixels: np.ndarray, size: Size, target: Size, divisor: int = 1) -> n
         return cv2.resize(pixels, target, interpolation=cv2.INTER_LANCZOS4)
     # By factors and not by size: a scaled decode rounds its sides up, and that margin is not picture.
     fx, fy = width * divisor / size[0], height * divisor / size[1]
-    # Near full size, averaging areas blurs more than a cubic aliases, and takes several times as long.
+    if 0.5 < min(fx, fy) <= 0.7:
+        # A cubic alone would alias. Averaging areas is softer than this, and slow unless it halves.
+        doubled = cv2.resize(pixels, None, fx=2 * fx, fy=2 * fy, interpolation=cv2.INTER_CUBIC)
+        return cv2.resize(doubled[: 2 * height, : 2 * width], target, interpolation=cv2.INTER_AREA)
     interpolation = cv2.INTER_CUBIC if min(fx, fy) > 0.7 else cv2.INTER_AREA
     pixels = cv2.resize(pixels, None, fx=fx, fy=fy, interpolation=interpolation)
     return np.ascontiguousarray(pixels[:height, :width])
