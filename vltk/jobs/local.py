@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextvars import ContextVar
 from itertools import islice
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, TypeVar
 
 from vltk.errors import UsageError, VltkError
@@ -48,7 +49,7 @@ def run_jobs(
         yield from map(function, jobs)
         return
 
-    context = multiprocessing.get_context("spawn")
+    context = _Spawner()
     counter = context.Value("q", 0)
     # Workers exit when this pipe closes, which also happens if this process is killed.
     lifeline, held_end = context.Pipe(duplex=False)
@@ -61,7 +62,7 @@ def run_jobs(
         }:
             finished, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
             # The pool itself can miss the death of the worker that it started last, and then waits for ever.
-            if multiprocessing.connection.wait([worker.sentinel for worker in pool._processes.values()], 0):
+            if multiprocessing.connection.wait([worker.sentinel for worker in context.started], 0):
                 raise BrokenProcessPool
             count = counter.get_obj().value  # without the lock, which a killed worker may hold
             on_progress(count - reported)
@@ -75,6 +76,17 @@ def run_jobs(
     finally:
         held_end.close()
         pool.shutdown(cancel_futures=True)
+
+
+class _Spawner(SpawnContext):
+    """Remembers the processes that a pool starts through it."""
+
+    def __init__(self) -> None:
+        self.started: list[SpawnProcess] = []
+
+    def Process(self, *arguments: Any, **options: Any) -> SpawnProcess:  # type: ignore[override]
+        self.started.append(SpawnProcess(*arguments, **options))
+        return self.started[-1]
 
 
 def _start_worker(counter: Any, lifeline: Any) -> None:
