@@ -3,6 +3,7 @@ import socket
 import ssl
 import threading
 import time
+import tracemalloc
 from dataclasses import replace
 from email.utils import formatdate
 
@@ -129,6 +130,43 @@ def test_a_long_wait_for_a_turn_does_not_use_up_a_rows_tries(get, server):
     assert get(*[f"{server.url}/x"] * 11, f"{server.url}/y", per_host=1, timeout=0.5)[-1] == b"Y"
 
 
+@pytest.mark.parametrize("route", [answer(429, delay=0.25), answer(429, headers={"Retry-After": "1"})])
+def test_a_rows_tries_stop_when_its_time_is_spent(get, server, route):
+    server.routes["/x"] = route
+    assert get(f"{server.url}/x", timeout=1, retries=0, patience=2.6) == ["rate_limited"]
+    assert 1 <= len(server.paths) <= 3  # of the six that a 429 may have
+
+
+def test_slow_robots_txt_along_a_chain_of_hosts_counts_against_the_row(get, server, names):
+    server.routes["/robots.txt"] = answer(404, delay=0.3)
+    server.routes |= {f"/{n}": redirect(f"http://{n}.test:{server.server_port}/{n + 1}") for n in range(10)}
+    assert get(f"{server.url}/0", timeout=0.5, patience=2) == ["timeout"]
+    assert len(server.paths) <= 4
+
+
+def test_silence_ends_a_try_that_has_a_long_deadline(get, server):
+    server.routes |= {"/x": answer(delay=2), "/slow": stream(b"x", count=10, pause=0.1)}
+    assert get(f"{server.url}/x", f"{server.url}/slow", timeout=600, stall=0.6) == ["timeout", b"x" * 10]
+
+
+def test_a_large_body_can_go_to_a_file_and_not_to_memory(server, tmp_path):
+    chunk, spool = bytes(range(256)) * 1000, tmp_path / "spool"
+    spool.mkdir()
+    server.routes |= {"/large": stream(chunk, count=120), "/endless": stream(chunk, count=10**6)}
+    urls = [server.url + path for path in ("/large", "/a", "/endless")]
+    policy = replace(QUICK, spool=spool, max_bytes=120 * len(chunk))
+    tracemalloc.start()
+    try:
+        results = dict(download_all(urls, policy, Crew(tmp_path / "turns")))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    with results[0].file as large, results[1].file as small:
+        assert large.read() == chunk * 120 and small.read() == b"A"
+    assert results[2].failure == "too_large"
+    assert peak < policy.max_bytes and not list(spool.iterdir())
+
+
 def test_a_name_server_that_never_answers_has_a_deadline_too(get, server, names):
     assert get(f"http://silent.test:{server.server_port}/a", f"{server.url}/a", timeout=0.3) == ["dns", b"A"]
 
@@ -206,6 +244,21 @@ def test_retry_after_pauses_the_whole_host_and_no_other(get, server):
     refused, *later = [at for path, _, at in server.requests if path != "/robots.txt"]
     assert min(later) - refused > 0.99
     assert other.requests[-1][2] < min(later)
+
+
+def test_retry_after_holds_for_requests_that_were_already_queued(get, server):
+    server.routes["/x"] = in_turn(answer(429, headers={"Retry-After": "1"}), answer(body=b"X"))
+    assert get(f"{server.url}/x", f"{server.url}/a", f"{server.url}/b", in_flight=1) == [b"X", b"A", b"B"]
+    refused, *later = [at for path, _, at in server.requests if path != "/robots.txt"]
+    assert min(later) - refused > 0.99
+
+
+def test_retry_after_delays_a_redirect(get, server):
+    server.routes["/x"] = answer(302, headers={"Location": "/a", "Retry-After": "1"})
+    server.routes["/y"] = answer(302, headers={"Location": "/b", "Retry-After": "3600"})
+    assert get(f"{server.url}/x", f"{server.url}/y") == [b"A", "timeout"]
+    times = {path: at for path, _, at in server.requests}
+    assert times["/a"] - times["/x"] > 0.99 and "/b" not in times
 
 
 def test_a_host_that_allows_fewer_requests_at_once_is_given_fewer(get, server):
@@ -334,3 +387,9 @@ def test_a_slow_reader_holds_the_downloads_back(server, tmp_path):
     time.sleep(0.5)
     assert len(server.paths) < 60
     assert len(list(arrivals)) == 399
+
+
+def test_slow_hosts_are_given_more_requests_at_once_up_to_the_limit(get, server):
+    server.routes["/x"] = answer(body=b"X", delay=0.5)
+    assert get(*[f"{server.url}/x"] * 120, per_host=120, in_flight=60) == [b"X"] * 120
+    assert 40 < server.most_at_once <= 60

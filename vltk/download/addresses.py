@@ -72,7 +72,7 @@ class Resolver(AbstractResolver):
     """Looks each name up once, so the addresses that were checked are the ones that are contacted."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+        self.seconds = seconds
         self._turns = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self._lookups: dict[str, asyncio.Task[list[str] | OSError]] = {}
 
@@ -95,9 +95,9 @@ class Resolver(AbstractResolver):
             found.set_running_or_notify_cancel()
             threading.Thread(target=lambda: found.set_result(_look_up(host)), daemon=True).start()
             try:
-                return await asyncio.wait_for(asyncio.wrap_future(found), self._seconds)
+                return await asyncio.wait_for(asyncio.wrap_future(found), self.seconds)
             except TimeoutError:
-                return OSError(0, f"no answer in {self._seconds:g} s")
+                return OSError(0, f"no answer in {self.seconds:g} s")
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET

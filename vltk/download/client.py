@@ -8,6 +8,8 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
@@ -15,6 +17,7 @@ from protego import Protego
 from yarl import URL
 
 from vltk.download.addresses import Proxies, Resolver, is_public, parse_url
+from vltk.download.bodies import read_body, read_start
 from vltk.download.headers import opt_out, retry_after_seconds
 from vltk.download.hosts import Hosts
 from vltk.download.policy import (
@@ -28,6 +31,7 @@ from vltk.download.policy import (
     Failed,
     Policy,
 )
+from vltk.download.throttle import Throttle
 
 HEADERS = {"User-Agent": USER_AGENT, "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -39,9 +43,31 @@ ROBOTS_KEPT = 5000  # hosts, the most recently used: a job may meet ten times as
 RATE_LIMITED_RETRIES = 5  # a 429 says nothing against the row that drew it
 
 
+class Redirect(NamedTuple):
+    location: str
+    pause: float  # seconds to wait before following it
+
+
+@dataclass
+class Errand:
+    """All the tries at one URL. Waiting behind other rows takes none of its time."""
+
+    rank: int
+    seconds_left: float
+    is_robots: bool = False
+
+    @contextmanager
+    def spending(self, most: float) -> Iterator[None]:
+        """For a step that ends within `most` seconds once it has its turn."""
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds_left -= min(time.monotonic() - started, most)
+
+
 @asynccontextmanager
-async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> AsyncIterator["Client"]:
-    """A client that starts no request while `has_room` is clear."""
+async def open_client(policy: Policy, crew: Crew, throttle: Throttle) -> AsyncIterator["Client"]:
     resolver = Resolver(min(policy.timeout, LOOKUP_SECONDS))
     connector = aiohttp.TCPConnector(
         limit=0,
@@ -54,13 +80,13 @@ async def open_client(policy: Policy, crew: Crew, has_room: asyncio.Event) -> As
         connector=connector,
         headers=HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
-        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=policy.stall),
         read_bufsize=1 << 20,
         max_field_size=1 << 16,
     )
-    with closing(Hosts(crew, policy)) as hosts:
+    with closing(Hosts(crew, policy, throttle)) as hosts:
         async with session:
-            client = Client(policy, session, resolver, hosts, has_room, crew.served)
+            client = Client(policy, session, resolver, hosts, crew.served)
             try:
                 yield client
             finally:
@@ -75,19 +101,18 @@ class Client:
         session: aiohttp.ClientSession,
         resolver: Resolver,
         hosts: Hosts,
-        has_room: asyncio.Event,
         served: Iterable[str],
     ) -> None:
         self._policy, self._session, self._resolver, self._hosts = policy, session, resolver, hosts
         self._proxies = Proxies()
-        self._in_flight = asyncio.Semaphore(policy.in_flight)
         self._robots = OrderedDict[URL, asyncio.Task[tuple[Protego | Failed | None, float]]]()
-        self._has_room = has_room
         self._served = {url.origin(): url for url in map(parse_url, served)}  # each host's latest image
 
-    async def get(self, url: str) -> Body:
-        """Raises `Failed`."""
-        return await self._with_retries(parse_url(url), is_robots=False)
+    async def get(self, url: str, rank: int) -> Body:
+        """URLs of a lower rank go first. Raises `Failed`."""
+        policy = self._policy
+        seconds = max(policy.patience, (policy.retries + 2) * policy.timeout)
+        return await self._with_retries(parse_url(url), Errand(rank, seconds))
 
     async def stop(self) -> None:
         """End the requests for robots.txt, which outlive the rows that began them."""
@@ -95,64 +120,67 @@ class Client:
             task.cancel()
         await asyncio.gather(*self._robots.values(), return_exceptions=True)
 
-    async def _with_retries(self, url: URL, *, is_robots: bool) -> Body:
+    async def _with_retries(self, url: URL, errand: Errand) -> Body:
         tries = 0
         while True:
             try:
-                return await self._follow(url, is_robots)
+                return await self._follow(url, errand)
             except Failed as error:
                 allowed = RATE_LIMITED_RETRIES if error.failure == "rate_limited" else self._policy.retries
-                if not error.retry or tries >= allowed:
+                backoff = self._policy.backoff * 2 ** min(tries, 3) * random.uniform(0.5, 1.5)
+                errand.seconds_left -= max(backoff, error.pause)
+                if not error.retry or tries >= allowed or not self._has_time(errand):
                     raise
-            await asyncio.sleep(self._policy.backoff * 2 ** min(tries, 3) * random.uniform(0.5, 1.5))
+            await asyncio.sleep(backoff)
             tries += 1
 
-    async def _follow(self, url: URL, is_robots: bool) -> Body:
-        seconds_left = self._policy.timeout  # waiting for a turn is not the host's fault, and is not counted
+    def _has_time(self, errand: Errand) -> bool:
+        """For one more hop, with the look-up and the robots.txt that it may have to wait for."""
+        needed = 0 if errand.is_robots else self._resolver.seconds + self._policy.timeout
+        return errand.seconds_left > needed
+
+    async def _follow(self, url: URL, errand: Errand) -> Body:
+        policy, seconds_left = self._policy, self._policy.timeout
         visited: list[URL] = []
         while True:
             proxy = self._proxies.for_url(url)
-            await self._check_address(url, proxy)
-            if not is_robots:
-                await self._check_robots(url)
-            async with self._hosts.turn(url.host_port_subcomponent or ""), self._in_flight:
-                await self._has_room.wait()
+            with errand.spending(self._resolver.seconds):
+                await self._check_address(url, proxy)
+            if not errand.is_robots:
+                with errand.spending(policy.timeout):
+                    await self._check_robots(url, errand.rank)
+            async with self._hosts.turn(url.host_port_subcomponent or "", errand.rank):
                 started = time.monotonic()
-                with _classified(self._policy):
-                    async with asyncio.timeout(seconds_left):
-                        answer = await self._request(url, proxy, is_robots)
+                with _classified(policy), errand.spending(seconds_left):
+                    async with asyncio.timeout(min(seconds_left, errand.seconds_left)):
+                        answer = await self._request(url, proxy, errand.is_robots)
                 seconds_left -= time.monotonic() - started
-            if isinstance(answer, bytes):
-                if not is_robots:
+            if isinstance(answer, Body):
+                if not errand.is_robots:
                     self._served[url.origin()] = url
-                return Body(answer, str(url) if visited else None)
+                return answer._replace(final_url=str(url)) if visited else answer
             visited.append(url)
-            url = parse_url(answer, base=url)
+            url = parse_url(answer.location, base=url)
             if visited.count(url) > 1:
                 raise Failed("redirect", "the redirects go round in a loop")
-            if len(visited) > self._policy.max_redirects:
-                raise Failed(
-                    "redirect", f"more than {self._policy.max_redirects} redirects (--max-redirects)"
-                )
+            if len(visited) > policy.max_redirects:
+                raise Failed("redirect", f"more than {policy.max_redirects} redirects (--max-redirects)")
+            errand.seconds_left -= answer.pause
+            if not self._has_time(errand):
+                raise Failed("timeout", "its redirects take too long")
+            await asyncio.sleep(answer.pause)
 
-    async def _request(self, url: URL, proxy: URL | None, is_robots: bool) -> bytes | str:
-        """The body, or where a redirect points."""
+    async def _request(self, url: URL, proxy: URL | None, is_robots: bool) -> Body | Redirect:
         async with self._session.get(url, proxy=proxy, allow_redirects=False) as response:
             if response.status == 403 and not is_robots:
                 await self._check_welcome(url, proxy)
             if response.status != 200:
-                return self._redirect_target(url, response)
-            if not is_robots and (rule := opt_out(response.headers.getall("X-Robots-Tag", ()))):
+                return self._redirect(url, response)
+            if is_robots:
+                return await read_start(response, ROBOTS_BYTES)
+            if rule := opt_out(response.headers.getall("X-Robots-Tag", ())):
                 raise Failed("opted_out", f"X-Robots-Tag: {rule}")
-            most = ROBOTS_BYTES if is_robots else self._policy.max_bytes
-            chunks, size = [], 0
-            if is_robots or (response.content_length or 0) <= most:
-                while size <= most and (chunk := await response.content.readany()):
-                    chunks.append(chunk)
-                    size += len(chunk)
-                if is_robots or size <= most:
-                    return b"".join(chunks)
-            raise Failed("too_large", f"more than {most:,} bytes")
+            return await read_body(response, self._policy)
 
     async def _check_welcome(self, url: URL, proxy: URL | None) -> None:
         """A 403 is about one image, unless the host now gives it for an image that it served before."""
@@ -162,16 +190,15 @@ class Client:
                     self._hosts.pause(url.host_port_subcomponent or "", math.inf)
                     raise Failed(REFUSED, "HTTP 403, even for an image that the host served before")
 
-    def _redirect_target(self, url: URL, response: aiohttp.ClientResponse) -> str:
+    def _redirect(self, url: URL, response: aiohttp.ClientResponse) -> Redirect:
         """Any other answer that is not 200 is a failure."""
         status, message = response.status, f"HTTP {response.status}"
+        pause = retry_after_seconds(response.headers.get("Retry-After", ""))
         if status in REDIRECTS and "Location" in response.headers:
-            return response.headers["Location"]
-        if status in (429, 503):
-            pause = retry_after_seconds(response.headers.get("Retry-After", ""))
-            if status == 429 or pause is not None:
-                self._hosts.pause(url.host_port_subcomponent or "", pause or self._policy.backoff)
-                raise Failed("rate_limited", message, retry=True)
+            return Redirect(response.headers["Location"], pause or 0)
+        if status == 429 or (status == 503 and pause is not None):
+            self._hosts.pause(url.host_port_subcomponent or "", pause or self._policy.backoff)
+            raise Failed("rate_limited", message, retry=True, pause=pause or 0)
         if status == 408 or status >= 500:
             raise Failed("server_error", message, retry=True)
         failure = {401: "forbidden", 403: "forbidden", 404: "not_found", 410: "not_found"}.get(status)
@@ -187,11 +214,11 @@ class Client:
         if not self._policy.allow_private and not all(map(is_public, addresses)):
             raise Failed(PRIVATE_ADDRESS, f"{url.host} is a private or loopback address")
 
-    async def _check_robots(self, url: URL) -> None:
+    async def _check_robots(self, url: URL, rank: int) -> None:
         origin = url.origin()
         task = self._robots.get(origin)
         if task is None or (task.done() and task.result()[1] < time.monotonic()):
-            task = asyncio.create_task(self._read_robots(origin))
+            task = asyncio.create_task(self._read_robots(origin, rank))
         self._robots[origin] = task
         self._robots.move_to_end(origin)
         while len(self._robots) > ROBOTS_KEPT and next(iter(self._robots.values())).done():
@@ -202,10 +229,11 @@ class Client:
         if rules is not None and not rules.can_fetch(str(url), ROBOT_NAME):
             raise Failed("robots", "robots.txt forbids it")
 
-    async def _read_robots(self, origin: URL) -> tuple[Protego | Failed | None, float]:
+    async def _read_robots(self, origin: URL, rank: int) -> tuple[Protego | Failed | None, float]:
         """The rules and when they expire. A host without any allows all; one that cannot say, nothing."""
+        errand = Errand(rank, self._policy.timeout, is_robots=True)
         try:
-            text, _ = await self._with_retries(origin / "robots.txt", is_robots=True)
+            text = (await self._with_retries(origin / "robots.txt", errand)).data
         except Failed as error:
             if error.failure in TEMPORARY:
                 return Failed(error.failure, f"{error} (robots.txt)"), time.monotonic() + UNREACHABLE_SECONDS
@@ -220,6 +248,8 @@ def _classified(policy: Policy) -> Iterator[None]:
         yield
     except aiohttp.ConnectionTimeoutError:
         raise Failed("timeout", f"no connection in {CONNECT_SECONDS} s") from None
+    except aiohttp.SocketTimeoutError:
+        raise Failed("timeout", f"nothing came for {policy.stall:g} s") from None
     except TimeoutError:
         raise Failed("timeout", f"not finished in {policy.timeout:g} s") from None
     except (aiohttp.ClientSSLError, ssl.SSLError) as error:

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from vltk.download.policy import REFUSED, Crew, Failed, Policy
+from vltk.download.throttle import Throttle
 
 PLACES = 1 << 24  # two hosts that share one are only treated more gently
 TIME = struct.Struct("d")
@@ -24,9 +25,9 @@ REST_SECONDS = 60
 
 
 class Hosts:
-    def __init__(self, crew: Crew, policy: Policy) -> None:
+    def __init__(self, crew: Crew, policy: Policy, throttle: Throttle) -> None:
         self._file = os.open(crew.file, os.O_RDWR | os.O_CREAT, 0o600)
-        self._policy = policy
+        self._policy, self._throttle = policy, throttle
         self._share = math.ceil(policy.per_host / crew.size)  # so that no worker starves the others
         self._queues: dict[str, asyncio.Semaphore] = {}
         self._strikes: dict[str, int] = {}
@@ -38,12 +39,12 @@ class Hosts:
         os.close(self._file)
 
     @asynccontextmanager
-    async def turn(self, host: str) -> AsyncIterator[None]:
+    async def turn(self, host: str, rank: int) -> AsyncIterator[None]:
         """Wait until `host` may be sent one more request."""
         if host not in self._queues:
             self._queues[host] = asyncio.Semaphore(self._share)
         async with self._queues[host]:
-            lock = await self._wait(host)
+            lock = await self._wait(host, rank)
             try:
                 yield
             except Failed as error:
@@ -54,23 +55,34 @@ class Hosts:
             finally:
                 fcntl.lockf(self._file, fcntl.LOCK_UN, 1, lock)
                 self._held.remove(lock)
+                self._throttle.release()
 
     def pause(self, host: str, seconds: float) -> None:
         if seconds > self._pause_left(host):
             os.pwrite(self._file, TIME.pack(time.time() + seconds), self._place(host) * TIME.size)
 
-    async def _wait(self, host: str) -> int:
+    async def _wait(self, host: str, rank: int) -> int:
+        """The host is asked last, since it may be paused while the throttle is waited for."""
         while True:
-            if host in self._resting and time.monotonic() < self._resting[host][0]:
-                raise self._resting[host][1].copy()
+            await self._throttle.acquire(rank)
             pause = self._pause_left(host)
-            if pause == math.inf:
-                raise Failed(REFUSED, f"not tried, since {host} has begun to answer 403 to everything")
-            if pause > self._policy.timeout:
-                raise Failed("rate_limited", f"{host} asked to be left alone for another {pause:,.0f} s")
-            if pause <= 0 and (lock := self._lock(host)) is not None:
+            refusal = self._refusal(host, pause)
+            if not refusal and pause <= 0 and (lock := self._lock(host)) is not None:
                 return lock
+            self._throttle.release()
+            if refusal:
+                raise refusal
             await asyncio.sleep(max(pause, POLL_SECONDS))
+
+    def _refusal(self, host: str, pause: float) -> Failed | None:
+        """Why the host's rows are left for a later run."""
+        if host in self._resting and time.monotonic() < self._resting[host][0]:
+            return self._resting[host][1].copy()
+        if pause == math.inf:
+            return Failed(REFUSED, f"not tried, since {host} has begun to answer 403 to everything")
+        if pause > self._policy.timeout:
+            return Failed("rate_limited", f"{host} asked to be left alone for another {pause:,.0f} s")
+        return None
 
     def _count_strike(self, host: str, error: Failed) -> None:
         strikes = self._strikes.pop(host, 0) + 1

@@ -11,9 +11,9 @@ import uvloop
 
 from vltk.download.client import Client, open_client
 from vltk.download.policy import Body, Crew, Failed, Policy
+from vltk.download.throttle import Throttle
 
 WINDOW = 4096  # URLs under way or waiting for their host: enough to see past a slow one
-BACKLOG = 32  # bodies waiting for the caller, beyond which no request starts
 OPEN_FILES = 10_240  # macOS starts at 256
 
 Arrival = tuple[int, Body | Failed]
@@ -24,21 +24,20 @@ def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Ar
     _allow_open_files()
     arrivals: queue.SimpleQueue[Arrival | BaseException] = queue.SimpleQueue()
     loop = uvloop.new_event_loop()
-    has_room, stop = asyncio.Event(), asyncio.Event()
+    throttle, stop = Throttle(policy.in_flight, arrivals.qsize), asyncio.Event()
 
     async def get(client: Client, position: int, window: asyncio.Semaphore) -> None:
         try:
-            arrivals.put((position, await client.get(urls[position])))
+            arrivals.put((position, await client.get(urls[position], position)))
         except Failed as error:
             arrivals.put((position, error.copy()))
-        if arrivals.qsize() > BACKLOG:
-            has_room.clear()
         window.release()
 
     async def get_all() -> None:
         window = asyncio.Semaphore(WINDOW)
         try:
-            async with open_client(policy, crew, has_room) as client, asyncio.TaskGroup() as tasks:
+            async with open_client(policy, crew, throttle) as client, asyncio.TaskGroup() as tasks:
+                tasks.create_task(throttle.adjust_for_ever())
                 for position in range(len(urls)):
                     await window.acquire()
                     tasks.create_task(get(client, position, window))
@@ -48,7 +47,6 @@ def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Ar
             arrivals.put(error)
 
     async def run_until_stopped() -> None:
-        has_room.set()
         task = asyncio.create_task(get_all())
         await stop.wait()
         task.cancel()
@@ -62,9 +60,6 @@ def download_all(urls: Sequence[str], policy: Policy, crew: Crew) -> Iterator[Ar
     thread.start()
     try:
         for _ in urls:
-            # Before any wait, even if it looks set: the other thread may be just about to clear it.
-            if arrivals.empty() or (arrivals.qsize() < BACKLOG // 2 and not has_room.is_set()):
-                loop.call_soon_threadsafe(has_room.set)
             arrival = arrivals.get()
             if isinstance(arrival, BaseException):
                 raise arrival

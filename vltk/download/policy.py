@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from vltk import __version__
 
@@ -27,7 +27,10 @@ class Policy:
     verify_tls: bool = True
     max_bytes: int = 50_000_000
     backoff: float = 0.5  # seconds before the first retry; it doubles
-    in_flight: int = 256  # requests at once in each worker
+    in_flight: int = 256  # the most requests at once in each worker
+    patience: float = 120  # seconds for all of a row's tries, unless `timeout` and `retries` ask for more
+    stall: float | None = None  # seconds of silence that end a try, for a `timeout` that is long
+    spool: Path | None = None  # if given, bodies come as files, and large ones lie in this folder
 
     @property
     def worth_retrying(self) -> frozenset[str]:
@@ -47,14 +50,16 @@ class Crew:
 class Body(NamedTuple):
     data: bytes
     final_url: str | None = None  # where redirects led, if there were any
+    file: IO[bytes] | None = None  # under `Policy.spool`, in place of `data`; closing it frees its space
 
 
 class Failed(Exception):
     """A URL gave nothing. `failure` is its class, and `retry` says that trying again soon may help."""
 
-    def __init__(self, failure: str, message: str, *, retry: bool = False) -> None:
+    def __init__(self, failure: str, message: str, *, retry: bool = False, pause: float = 0) -> None:
         super().__init__(message)
         self.failure, self.retry = failure, retry
+        self.pause = pause  # seconds for which the host asked to be left alone
 
     def copy(self) -> "Failed":
         """A remembered failure for another row: raising one object many times piles up its traceback."""
