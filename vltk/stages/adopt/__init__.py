@@ -1,0 +1,198 @@
+"""Foreign tars as a dataset: they are indexed once, and stay where they are."""
+
+import hashlib
+import os
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from vltk.errors import UsageError, VltkError
+from vltk.jobs.local import run_jobs, worker_count
+from vltk.progress import ProgressBar, say, show_table
+from vltk.sources import tars
+from vltk.sources.source import TRAIN
+from vltk.sources.tar_samples import field_types
+from vltk.stages.adopt.drafts import DRAFTS, TAKEN, Draft, write_draft, write_shard
+from vltk.stages.budget import announce
+from vltk.stages.fetch.holdout import VAL, Holdout
+from vltk.stages.tally import Tally
+from vltk.store import workspace
+from vltk.store.artifact import Artifact, PathLike, describe_kinds, local_path
+from vltk.store.manifest import Kind
+from vltk.store.output import Output
+from vltk.store.shards import SUCCESS
+from vltk.store.splits import validation_split
+
+Names = PathLike | Sequence[PathLike]
+
+SAMPLES_TO_LEARN_FROM = 200
+BYTES_WORTH_A_PROCESS = 30_000_000
+BYTES_A_SECOND = 25_000_000  # on one core, for the estimate
+INDEX_SHARE = 0.02  # of the tars' size
+
+
+def open_data(path: Names, *kinds: Kind, workers: int | None = None) -> Artifact:
+    """The artifact at `path`, as `Artifact.open` gives it, or else the dataset that foreign tars make."""
+    names = _as_names(path)
+    if len(names) == 1 and not is_foreign(names[0]):
+        return Artifact.open(names[0], *kinds)
+    if kinds and "dataset" not in kinds:
+        raise UsageError(f"{names[0]} holds a dataset's tars, but this needs {describe_kinds(kinds)}.")
+    return Artifact.open(adopt(names, workers=workers, quiet=True))
+
+
+def is_foreign(path: PathLike) -> bool:
+    """Whether it names WebDataset tars, or the output of img2dataset or video2dataset."""
+    return tars.names_shards(os.fspath(path))
+
+
+def adopt(
+    source: Names,
+    *,
+    output: PathLike | None = None,
+    workers: int | None = None,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> Path:
+    """Index foreign tars as a dataset, and return its folder. Calling it again follows a folder that grew."""
+    names = _as_names(source)
+    found = tars.find_shards(names)
+    out = _destination(names, found, output)
+    stamps = _indexed(out)
+    added = [shard for shard in found if shard not in stamps]
+    if out.is_complete and not added:
+        say(f"Using the index of these tars in {out.path}" if quiet else f"{out.path} is already complete.")
+        return out.path if dry_run else out.reuse()
+
+    for shard in added:
+        tars.refuse_compressed(shard)
+        stamps[shard] = tars.stamp(shard) or ""
+    details = (out.manifest.details or _learn(found)) | {
+        "tars": [[_relative(shard, out.path), stamp] for shard, stamp in stamps.items()]
+    }
+    drafts = [
+        Draft(shard, stamp, out.shard(number), details["media"], details["fields"])
+        for number, (shard, stamp) in enumerate(stamps.items())
+    ]
+    waiting = [draft for draft in drafts if not draft.shard.is_finished()]
+    unread = [draft for draft in waiting if not draft.path.exists()]
+    size = sum(tars.size_of(draft.foreign) for draft in unread)
+    processes = max(min(worker_count(workers), len(unread), size // BYTES_WORTH_A_PROCESS), 1)
+    work = f"Indexing {len(waiting):,} shards where they lie"
+    announce(work, out.path, disk_bytes=INDEX_SHARE * size, seconds=size / BYTES_A_SECOND / processes)
+    if dry_run:
+        return out.path
+
+    with out.writing():
+        out.manifest.details = details
+        out.manifest.command = shlex.join(["vltk", "fetch", *names, *(["-o", str(output)] if output else [])])
+        out.save()
+        with ProgressBar("Indexing", None, "samples") as bar:
+            list(run_jobs(write_draft, unread, processes, bar.advance))
+        holdout = _holdout(out, drafts, waiting)
+        for draft in waiting:
+            write_shard(draft, holdout)
+        shutil.rmtree(out.path / DRAFTS, ignore_errors=True)
+
+        tally = Tally(out.with_shards(len(drafts)))
+        if not tally.stored:
+            raise VltkError(f"No sample in {names[0]} can be used ({tally.commonest}): check these tars.")
+        tally.summarise("Indexed", "Failure")
+        return out.finish(tally.counts, shards=len(drafts))
+
+
+def _as_names(source: Names) -> list[str]:
+    return [os.fspath(source)] if isinstance(source, str | os.PathLike) else list(map(os.fspath, source))
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return Path(os.path.relpath(path, folder)).as_posix()
+
+
+def _indexed(out: Output) -> dict[Path, str]:
+    """The foreign shards in the order of the dataset's own, each with its stamp."""
+    return {out.shard(0).tar_of(name): stamp for name, stamp in out.manifest.details.get("tars", [])}
+
+
+def _destination(names: list[str], found: list[Path], output: PathLike | None) -> Output:
+    """A folder's index grows with it. Once a tar has changed or gone, the tars get a new edition of it."""
+    folders = sorted(local_path(name) for name in names if local_path(name).is_dir())
+    named = folders if len(folders) == len(names) else found
+    base = local_path(output) if output is not None else workspace.home() / "any"
+    paths = os.fsencode("\0".join(_relative(path, base) for path in named))
+    options = {"source": "tars", "tars": hashlib.sha256(paths).hexdigest()[:16]}
+    name, edition, changed = Path(os.path.commonpath(named)).name.removesuffix(".tar"), 1, None
+    while now_changed := _first_changed(
+        out := Output("dataset", name, options | {"edition": edition}, (), output)
+    ):
+        if output is not None:
+            raise UsageError(
+                f"{now_changed} has changed or gone since {out.path} indexed it: delete that, or choose another -o."
+            )
+        edition, changed = edition + 1, now_changed
+    if changed and not out.manifest.details:
+        say(f"{changed} has changed or gone since it was indexed, so these tars get a new index.")
+    return out
+
+
+def _first_changed(out: Output) -> Path | None:
+    for number, (foreign, stamp) in enumerate(_indexed(out).items()):
+        shard = out.shard(number)
+        if tars.stamp(foreign) != stamp or (shard.index_path.exists() and any(shard.broken_loans())):
+            return foreign
+    return None
+
+
+def _learn(shards: list[Path]) -> dict[str, Any]:
+    """What kind of media the tars hold, and which fields their JSON has, from the first that holds any."""
+    endings: Counter[str] = Counter()
+    damage = None
+    for shard in shards:
+        members, damage = tars.list_members(shard)
+        endings.update(member.name.rpartition(".")[2] for member in members)
+        images, videos = (sum(bool(kind.search(m.name)) for m in members) for kind in tars.MEDIA.values())
+        if images or videos:
+            media = "video" if 2 * videos >= images else "image"  # a video may come with a thumbnail
+            samples = tars.group_samples(members, media)
+            spread = samples[:: len(samples) // SAMPLES_TO_LEARN_FROM + 1]
+            return {"media": media, "fields": field_types(spread, TAKEN)}
+    found = f"the members end in {', '.join(name for name, _ in endings.most_common(8))}"
+    cause = found if endings else damage or "there is no member at all"
+    raise VltkError(f"{shards[0]} holds no image or video ({cause}): name tars of WebDataset samples.")
+
+
+def _holdout(out: Output, drafts: list[Draft], waiting: list[Draft]) -> Holdout:
+    """As fetch holds out, unless the tars have a validation split of their own."""
+    columns = ["status", "split", "group", "sha256"]
+    numbers = {draft.shard.number for draft in waiting}
+    new, old = [], []
+    for draft in drafts:
+        if draft.shard.number in numbers:
+            new.append(draft.read(columns))
+        else:
+            old.append(draft.shard.index(columns))
+    if validation_split({split for part in new for split in part["split"].unique().to_pylist()}):
+        out.manifest.details["names_validation"] = True
+        out.save()
+    held = set(_identities(old, VAL))
+    if out.manifest.details.get("names_validation"):
+        return Holdout(also=frozenset(held))
+    holdout = Holdout.for_rows(max(sum(map(len, new + old)), 1), held)
+    if held:
+        return holdout
+    return replace(holdout, trained_on=frozenset(_identities(old, TRAIN))).with_one_of(
+        _identities(new, TRAIN)
+    )
+
+
+def _identities(parts: list[pa.Table], split: str) -> Iterator[str]:
+    for part in parts:
+        rows = part.filter((pc.field("status") == SUCCESS) & (pc.field("split") == split))
+        yield from pc.coalesce(rows["group"], rows["sha256"]).to_pylist()
