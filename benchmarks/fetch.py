@@ -1,89 +1,121 @@
 """`vltk fetch` beside img2dataset, on real photos served from 100 loopback hosts.
 
-    python benchmarks/fetch.py DATA --peer PEER_ENV/bin/img2dataset
+    python benchmarks/fetch.py DATA --peer PEER_ENV/bin/img2dataset [--https] [--rough]
 
 DATA is the folder of public test files. Both tools store a short side of 256 at JPEG quality 95, and each
 time is a whole command's. The peer gets its best of several thread counts; vltk keeps its defaults.
+
+With --rough every answer takes 200 ms, a tenth of the URLs are dead, and six never end. A tool that never
+finishes is stopped, and timed as if it had finished with the last photo that it was sent.
 """
 
 import argparse
-import asyncio
 import io
 import json
-import multiprocessing
 import os
-import ssl
+import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import trustme
-import uvloop
+import pyarrow.parquet as pq
+from fetch_web import Web, load_photos, vltk_fetch
 from PIL import ExifTags, Image
 
 from vltk.jobs.local import worker_count
 
-HOSTS, SIDE = 100, 256
+SIDE, LATENCY = 256, 0.2
+NEVER_ENDING = ("silent", "drip", "live") * 2
+FAILURES = {"jpg": None, "gone": "not_found", "html": "not_image"} | dict.fromkeys(NEVER_ENDING, "timeout")
+STUCK_SECONDS = 35  # since the last photo: more than either tool's timeout
 
 
-def load_photos(data: Path) -> list[bytes]:
-    """Those of 0.2 to 3.5 megapixels: as many small ones as large."""
+@dataclass
+class Rates:
+    """In images a second."""
 
-    def suitable(pattern: str) -> list[bytes]:
-        paths = sorted(data.glob(pattern))
-        return [path.read_bytes() for path in paths if 0.2e6 <= np.prod(Image.open(path).size) <= 3.5e6]
-
-    large = suitable("large-photos/*")
-    return large + suitable("coco-mini/val2017/*")[: len(large)]
+    whole: float
+    to_last_photo: float
 
 
-def serve(photos: list[bytes], certificate: Path | None, ports: multiprocessing.Queue) -> None:
-    """As little server as will do, since it shares the cores with the tools."""
-    answers = [b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(photo), photo) for photo in photos]
-
-    class Protocol(asyncio.Protocol):
-        def connection_made(self, transport):
-            self.transport = transport
-
-        def data_received(self, request):
-            name = request.split()[1][1:-4]
-            missing = b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n"
-            self.transport.write(answers[int(name) % len(answers)] if name.isdigit() else missing)
-            if b"Connection: close" in request:
-                self.transport.close()
-
-    async def listen() -> None:
-        tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        if tls:
-            tls.load_cert_chain(certificate)
-        loop = asyncio.get_running_loop()
-        servers = [await loop.create_server(Protocol, "127.0.0.1", 0, ssl=tls) for _ in range(HOSTS)]
-        ports.put([server.sockets[0].getsockname()[1] for server in servers])
-        await asyncio.Event().wait()
-
-    uvloop.run(listen())
+def rough_endings(rows: int) -> list[str]:
+    """Those that never end are spread evenly."""
+    endings = np.random.default_rng(0).choice(["jpg", "gone", "html"], rows, p=[0.9, 0.08, 0.02]).tolist()
+    for at, ending in enumerate(NEVER_ENDING, 1):
+        endings[at * rows // (len(NEVER_ENDING) + 1)] = ending
+    return endings
 
 
-def measure(name: str, command: list, output: Path, photos: list[bytes], count: int) -> float:
-    started = time.perf_counter()
-    subprocess.run([*map(str, command), str(output)], check=True, capture_output=True)
-    rate = count / (time.perf_counter() - started)
+def peer_fetch(peer: str, urls: Path, output: Path, rows: int, threads: int) -> list[str]:
+    """A process for each core and one shard for each, so that none is started twice or waits for another."""
+    command = [peer, "--url_list", urls, "--input_format", "tsv", "--caption_col", "caption"]
+    command += ["--output_format", "webdataset", "--image_size", SIDE, "--resize_mode", "keep_ratio"]
+    command += ["--extract_exif", "False", "--processes_count", worker_count(), "--thread_count", threads]
+    command += ["--number_sample_per_shard", -(-rows // worker_count()), "--output_folder", output]
+    return list(map(str, command))
+
+
+def run(command: list[str], web: Web) -> float | None:
+    """When it finished, if it did."""
+    web.tally.last_photo_at = time.time()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            while process.poll() is None:
+                if time.time() > web.tally.last_photo_at + STUCK_SECONDS:
+                    return None
+                time.sleep(0.02)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+    return time.time()
+
+
+def measure(name: str, command: list[str], output: Path, web: Web, photos: list[bytes], count: int) -> Rates:
+    web.tally.photos = 0
+    server_before, started = web.cpu_seconds(), time.time()
+    finished = run(command, web)
+    server_ms = 1000 * (web.cpu_seconds() - server_before) / count
+    last_photo = web.tally.last_photo_at
+    rates = Rates(count / ((finished or last_photo) - started), count / (last_photo - started))
+    if finished:
+        stored, psnr = quality(output, photos)
+        outcome = f"{finished - started:.1f} s, {psnr:.1f} dB"
+    else:
+        stored, outcome = web.tally.photos, "never finished"
+    if stored != count:
+        sys.exit(f"{name} got {stored} of {count} images")
+    print(
+        f"{name:26}{rates.whole:6.1f} images/s ({rates.to_last_photo:.1f} to the last photo), {outcome}; "
+        f"the server took {server_ms:.2f} ms an image",
+        flush=True,
+    )
+    return rates
+
+
+def quality(output: Path, photos: list[bytes]) -> tuple[int, float]:
+    """The number of images stored, and their mean PSNR."""
     stored, psnr = 0, {}
+    plain = {number for number, photo in enumerate(photos) if is_plain(photo)}
     for path in output.glob("*.tar"):
         with tarfile.open(path) as tar:
-            for key in (member[:-4] for member in tar.getnames() if member.endswith(".jpg")):
+            members = {member.name: member for member in tar}
+            for key in (name[:-4] for name in members if name.endswith(".jpg")):
                 stored += 1
-                number = int(Path(json.load(tar.extractfile(f"{key}.json"))["url"]).stem) % len(photos)
-                if number not in psnr and is_plain(photos[number]):
-                    psnr[number] = lanczos_psnr(tar.extractfile(f"{key}.jpg").read(), photos[number])
-    if stored != count:
-        sys.exit(f"{name} stored {stored} of {count} images")
-    print(f"{name:28} {rate:7.1f} images/s  {np.mean(list(psnr.values())):.1f} dB", flush=True)
-    return rate
+                url = json.load(tar.extractfile(members[f"{key}.json"]))["url"]
+                if (number := int(Path(url).stem) % len(photos)) in plain and number not in psnr:
+                    psnr[number] = lanczos_psnr(tar.extractfile(members[f"{key}.jpg"]).read(), photos[number])
+    return stored, np.mean(list(psnr.values()))
 
 
 def is_plain(photo: bytes) -> bool:
@@ -94,48 +126,47 @@ def is_plain(photo: bytes) -> bool:
 
 def lanczos_psnr(stored: bytes, original: bytes) -> float:
     small = Image.open(io.BytesIO(stored)).convert("RGB")
+    assert min(small.size) == SIDE
     reference = Image.open(io.BytesIO(original)).convert("RGB").resize(small.size, Image.Resampling.LANCZOS)
     return 10 * np.log10(255**2 / np.mean((np.asarray(small, float) - np.asarray(reference, float)) ** 2))
 
 
-def trust_new_certificate(scratch: Path) -> Path:
-    """Its authority joins the system's own, so that loading them costs what it does in real use."""
-    authority, system = trustme.CA(), ssl.get_default_verify_paths().cafile
-    (scratch / "ca.pem").write_bytes(
-        authority.cert_pem.bytes() + (Path(system).read_bytes() if system else b"")
-    )
-    os.environ["SSL_CERT_FILE"] = str(scratch / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(scratch / "server.pem")
-    return scratch / "server.pem"
+def account_for(output: Path, endings: list[str]) -> None:
+    rows = [row for path in output.glob("*.parquet") for row in pq.read_table(path).to_pylist()]
+    found = sorted((int(Path(row["url"]).stem), row["failure"]) for row in rows)
+    if found != [(number, FAILURES[ending]) for number, ending in enumerate(endings)]:
+        sys.exit("vltk's index does not give each row its class")
+    print(f"Every row is in vltk's index: {dict(Counter(row['failure'] or 'stored' for row in rows))}")
 
 
 def race(options: argparse.Namespace, scratch: Path) -> None:
-    photos, count, workers = load_photos(options.data), options.images, worker_count()
-    os.environ.update(VLTK_HOME=str(scratch), NO_ALBUMENTATIONS_UPDATE="1", no_proxy="127.0.0.1")
-    certificate = trust_new_certificate(scratch) if options.https else None
-    ports: multiprocessing.Queue = multiprocessing.Queue()
-    multiprocessing.Process(target=serve, args=(photos, certificate, ports), daemon=True).start()
-    hosts = [f"{'https' if options.https else 'http'}://127.0.0.1:{port}" for port in ports.get()]
-    urls = scratch / "urls.tsv"
-    urls.write_text(
-        "url\tcaption\n" + "".join(f"{hosts[n % HOSTS]}/{n}.jpg\tphoto {n}\n" for n in range(count))
-    )
+    photos, rows = load_photos(options.data), options.images
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or the peer asks the internet for a newer version
+    web = Web(photos, scratch, https=options.https, latency=LATENCY * options.rough)
+    endings = rough_endings(rows) if options.rough else ["jpg"] * rows
+    urls, count = web.write_list(scratch / "urls.tsv", rows, endings.__getitem__), endings.count("jpg")
 
-    ours = [sys.executable, "-m", "vltk", "fetch", urls, "--image-size", SIDE, "--allow-private", "-o"]
-    rate = measure("vltk", ours, scratch / "vltk", photos, count)
+    # Neither tool is timed compiling its modules or reading them from a cold disk.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    few = web.write_list(scratch / "few.tsv", 10)
+    run(vltk_fetch(few, scratch / "warm-vltk", SIDE), web)
+    if options.peer:
+        run(peer_fetch(options.peer, few, scratch / "warm-peer", 10, 4), web)
+
+    ours = measure("vltk", vltk_fetch(urls, scratch / "vltk", SIDE), scratch / "vltk", web, photos, count)
+    account_for(scratch / "vltk", endings)
     if not options.peer:
         return
-    peer = [options.peer, "--url_list", urls, "--input_format", "tsv", "--caption_col", "caption"]
-    peer += ["--output_format", "webdataset", "--image_size", SIDE, "--resize_mode", "keep_ratio"]
-    peer += ["--extract_exif", "False", "--processes_count", workers]
-    peer += ["--number_sample_per_shard", -(-count // workers)]
-    rates = []
+    theirs = []
     for threads in options.threads:
-        command = [*peer, "--thread_count", threads, "--output_folder"]
-        rates.append(
-            measure(f"img2dataset, {threads} threads", command, scratch / str(threads), photos, count)
-        )
-    print(f"vltk is {rate / max(rates):.2f}x the peer's best")
+        output = scratch / f"peer-{threads}"
+        command = peer_fetch(options.peer, urls, output, rows, threads)
+        theirs.append(measure(f"img2dataset, {threads} threads", command, output, web, photos, count))
+    whole, to_last_photo = max(peer.whole for peer in theirs), max(peer.to_last_photo for peer in theirs)
+    print(
+        f"vltk is {ours.whole / whole:.2f}x the peer's best, "
+        f"and {ours.to_last_photo / to_last_photo:.2f}x to the last photo"
+    )
 
 
 if __name__ == "__main__":
@@ -143,9 +174,10 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
-    parser.add_argument("--peer", help="img2dataset's command, which needs an environment of its own")
-    parser.add_argument("--threads", type=int, nargs="+", default=[4, 16], help="the peer's, in each process")
-    parser.add_argument("--images", type=int, default=4000)
+    parser.add_argument("--peer", help="img2dataset's command")
+    parser.add_argument("--threads", type=int, nargs="+", default=[4, 32], help="the peer's, in each process")
+    parser.add_argument("--images", type=int, default=8000, help="rows in the list")
     parser.add_argument("--https", action="store_true")
+    parser.add_argument("--rough", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         race(parser.parse_args(), Path(folder))
