@@ -26,7 +26,7 @@ from vltk.cli import main
 from vltk.errors import UsageError, VltkError
 from vltk.media.images import decode_image
 from vltk.sources import flickr8k
-from vltk.stages.fetch import fetch, holdout, records
+from vltk.stages.fetch import fetch, holdout, pictures
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 
@@ -149,7 +149,7 @@ def test_a_deleted_shard_is_made_again():
 
 
 def test_a_bug_is_raised_and_finishes_no_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "prepare_jpeg", lambda data, *how: data.missing)
+    monkeypatch.setattr(pictures, "prepare_image", lambda data, *how: data.missing)
     with pytest.raises(AttributeError):
         fetch(limit=10, output=tmp_path / "out")
     assert not list(tmp_path.glob("out/*.parquet"))

@@ -1,13 +1,17 @@
 """The options that `fetch` shares with img2dataset."""
 
 import hashlib
+import io
 import json
 import shlex
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from tests.servers import picture, serve
 from tests.stages.test_fetch import index, make_folder, table
@@ -30,7 +34,7 @@ ACCEPTED = """--url_list a.csv --input_format csv --url_col url --caption_col te
 REFUSED = [
     *("--number_sample_per_shard 10000", "--thread_count 256", "--max_shard_retry 1", "--subjob_size 1000"),
     *("--user_agent_token me", "--disallowed_header_directives []", "--wandb_project x"),
-    *("--output_format files", "--encode_format png", "--enable_wandb", "--incremental_mode overwrite"),
+    *("--output_format files", "--enable_wandb", "--incremental_mode overwrite"),
 ]
 
 
@@ -179,3 +183,22 @@ def test_boxes_as_programs_print_them(cell):
 def test_what_is_not_boxes_is_refused(cell):
     with pytest.raises(BadCell):
         as_boxes(cell)
+
+
+@pytest.mark.parametrize("extension", ["png", "webp"])
+def test_images_are_stored_in_the_format_asked_for(vltk, folder, extension):
+    path = Path(vltk("fetch", folder, "--encode_format", extension).stdout.strip())
+    with tarfile.open(path / "00000.tar") as tar:
+        stored = tar.extractfile(f"000000000.{extension}").read()
+    assert Image.open(io.BytesIO(stored)).format == extension.upper()
+    assert next(Artifact.open(path).shards[0].members("jpg"))[1] == stored
+    error = np.abs(decode_image(stored).astype(int) - decode_image(picture(0))).mean()
+    assert error == 0 if extension == "png" else error < 4
+
+
+@pytest.mark.parametrize(
+    "options", [{"encode_format": "gif"}, {"encode_format": "png", "encode_quality": 80}]
+)
+def test_a_format_or_quality_that_cannot_be_had_is_refused(folder, options):
+    with pytest.raises(UsageError, match="--encode-"):
+        fetch(folder, **options)

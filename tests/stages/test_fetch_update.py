@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.servers import answer, picture, serve
@@ -12,6 +13,7 @@ from vltk.errors import VltkError
 from vltk.stages.fetch import fetch, shards
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
+from vltk.store.samples import Samples
 
 OPTIONS = {"allow_private": True, "workers": 1}
 
@@ -101,22 +103,101 @@ def test_files_that_have_been_added_mended_or_touched(tmp_path):
     assert (counts(path)["rows"], counts(path)["failures"]) == (4, {"missing_file": 1})
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda folder: (folder / "a.jpg").unlink(), "gone from the source"),
-        (lambda folder: (folder / "a.jpg").write_bytes(picture(9)), "changed"),
-        (lambda folder: (folder / "a.txt").write_text("other words"), "changed"),
-    ],
-)
-def test_what_is_stored_cannot_be_taken_back(tmp_path, change, message):
-    folder = make_folder(tmp_path / "folder", {"a.jpg": picture(0), "a.txt": "words", "b.jpg": picture(1)})
-    path = fetch(folder)
-    manifest = (path / "vltk.json").read_bytes()
-    change(folder)
-    with pytest.raises(VltkError, match=rf"'a\.jpg' is stored .* {message}"):
-        fetch(folder, update=True)
-    assert (path / "vltk.json").read_bytes() == manifest and fetch(folder) != path
+def contents(dataset):
+    """By location, as every way of reading it must agree: the key, split, captions and picture's bytes."""
+    samples = Samples(dataset, ["jpg"], ["url", "split"])
+    stored = [row for row in dataset.index().to_pylist() if row["status"] == "success"]
+    assert [row["key"] for row in stored] == samples.columns["key"].to_pylist()
+    assert dataset.stored(["key"]) == samples.columns.select(["key"])
+    captions = {row["key"]: [] for row in stored}
+    for row in dataset.table("captions").to_pylist():
+        captions[row["media"][0]].append(row["caption"])
+    found = {
+        row["url"].rpartition("/")[2]: (row["key"], row["split"], captions[row["key"]], bytes(sample["jpg"]))
+        for row, sample in zip(stored, samples.read(np.arange(len(samples))), strict=True)
+    }
+    assert len(found) == len(stored)
+    return found
+
+
+def test_changed_and_removed_rows_cost_no_download_and_leave_earlier_revisions(server, write_list, capfd):
+    path = fetch(write_list(range(40)), **OPTIONS)
+    before, files = contents(Artifact.open(path)), shard_files(path)
+    urls = write_list([f"new words\t{server.url}/3.jpg", *range(5, 41)])
+    assert fetch(urls, update=True, **OPTIONS) == path and server.paths == ["/40.jpg"]
+    assert "4 more have gone from the source" in capfd.readouterr().err
+    dataset = Artifact.open(path)
+    now = contents(dataset)
+    assert now.pop("3.jpg") == (*before["3.jpg"][:2], ["new words"], before["3.jpg"][3])
+    assert now.pop("40.jpg") and now == {f"{n}.jpg": before[f"{n}.jpg"] for n in range(5, 40)}
+    assert contents(dataset.at(1)) == before and shard_files(path).items() > files.items()
+    assert [counts(path)[name] for name in ("rows", "success", "removed", "failures")] == [37, 37, 4, {}]
+    assert counts(path)["tables"] == {"captions": 37} and verify(path) == []
+
+    fetch(write_list(range(40)), update=True, **OPTIONS)
+    assert contents(Artifact.open(path)) == before
+
+
+def test_a_changed_box_to_blur_is_applied(server, tmp_path):
+    def update(boxes, **options):
+        (tmp_path / "list.json").write_text(
+            json.dumps([{"url": f"{server.url}/0.jpg", "text": "a", "faces": boxes}])
+        )
+        return contents(
+            Artifact.open(fetch(tmp_path / "list.json", blur_column="faces", **options, **OPTIONS))
+        )
+
+    plain, face = update([]), [[0.1, 0.1, 0.9, 0.9]]
+    assert plain != update(face, update=True) == update(face, output=tmp_path / "afresh")
+
+
+def test_retouched_photos_keep_their_splits_but_renamed_ones_take_theirs_along(tmp_path):
+    def update(seeds):
+        files = {f"{at}.jpg": picture(seed) for at, seed in enumerate(seeds)}
+        make_folder(tmp_path / "folder", files | {f"{at}.txt": "words" for at in range(40)})
+        found = contents(Artifact.open(fetch(tmp_path / "folder", update=True)))
+        return [found[f"{at}.jpg"][1] for at in range(40)]
+
+    splits = update(range(40))
+    assert "val" in splits and splits != splits[::-1]
+    assert update(range(100, 140)) == splits
+    assert update(range(139, 99, -1)) == splits[::-1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_changes_and_lost_shards_it_holds_what_a_new_fetch_would(tmp_path, seed):
+    rng, folder, out = random.Random(seed), tmp_path / "folder", tmp_path / "out"
+    for step in range(6):
+        for name in range(40) if step == 0 else rng.sample(range(1, 50), 20):
+            image = [picture(rng.randrange(999)), picture(name), "broken"][rng.randrange(3) if name else 0]
+            make_folder(folder, {f"{name}.jpg": image, f"{name}.txt": f"words {rng.randrange(2)}"})
+            if name and rng.random() < 0.3:
+                (folder / f"{name}.jpg").unlink()
+        if step and rng.random() < 0.6:
+            rng.choice(sorted(out.glob("*.parquet"))).unlink()
+        updated = contents(Artifact.open(fetch(folder, output=out, update=True, workers=1)))
+        afresh = contents(Artifact.open(fetch(folder, output=tmp_path / str(step), workers=1)))
+        assert {name: found[2:] for name, found in updated.items()} == {
+            name: found[2:] for name, found in afresh.items()
+        }
+        assert verify(out) == []
+
+
+def test_features_follow_an_update_shard_for_shard(tmp_path):
+    from vltk.stages.extract import extract
+
+    folder = make_folder(tmp_path / "folder", {f"{n}.jpg": picture(n) for n in range(4)})
+    dataset = fetch(folder)
+    features = extract(dataset, features="patch", image_size=32, workers=1)
+    make_folder(folder, {"1.jpg": picture(9)})
+    (folder / "2.jpg").unlink()
+    assert extract(fetch(folder, update=True), features="patch", image_size=32, workers=1) == features
+    for revision, count in ((1, 4), (2, 3)):
+        made, source = (
+            Artifact.open(path).at(revision).stored(["key", "sha256"]) for path in (features, dataset)
+        )
+        assert made == source and len(made) == count
+    assert verify(features) == []
 
 
 def test_a_column_cannot_change_its_type(server, tmp_path):

@@ -30,7 +30,7 @@ def write(out, shards=2):
                     for key in (f"{number}c", f"{number}a"):
                         writer.add({"key": key, "status": "success"}, members(key))
                     writer.add({"key": f"{number}b", "status": "failed"})
-                    writer.tables["captions"] = pa.table({"id": [str(number)]})
+                    writer.tables["captions"] = pa.table({"id": [str(number)], "media": [[f"{number}a"]]})
         return Artifact.open(out.finish({"success": 2 * shards}, shards=shards))
 
 

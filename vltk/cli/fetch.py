@@ -28,13 +28,15 @@ class Fetch(click.Command):
 @click.option("--from", "from_", metavar="PATH", help="Files of a named dataset that you already have.")
 @click.option("--captions", metavar="FILE", help="A folder's captions. Default: a .txt beside each image.")
 @click.option("--boxes", metavar="FILE", help="A folder's boxes, as COCO instances JSON.")
+@click.option("--text", is_flag=True, help="SOURCE is a text corpus, even if it looks like a list.")
 @click.option("--split", metavar="A+B", help="The splits to fetch; for a source without any, its name.")
 @click.option("--limit", type=POSITIVE, metavar="N", help="Try only the first N images.")
 @click.option("--seed", type=int, metavar="S", help="Which scenes `shapes` draws. Default: 0.")
 @click.option("--image-size", type=POSITIVE, metavar="N", help="The longest short side. Default: 512.")
 @click.option("--resize-mode", metavar="MODE", help=MODES)
 @click.option("--enlarge/--no-enlarge", default=None, help="Default: only for center_crop and border.")
-@click.option("--encode-quality", type=int, metavar="N", help="JPEG quality, 1 to 100. Default: 95.")
+@click.option("--encode-format", metavar="NAME", help="jpg (default), png or webp.")
+@click.option("--encode-quality", type=int, metavar="N", help="Of JPEG or WebP, 1 to 100. Default: 95.")
 @click.option("--skip-reencode/--reencode", default=None, help="Keep a fitting JPEG's data. Default: at 95.")
 @click.option("--min-image-size", type=COUNT, metavar="N", help="Leave out images with a shorter side.")
 @click.option("--max-image-area", type=float, metavar="N", help="Leave out images with more pixels.")
@@ -55,7 +57,8 @@ class Fetch(click.Command):
 @click.option("--max-redirects", type=COUNT, metavar="N", help="For one URL. Default: 20.")
 @click.option("--retries", type=COUNT, metavar="N", help="After a reset or a 5xx. Default: 2.")
 @click.option("--ignore-ssl-certificate", is_flag=True, help="Accept any certificate, even a forged one.")
-@click.option("--update", is_flag=True, help="Add what is new in a list or folder to its earlier dataset.")
+@click.option("--update", is_flag=True, help="Bring a list's or folder's earlier dataset up to date.")
+@click.option("--self-contained", is_flag=True, help="Copy the images that a dataset nearby could lend.")
 @output_option
 @workers_option
 @dry_run_option
@@ -70,5 +73,4 @@ def command(source: tuple[str, ...], **options: Any) -> None:
     """
     from vltk.stages.fetch import fetch
 
-    given = {name: value for name, value in options.items() if value is not None}
-    run_stage(fetch, source or "shapes", **given)
+    run_stage(fetch, source or "shapes", **options)

@@ -15,7 +15,7 @@ RENAMED = {
         name: f"--{name.replace('_', '-')}"
         for name in (
             *("image_size", "resize_mode", "encode_quality", "min_image_size", "max_image_area"),
-            *("max_aspect_ratio", "compute_hash", "verify_hash", "save_additional_columns"),
+            *("encode_format", "max_aspect_ratio", "compute_hash", "verify_hash", "save_additional_columns"),
         )
     },
 }
@@ -29,7 +29,6 @@ SWITCHES = {
 FIXED = {
     "input_format": (r"(txt|csv|tsv|jsonl?)(\.gz)?|parquet", "that is not a format of lists"),
     "output_format": ("webdataset", "a dataset is always WebDataset tars with Parquet indexes"),
-    "encode_format": ("jpg", "images are always stored as JPEG"),
     "upscale_interpolation": ("lanczos", "images are enlarged with a Lanczos filter"),
     "downscale_interpolation": ("area", "the filter for shrinking is chosen by the scale"),
     "disable_all_reencoding": ("false", "every image is checked, and --resize-mode no keeps its size"),

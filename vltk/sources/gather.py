@@ -61,6 +61,8 @@ def _merge(rows: list[Row]) -> Row:
         captions=list(chain.from_iterable(row.captions for row in rows)),
         questions=list(chain.from_iterable(row.questions for row in rows)),
         blur=list(chain.from_iterable(row.blur for row in rows)),
+        examples=list(chain.from_iterable(row.examples for row in rows)),
+        origins=list(dict.fromkeys(chain.from_iterable(row.origins for row in rows))),
         boxes=next((row.boxes for row in rows if row.boxes), None),
     )
 

@@ -34,8 +34,8 @@ JSON_START = re.compile(r'[\s\ufeff]*(\{(?=\s*["}])|\[(?=\s*[\[\]{"]))')
 
 def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
     """A row for each record of a list whose images are `urls`, or else files."""
-    with _explaining(path, request):
-        records = _records(path, request)
+    with explaining(path, request):
+        records = read_records(path, request)
         first = list(islice(records, SAMPLE_LINES))
         sample = [record for _, record in first if not isinstance(record, BadRecord)]
         if not sample:
@@ -53,16 +53,16 @@ def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
 
 
 def read_text(path: Path, request: Request) -> str:
-    with _explaining(path, request), _open_text(path, request) as text:
+    with explaining(path, request), open_text(path, request) as text:
         return text.read().removeprefix("\ufeff")
 
 
 def read_json(path: Path, request: Request) -> Any:
-    with _explaining(path, request):
+    with explaining(path, request):
         return json.loads(read_text(path, request))
 
 
-def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRecord]]:
+def read_records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRecord]]:
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"PAR1":
@@ -70,11 +70,11 @@ def _records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRe
         return
     if magic == b"PK\x03\x04":
         raise VltkError(f"{path} is a zip archive or a spreadsheet: unpack it, or save it as CSV.")
-    with _open_text(path, request) as text:
+    with open_text(path, request) as text:
         start = text.read(4096)
     if 10 * start.count("\0") > len(start):  # UTF-16 without its mark can pass for UTF-8
         raise UnicodeError
-    with _open_text(path, request) as text:
+    with open_text(path, request) as text:
         suffixes = set(path.suffixes[-2:])
         opening = None if suffixes & {".csv", ".tsv"} else JSON_START.match(start)
         if opening or (start.strip() and suffixes & {".json", ".jsonl"}):
@@ -98,7 +98,7 @@ def _plain_values(column: pa.Array) -> list[Any]:
     return (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist()
 
 
-def _open_text(path: Path, request: Request) -> TextIO:
+def open_text(path: Path, request: Request) -> TextIO:
     opener = OPENERS.get(path.suffix.lower(), lambda path: path.open("rb"))
     try:
         return io.TextIOWrapper(opener(path), encoding=request.encoding or "utf-8-sig")
@@ -107,7 +107,7 @@ def _open_text(path: Path, request: Request) -> TextIO:
 
 
 @contextmanager
-def _explaining(path: Path, request: Request) -> Iterator[None]:
+def explaining(path: Path, request: Request) -> Iterator[None]:
     try:
         yield
     except UnicodeError:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources.downloads import Download as Download
+from vltk.sources.downloads import Obtain as Obtain
 from vltk.store.files import sha256_of
 
 TRAIN = "train"
@@ -23,6 +25,7 @@ class Example(TypedDict, total=False):
 
     id: str  # the dataset's own
     split: str  # where it is not that of its image
+    drawn_on: list[int]  # as in `Boxes`, for its `boxes`
     media: list[str]  # the locations of all its images in order, where it has several. The first carries it
 
 
@@ -60,21 +63,11 @@ class Listing:
     problems: Mapping[str, int] = field(default_factory=dict)  # by split, the rows with nothing to fetch
     extra_types: Mapping[str, type] = field(default_factory=dict)  # over the whole source, whatever the limit
     media: Literal["image", "text"] = "image"  # a text row has examples only, and nothing to fetch
+    # Called once before any `read`, with the locations that this run needs, to download their archives.
+    before_reading: Callable[[Iterable[str]], None] | None = None
 
     def images(self, splits: Iterable[str]) -> int:
         return sum(self.counts.get(split, 0) - self.problems.get(split, 0) for split in splits)
-
-
-@dataclass(frozen=True)
-class Download:
-    """A file that a named dataset needs."""
-
-    url: str
-    name: str  # within the cache
-    md5: str | None = None  # where one is published
-
-
-Obtain = Callable[[Download], Path]
 
 
 @dataclass(frozen=True)
@@ -86,6 +79,8 @@ class Source:
     # Where opening it means downloading, these give the estimate that comes first.
     published_counts: Mapping[str, int] | None = None
     download_bytes: int = 0
+    collection: str = ""  # that its pictures come from, as in its rows' first origin: "coco"
+    partial_downloads: bool = False  # under a limit, it downloads only the part that it needs
 
 
 @dataclass(frozen=True)
@@ -105,6 +100,7 @@ class Request:
     blur_column: str | None = None
     verify_hash: str | None = None
     save_additional_columns: Sequence[str] | None = None
+    text: bool | None = None  # the source is a text corpus
 
     def identity(self, what: str, *accepted: str) -> dict[str, Any]:
         """The options that were given, with a checksum for each file. Those not `accepted` are refused."""

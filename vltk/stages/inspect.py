@@ -28,12 +28,22 @@ def inspect(path: PathLike) -> dict[str, Any]:
     if artifact.shards:
         summary |= {"revision": artifact.revision, "shards": len(artifact.shards)}
         summary["tables"] = {name: _examples_by_split(artifact, name) for name in artifact.table_names()}
+        summary |= _borrowing(artifact)
     if (folder / METRICS).exists():
         steps = read_parquet(folder / METRICS)
         summary["last_step"] = steps.slice(len(steps) - 1).to_pylist()[0]
     if (folder / SCORES).exists():
         summary |= json.loads((folder / SCORES).read_bytes())
     return summary
+
+
+def _borrowing(artifact: Artifact) -> dict[str, list[str]]:
+    tars = {tar for shard in artifact.shards for tar in shard.loans()}
+    found = {
+        "borrows_from": sorted({str(tar.parent) for tar in tars}),
+        "problems": sorted({fault for shard in artifact.shards for fault in shard.broken_loans()}),
+    }
+    return {name: values for name, values in found.items() if values}
 
 
 def _examples_by_split(artifact: Artifact, table: str) -> Counter[str]:

@@ -1,12 +1,14 @@
 """Checking every byte of an artifact against the checksums written with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 
 from vltk.errors import VltkError
 from vltk.progress import ProgressBar
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import sha256_of
+from vltk.store.loans import stamp_of
 from vltk.store.shards import SUCCESS, Shard
 
 
@@ -16,24 +18,26 @@ def verify(path: PathLike) -> list[str]:
     problems = [] if artifact.manifest.complete else [f"It is incomplete: {artifact.how_to_finish}"]
     for name in _unsound(artifact.path, artifact.manifest.files):
         problems.append(f"{name}: delete the folder and run its command again.")
-    stored = 0
+    hash_of = cache(sha256_of)  # many shards may borrow from one tar
     with ProgressBar("verify", len(artifact.shards), "shards") as bar:
         for shard in artifact.shards:
             try:
                 faults = list(_unsound(artifact.path, shard.checksums()))
-                stored += len(shard.stored(["key"]))
+                problems += _unsound_loans(shard, hash_of)
             except VltkError:
                 faults = [f"{shard.index_path.name} is missing or damaged"]
             problems += [f"{fault}: {_cure(shard)}" for fault in faults]
             bar.advance()
-    if not problems and stored != (counted := artifact.manifest.counts.get(SUCCESS, stored)):
-        problems.append(f"The shards hold {stored:,} samples, but the manifest counts {counted:,}.")
+    if not problems and artifact.shards:
+        stored = len(artifact.stored(["key"]))
+        if stored != (counted := artifact.manifest.counts.get(SUCCESS, stored)):
+            problems.append(f"The shards hold {stored:,} samples, but the manifest counts {counted:,}.")
     for record in artifact.manifest.inputs:
         try:
             artifact.input(record)
         except VltkError as error:
             problems.append(str(error))
-    return problems
+    return list(dict.fromkeys(problems))
 
 
 def _unsound(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
@@ -42,6 +46,16 @@ def _unsound(folder: Path, checksums: dict[str, str]) -> Iterator[str]:
             yield f"{name} is missing"
         elif sha256_of(folder / name) != checksum:
             yield f"{name} has changed since it was written"
+
+
+def _unsound_loans(shard: Shard, hash_of: Callable[[Path], str]) -> Iterator[str]:
+    for tar, loan in shard.loans().items():
+        if not tar.is_file():
+            yield shard.loan_fault(tar, "is gone")
+        elif stamp_of(tar) != loan.stamp:
+            yield shard.loan_fault(tar, "has changed")
+        elif hash_of(tar) != loan.sha256:
+            yield shard.loan_fault(tar, "is damaged", "put it back, or delete it and")
 
 
 def _cure(shard: Shard) -> str:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
 from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
-from vltk.store.shards import Shard, concat
+from vltk.store.shards import CARRIER, SUCCESS, Shard, concat, replaced_by
 
 PathLike = str | os.PathLike[str]
 
@@ -81,20 +83,60 @@ class Artifact:
         return self if revision == self.revision else replace(self, revision=revision)
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
-        return concat([shard.index(columns) for shard in self.shards])
+        """A row for each try at a sample, but for those that an update has replaced."""
+        return concat([self._current(shard, shard.index(columns)) for shard in self.shards])
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
-        """The index rows of the samples that are in the tars. A sample's number is its row here."""
-        return concat([shard.stored(columns) for shard in self.shards])
+        """The index rows of the samples that it has at this revision. A sample's number is its row here."""
+        return concat([self.stored_in(shard, columns) for shard in self.shards])
+
+    def stored_in(self, shard: Shard, columns: Sequence[str]) -> pa.Table:
+        """One shard's part of `stored`."""
+        index = self._current(shard, shard.index(list(dict.fromkeys(["status", *columns]))))
+        return index.filter(pc.field("status") == SUCCESS).select(columns)
 
     def table_names(self) -> list[str]:
         return sorted({name for shard in self.shards for name in shard.table_names()})
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pa.Table:
-        parts = [shard.table(name, columns) for shard in self.shards if name in shard.table_names()]
+        """The examples that it has at this revision. All the media of each are among `stored`."""
+        parts = [self.table_in(shard, name, columns) for shard in self.shards if name in shard.table_names()]
         if not parts:
             raise VltkError(f"{self.path} has no {name} table: fetch it from a source that has {name}.")
         return concat(parts)
+
+    def table_in(self, shard: Shard, name: str, columns: Sequence[str] | None = None) -> pa.Table:
+        """One shard's part of `table`."""
+        table = shard.table(name, columns and list(dict.fromkeys(["media", *columns])))
+        is_kept = np.ones(len(table), bool)
+        media = table["media"].combine_chunks()
+        if replaced := self._replaced(shard):
+            carriers = shard.table(name, [CARRIER])[CARRIER].to_pylist()
+            is_kept[:] = [
+                (key or keys[0]) not in replaced
+                for key, keys in zip(carriers, media.to_pylist(), strict=True)
+            ]
+        if (pc.max(pc.list_value_length(media)).as_py() or 0) > 1:  # the others may have failed
+            is_kept &= [self._stored_keys.issuperset(keys) for keys in media.to_pylist()]
+        return (table if is_kept.all() else table.filter(is_kept)).select(columns or table.column_names)
+
+    def _current(self, shard: Shard, index: pa.Table) -> pa.Table:
+        if not (replaced := self._replaced(shard)):
+            return index
+        return index.filter([key not in replaced for key in shard.index(["key"])["key"].to_pylist()])
+
+    def _replaced(self, shard: Shard) -> set[str]:
+        """Those of its keys for which a later shard speaks."""
+        keys = shard.index(["key"])["key"].to_pylist() if self._replaced_by else ()
+        return {key for key in keys if self._replaced_by.get(key, 0) > shard.number}
+
+    @cached_property
+    def _replaced_by(self) -> dict[str, int]:
+        return replaced_by(self.shards)
+
+    @cached_property
+    def _stored_keys(self) -> frozenset[str]:
+        return frozenset(self.stored(["key"])["key"].to_pylist())
 
     @cached_property
     def fingerprint(self) -> str:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from vltk.errors import UsageError, VltkError
 from vltk.store import workspace
 from vltk.store.artifact import KIND_PHRASES, Artifact, PathLike, local_path
 from vltk.store.files import PARTIAL_SUFFIX, sha256_of
-from vltk.store.manifest import MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
+from vltk.store.manifest import FORMAT_VERSION, MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
 from vltk.store.shards import Shard
 
 LOCK = ".lock"
@@ -70,6 +71,10 @@ class Output:
     def shard(self, number: int) -> Shard:
         return Shard(self.path, number)
 
+    def with_shards(self, count: int) -> Artifact:
+        """The artifact as it will read once it is finished with this many shards."""
+        return Artifact(self.path, replace(self.manifest, revisions=[count]), 1)
+
     def reuse(self, *needed_files: str) -> Path:
         """The path of an artifact that needs no more work. It becomes the workspace's last."""
         for name in needed_files:
@@ -92,6 +97,7 @@ class Output:
                 leftover.unlink(missing_ok=True)
             self.manifest.inputs = [self._record(artifact) for artifact in self._inputs]
             self.manifest.complete = False
+            self.manifest.format_version = FORMAT_VERSION  # an older vltk may misread what is added
             self.manifest.command = current_command.get()
             self.save()
             workspace.remember(self.path)

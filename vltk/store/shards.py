@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -17,9 +17,12 @@ import pyarrow.parquet as pq
 
 from vltk.errors import VltkError
 from vltk.store.files import atomic, sha256_of
+from vltk.store.loans import Loan, stamp_of
 
 SUCCESS = "success"  # the `status` of a row that has members in the tar
-CHECKSUMS_KEY, SOURCE_KEY = b"vltk.sha256", b"vltk.source"  # in an index's metadata
+# In an index's metadata.
+CHECKSUMS_KEY, SOURCE_KEY, LOANS_KEY = b"vltk.sha256", b"vltk.source", b"vltk.borrowed"
+REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"
 
 # The index column that names the tar with a row's members, relative to the artifact. Null is the shard's own.
 BORROWED = "tar"
@@ -30,6 +33,7 @@ PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
 
 # Every table starts with these columns, and adds its task's own.
 EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
+CARRIER = "key"  # in a table, the index row that brought an example, where that is not its one medium
 
 
 def place_columns(extension: str) -> tuple[str, str]:
@@ -85,7 +89,11 @@ class Shard:
 
     def is_finished(self) -> bool:
         """The index is written last, so it vouches for the rest, unless a file has since been deleted."""
-        return self.index_path.exists() and all((self.folder / name).exists() for name in self.checksums())
+        return (
+            self.index_path.exists()
+            and all((self.folder / name).exists() for name in self.checksums())
+            and not any(self.broken_loans())
+        )
 
     def digest(self) -> str:
         """Of the content as it is now. The index holds the tar's checksum, and so stands for it."""
@@ -94,6 +102,11 @@ class Shard:
             raise VltkError(
                 f"{self.folder} has lost files: `vltk verify` lists them, and how to get them back."
             )
+        if recipe := self._metadata(RECIPE_KEY):
+            # Its samples are the same wherever they lie, so what was made from them outlives a lender.
+            rows = self.index(["key", "status", "split", "sha256", "row_hash"]).to_pydict()
+            content = hashlib.sha256(recipe + json.dumps(rows).encode()).hexdigest()
+            return content + "".join(map(sha256_of, paths[1:]))
         return "".join(map(sha256_of, paths))
 
     def delete(self) -> None:
@@ -105,7 +118,7 @@ class Shard:
         return read_parquet(self.index_path, columns)
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
-        """The index rows of the samples that are in the tar."""
+        """The index rows of the samples that it stored, even those that a later shard has replaced."""
         index = self.index(list(dict.fromkeys(["status", *columns])))
         return index.filter(pc.field("status") == SUCCESS).select(columns)
 
@@ -114,10 +127,38 @@ class Shard:
 
     def checksums(self) -> dict[str, str]:
         """The SHA-256 that the tar and each table part had when written, by path within the artifact."""
-        return json.loads(self.index([]).schema.metadata[CHECKSUMS_KEY])
+        return json.loads(self._metadata(CHECKSUMS_KEY))
+
+    def replaces(self) -> list[str]:
+        """The keys whose rows and examples in earlier shards no longer count."""
+        return json.loads(self._metadata(REPLACES_KEY) or "[]")
+
+    def loans(self) -> dict[Path, Loan]:
+        recorded = json.loads(self._metadata(LOANS_KEY) or "{}")
+        return {self.tar_of(name): Loan(*loan) for name, loan in recorded.items()}
+
+    def broken_loans(self) -> Iterator[str]:
+        """A sentence for each borrowed tar that is gone or plainly changed."""
+        for tar, loan in self.loans().items():
+            if (stamp := stamp_of(tar)) != loan.stamp:
+                yield self.loan_fault(tar, "has changed" if stamp else "is gone")
+
+    def loan_fault(self, tar: Path, what: str, cure: str = "put it back, or") -> str:
+        return (
+            f"{self.folder} borrows from {tar}, which {what}: {cure} run the command that made "
+            f"{self.folder.name} again."
+        )
+
+    def require_loans(self) -> None:
+        for fault in self.broken_loans():
+            raise VltkError(fault)
+
+    def _metadata(self, key: bytes) -> bytes:
+        return (self.index([]).schema.metadata or {}).get(key, b"")
 
     def members(self, extension: str) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each stored sample's index row, with the bytes of one of its members."""
+        self.require_loans()
         offset, size = place_columns(extension)
         stored = (row for row in self.index().to_pylist() if row["status"] == SUCCESS)
         for borrowed, rows in groupby(stored, lambda row: row.get(BORROWED)):
@@ -132,7 +173,8 @@ class Shard:
         """Write this shard, whose index has the columns in `schema` and the places of `extensions`.
 
         The `source` that it is made from becomes part of its identity: equal photos with other captions
-        have equal features, but must not be taken for the same training data.
+        have equal features, but must not be taken for the same training data. It also replaces the keys
+        that its source does, so the two artifacts agree on what is current.
         """
         with atomic(self.tar_path) as partial, partial.open("wb") as tar:
             writer = ShardWriter(tar)
@@ -144,10 +186,34 @@ class Shard:
             write_parquet(table, path)
             checksums[path.relative_to(self.folder).as_posix()] = sha256_of(path)
         places = [(column, pa.int64()) for extension in extensions for column in place_columns(extension)]
-        metadata = {CHECKSUMS_KEY: json.dumps(checksums)} | ({SOURCE_KEY: source.digest()} if source else {})
-        schema = pa.schema([*schema, *places], metadata=metadata)
+        borrowed = sorted({name for row in writer.rows if (name := row.get(BORROWED))})
+        known = source.loans() if source and borrowed else {}
+        known |= {self.tar_of(name): loan for name, loan in writer.loans.items()}
+        loans = {name: known.get(tar := self.tar_of(name)) or _loan_of(tar) for name in borrowed}
+        replaces = source.replaces() if source else writer.replaces
+        metadata = {
+            CHECKSUMS_KEY: json.dumps(checksums),
+            SOURCE_KEY: source and source.digest(),
+            LOANS_KEY: loans and json.dumps(loans),
+            REPLACES_KEY: replaces and json.dumps(replaces),
+            RECIPE_KEY: writer.recipe,
+        }
+        schema = pa.schema([*schema, *places], {key: value for key, value in metadata.items() if value})
         rows = sorted(writer.rows, key=lambda row: row["key"])
         write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
+
+
+def replaced_by(shards: Iterable[Shard]) -> dict[str, int]:
+    """For each key that an update has replaced, the number of the first shard whose rows of it count."""
+    return {key: shard.number for shard in shards for key in shard.replaces()}
+
+
+def _loan_of(tar: Path) -> Loan:
+    if not (stamp := stamp_of(tar)):
+        raise VltkError(f"{tar} has gone while it was being borrowed from: run the same command again.")
+    with suppress(VltkError, ValueError, KeyError):  # a tar of vltk's own need not be read
+        return Loan(stamp, Shard(tar.parent, int(tar.stem)).checksums()[tar.name])
+    return Loan(stamp, sha256_of(tar))
 
 
 def open_tar(path: Path) -> BinaryIO:
@@ -169,6 +235,9 @@ class ShardWriter:
     def __init__(self, tar: BinaryIO) -> None:
         self.rows: list[dict[str, Any]] = []
         self.tables: dict[str, pa.Table] = {}  # this shard's examples, by table name
+        self.replaces: list[str] = []  # see `Shard.replaces`
+        self.loans: dict[str, Loan] = {}  # by BORROWED name, any that are known, to spare reading their tars
+        self.recipe = ""  # how its samples were made from their sources, if they may be borrowed
         self.digest = hashlib.sha256()
         self._tar = tar
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from vltk.errors import unknown
 
-VALIDATION_NAMES = ("val", "dev", "validation", "valid")
+VALIDATION_NAMES = ("val", "dev", "validation", "valid", "minival")
 
 
 def validation_split(available: Collection[str]) -> str | None:

@@ -1,55 +1,68 @@
 """The disk and time that a fetch will need."""
 
-import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
-from vltk.media.images import BadImage, prepare_jpeg
-from vltk.media.recipe import Recipe
-from vltk.sources.source import Row, Source, Unreadable
+from vltk.sources.source import Listing, Row, Source, Unreadable
 from vltk.stages.budget import announce
+from vltk.stages.fetch.copies import Lenders
 from vltk.stages.fetch.ledger import stores_any
+from vltk.stages.fetch.options import Options
 from vltk.stages.fetch.plan import Plan
+from vltk.stages.fetch.records import Recorder
 from vltk.store.output import Output
 
 TRIAL_ROWS = 6
-OVERHEAD_BYTES, OVERHEAD_SECONDS = 3500, 0.0005  # a sample's tar headers, text and index row
-# Before anything is downloaded these can only be typical figures.
-WEB_BYTES_PER_PIXEL, WEB_SIZE, WEB_SECONDS = 0.3, (1067, 800), 0.01
+TEXT_BYTES, TAR_BYTES, OVERHEAD_SECONDS = 400, 3100, 0.0005  # a sample's index row and text; its tar headers
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one image, on one core."""
+    """Of one sample, on one core."""
 
+    noun: str
     disk_bytes: float
     seconds: float
+    download_bytes: float = 0  # of archives, once for all samples
 
 
-def web_cost(recipe: Recipe) -> Cost:
-    size = recipe.scaled(WEB_SIZE)
-    pixels = min(size) ** 2 if recipe.resize_mode == "center_crop" else math.prod(size)
-    return Cost(WEB_BYTES_PER_PIXEL * pixels + OVERHEAD_BYTES, WEB_SECONDS)
+def published_cost(source: Source, options: Options, rows: int, borrowed: int) -> Cost:
+    """Before anything is downloaded there can only be typical figures."""
+    cost, share = _typical_cost(options.recorder), max(1 - borrowed / rows, 0)
+    archives = 0 if options.limit and source.partial_downloads else source.download_bytes
+    return replace(cost, disk_bytes=max(cost.disk_bytes * share, TEXT_BYTES), download_bytes=archives * share)
 
 
-def local_cost(rows: Iterable[Row], read: Callable[[str], bytes], recipe: Recipe) -> Cost:
-    """Measured on the first few images."""
+def measured_cost(rows: Iterable[Row], listing: Listing, recorder: Recorder, lenders: Lenders) -> Cost:
+    """Of the first few files, if they are at hand."""
+    if not listing.read or listing.before_reading:
+        return _typical_cost(recorder)
     sizes, times = [], []
     for row in islice((row for row in islice(rows, 1000) if not row.problem), TRIAL_ROWS):
-        with suppress(BadImage, Unreadable):
+        with suppress(Unreadable):
             started = time.perf_counter()
-            sizes.append(len(prepare_jpeg(read(row.location), recipe)[0]))
-            times.append(time.perf_counter() - started)
+            if file := recorder.convert(row, listing.read(row.location))[0]:
+                times.append(time.perf_counter() - started)
+                copy = lenders.find(row)
+                sizes.append(0 if copy and copy.is_borrowed else len(file) + TAR_BYTES)
     if not sizes:
-        return web_cost(recipe)
+        return _typical_cost(recorder)
     typical = sorted(times)[(len(times) - 1) // 2]  # not the mean: the first pays for imports
-    return Cost(sum(sizes) / len(sizes) + OVERHEAD_BYTES, typical + OVERHEAD_SECONDS)
+    return Cost(recorder.noun, sum(sizes) / len(sizes) + TEXT_BYTES, typical + OVERHEAD_SECONDS)
 
 
-def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: Cost, workers: int) -> None:
+def _typical_cost(recorder: Recorder) -> Cost:
+    return Cost(
+        recorder.noun,
+        recorder.typical_bytes() + TAR_BYTES * bool(recorder.members) + TEXT_BYTES,
+        recorder.typical_seconds,
+    )
+
+
+def announce_fetch(name: str, out: Output, rows: int, retries: int, cost: Cost, workers: int) -> None:
     """Print the estimate for those of `rows` that are not yet done, and refuse what cannot fit."""
     plan = Plan.of(out)
     shards = plan.first_tries()
@@ -59,9 +72,9 @@ def announce_fetch(source: Source, out: Output, rows: int, retries: int, cost: C
     done = sum(len(shards[number]) for number in kept)
     left = max(rows - done, 0) + retries
     announce(
-        f"Fetching {left:,} images of {source.name}",
+        f"Fetching {left:,} {cost.noun} of {name}",
         out.path,
-        disk_bytes=left * cost.disk_bytes + (0 if shards else source.download_bytes),
+        disk_bytes=left * cost.disk_bytes + (0 if shards else cost.download_bytes),
         seconds=left * cost.seconds / workers,
         rows=None if done < plan.rows else left,  # a run that has begun cannot be given a lower limit
         rows_done=done,

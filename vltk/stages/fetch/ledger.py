@@ -1,8 +1,7 @@
 """What has become of each row of a fetch, and how that is told to the user."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -11,7 +10,9 @@ import pyarrow.compute as pc
 from vltk.download.policy import PRIVATE_ADDRESS, REFUSED, TEMPORARY
 from vltk.errors import VltkError
 from vltk.progress import say, show_table
-from vltk.store.shards import SUCCESS, Shard
+from vltk.stages.fetch.records import REMOVED
+from vltk.store.artifact import Artifact
+from vltk.store.shards import BORROWED, SUCCESS, Shard, replaced_by
 
 LEAST_SHARE_STORED = 0.02
 STORED = 1  # a row's code: 0 is untried, and failure classes take those above
@@ -22,10 +23,11 @@ def stores_any(shard: Shard) -> bool:
 
 
 class Ledger:
-    """Read from the finished shards, into a byte a row. A key's last row is the one that counts."""
+    """Read from the finished shards, into a byte a row. A key's stored row counts, or else its last."""
 
     def __init__(self, shards: Iterable[Shard], rows: int) -> None:
         self.finished = {shard.number: shard for shard in shards if shard.is_finished()}
+        self.replaced = {int(key): number for key, number in replaced_by(self.finished.values()).items()}
         self._splits: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
         self._classes = ["", SUCCESS]
@@ -34,12 +36,15 @@ class Ledger:
             self._read(shard)
         self.stored = self._splits.total()
         found = Counter({name: self._codes.count(self._classes.index(name)) for name in self._examples})
+        self.removed = found.pop(REMOVED, 0)
         self.failures = dict((+found).most_common())
         self.tried = self.stored + found.total()
 
     def _read(self, shard: Shard) -> None:
         columns = shard.index(["key", "failure", "split", "url", "error_message"]).to_pydict()
         for key, failure, split, url, message in zip(*columns.values(), strict=True):
+            if self.replaced and self.replaced.get(int(key), 0) > shard.number:
+                continue
             if failure is None:
                 self._splits[split] += 1
             elif self._codes[int(key)]:
@@ -52,7 +57,7 @@ class Ledger:
             self._codes[int(key)] = self._classes.index(failure or SUCCESS)
 
     def identities(self, split: str) -> set[str]:
-        """Of the stored images of a split, as `Holdout` takes them."""
+        """Of the images that a split has ever had, as `Holdout` takes them."""
         found = set()
         for shard in self.finished.values():
             stored = shard.stored(["split", "group", "sha256"]).filter(pc.field("split") == split)
@@ -84,39 +89,50 @@ class Ledger:
         expected = self.failures.get("missing_file", 0) + self.failures.get("filtered", 0)
         return self.stored < LEAST_SHARE_STORED * (self.tried - expected)
 
-    def not_stored(self, positions: range) -> Sequence[int]:
-        if STORED not in self._codes[positions.start : positions.stop]:
+    def unsettled(self, positions: range) -> Sequence[int]:
+        """Those that no later shard has stored or replaced."""
+        if STORED not in self._codes[positions.start : positions.stop] and not self.replaced:
             return positions
-        return [position for position in positions if self._codes[position] != STORED]
+        return [at for at in positions if self._codes[at] != STORED and at not in self.replaced]
 
     def failed_with(self, classes: Collection[str], or_among: Iterable[int]) -> list[int]:
         codes = {code for code, name in enumerate(self._classes) if name in classes}
         found = {position for position, code in enumerate(self._codes) if code in codes} if codes else set()
         return sorted(found.union(position for position in or_among if self._codes[position] > STORED))
 
-    def counts(self) -> dict[str, Any]:
+    def counts(self, dataset: Artifact) -> dict[str, Any]:
         """For the manifest."""
+        lenders: Counter[str] = Counter()
+        for shard in dataset.shards:
+            if shard.loans():
+                tars = dataset.stored_in(shard, [BORROWED])[BORROWED].drop_null().to_pylist()
+                lenders.update(tar.rpartition("/")[0] for tar in tars)
+        tables: Counter[str] = Counter()
+        for shard in dataset.shards:
+            tables.update(
+                {name: len(dataset.table_in(shard, name, ["split"])) for name in shard.table_names()}
+            )
+        rare = {REMOVED: self.removed, "borrowed": dict(lenders)}
         return {
             "rows": self.tried,
             SUCCESS: self.stored,
             "splits": dict(self._splits.most_common()),
-            "tables": dict(self._table_sizes),
+            "tables": dict(tables),
             "failures": self.failures,
-        }
+        } | {name: value for name, value in rare.items() if value}
 
-    @cached_property
-    def _table_sizes(self) -> Counter[str]:
-        sizes: Counter[str] = Counter()
-        for shard in self.finished.values():
-            sizes.update({name: shard.table(name, ["split"]).num_rows for name in shard.table_names()})
-        return sizes
-
-    def summarise(self) -> None:
+    def summarise(self, counts: Mapping[str, Any], noun: str) -> None:
         splits, tables = (
-            ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
-            for counts in (self._splits, self._table_sizes)
+            ", ".join(f"{name} {count:,}" for name, count in Counter(counts[part]).most_common())
+            for part in ("splits", "tables")
         )
-        say(f"Stored {self.stored:,} of {self.tried:,} images ({splits}). Tables: {tables or 'none'}.")
+        say(f"Stored {self.stored:,} of {self.tried:,} {noun} ({splits}). Tables: {tables or 'none'}.")
+        for lender, count in counts.get("borrowed", {}).items():
+            say(
+                f"{count:,} are borrowed from {lender}, which must stay there. --self-contained makes a copy."
+            )
+        if self.removed:
+            say(f"{self.removed:,} more have gone from the source, and are in earlier revisions only.")
         if self.failures:
             rows = [(name, f"{count:,}", self._examples[name]) for name, count in self.failures.items()]
             show_table(("Failure", "Rows", "Example"), rows)
@@ -128,6 +144,8 @@ class Ledger:
             say("If you trust the list, --allow-private fetches from private addresses too.")
 
     def error(self, *, stopped_early: bool) -> VltkError:
+        if not self.failures:
+            return VltkError("No row is left: check that the source is the one you meant.")
         commonest, count = next(iter(self.failures.items()))
         if commonest == PRIVATE_ADDRESS:
             cure = "pass --allow-private if you trust the list"

@@ -1,55 +1,95 @@
-"""Checking the options of `fetch` that say how images are stored."""
+"""Checking the options of `fetch`, and sharing them out among the parts that read them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
 
+from vltk.download.policy import Policy
 from vltk.errors import UsageError, unknown
-from vltk.media.recipe import RESIZE_MODES, SQUARE_MODES, Recipe
+from vltk.media.recipe import ENCODE_FORMATS, RESIZE_MODES, SQUARE_MODES, Recipe
 from vltk.sources.cells import HASH_BY_LENGTH
+from vltk.sources.source import Request
+from vltk.stages.fetch.pictures import PictureRecorder
 from vltk.stages.fetch.records import Recorder
 
-
-def check_positive(**options: float | None) -> None:
-    for name, value in options.items():
-        if value is not None and not value > 0:
-            raise UsageError(f"--{name.replace('_', '-')} must be more than 0, not {value}.")
+IMAGE_SIZE = 512
+POSITIVE = ("limit", "image_size", "timeout", "per_host", "max_image_area")
+PATHS = ("from_", "captions", "boxes")
 
 
-def column_names(given: str | Sequence[str]) -> list[str]:
+@dataclass(frozen=True)
+class Options:
+    request: Request  # which rows
+    recorder: Recorder  # how they are stored
+    policy: Policy  # how they are downloaded
+    limit: int | None
+    self_contained: bool
+    engine: str
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Self:
+        """Each part takes its own keywords out of those given. None stands for the default."""
+        given = {name: value for name, value in keywords.items() if value is not None}
+        for name in POSITIVE:
+            if not given.get(name, 1) > 0:
+                raise UsageError(f"--{name.replace('_', '-')} must be more than 0, not {given[name]}.")
+        request = _request(given)
+        recorder = PictureRecorder(recipe=_recipe(given), **_hashing(given, request))
+        recorder.check_extra_names(request.save_additional_columns or ())
+        policy = Policy(verify_tls=not given.pop("ignore_ssl_certificate", False), **_take(given, Policy))
+        limit, self_contained = given.pop("limit", None), given.pop("self_contained", False)
+        engine = given.pop("engine", "vltk")
+        for name in given:
+            raise TypeError(f"fetch() got an unexpected keyword argument {name!r}")
+        return cls(request, recorder, policy, limit, self_contained, engine)
+
+    def identity(self) -> dict[str, Any]:
+        """What decides the result, besides the source. A default is never listed."""
+        return self.recorder.identity() | ({"self_contained": True} if self.self_contained else {})
+
+
+def _take(given: dict[str, Any], part: Any) -> dict[str, Any]:
+    return {field.name: given.pop(field.name) for field in fields(part) if field.name in given}
+
+
+def _request(given: dict[str, Any]) -> Request:
+    chosen = _take(given, Request)
+    chosen |= {name: Path(chosen[name]).expanduser() for name in PATHS if name in chosen}
+    chosen["save_additional_columns"] = _column_names(chosen.get("save_additional_columns", ())) or None
+    return Request(**{name: value for name, value in chosen.items() if value is not False})
+
+
+def _column_names(given: str | Sequence[str]) -> list[str]:
     names = given.split(",") if isinstance(given, str) else given
     return list(dict.fromkeys(name.strip() for name in names if name.strip()))
 
 
-def make_recipe(enlarge: bool | None, skip_reencode: bool | None, **given: Any) -> Recipe:
+def _recipe(given: dict[str, Any]) -> Recipe:
     """A square mode is chosen to get one size, and a quality to have it applied, unless the user objects."""
-    mode, quality = given["resize_mode"], given["encode_quality"]
-    if mode not in RESIZE_MODES:
-        raise unknown("--resize-mode", mode, RESIZE_MODES)
-    if not 1 <= quality <= 100:
+    chosen = {"image_size": IMAGE_SIZE} | _take(given, Recipe)
+    asked = Recipe(**chosen)
+    if asked.resize_mode not in RESIZE_MODES:
+        raise unknown("--resize-mode", asked.resize_mode, RESIZE_MODES)
+    if asked.encode_format not in ENCODE_FORMATS:
+        raise unknown("--encode-format", asked.encode_format, ENCODE_FORMATS)
+    if asked.encode_format == "png" and chosen.pop("encode_quality", None) not in (None, *range(10)):
+        raise UsageError("--encode-quality does not apply to PNG, which loses nothing: leave it out.")
+    if not 1 <= (quality := chosen.get("encode_quality", Recipe.encode_quality)) <= 100:
         raise UsageError(f"--encode-quality must be from 1 to 100, not {quality}.")
-    if not given["max_aspect_ratio"] >= 1:
+    if not asked.max_aspect_ratio >= 1:
         raise UsageError("--max-aspect-ratio is the long side over the short one: give 1 or more.")
-    return Recipe(
-        enlarge=mode in SQUARE_MODES if enlarge is None else enlarge,
-        skip_reencode=quality == Recipe.encode_quality if skip_reencode is None else skip_reencode,
-        **given,
-    )
+    implied = {
+        "enlarge": asked.resize_mode in SQUARE_MODES,
+        "skip_reencode": quality == Recipe.encode_quality,
+    }
+    return Recipe(**implied | chosen)
 
 
-def make_recorder(
-    recipe: Recipe, compute_hash: str, keep_mismatches: bool, verify_hash: str | None
-) -> Recorder:
-    if compute_hash not in HASH_BY_LENGTH.values():
-        raise unknown("--compute-hash", compute_hash, HASH_BY_LENGTH.values())
-    if keep_mismatches and not verify_hash:
+def _hashing(given: dict[str, Any], request: Request) -> dict[str, Any]:
+    name, keep_mismatches = given.pop("compute_hash", "sha256"), given.pop("keep_mismatches", False)
+    if name not in HASH_BY_LENGTH.values():
+        raise unknown("--compute-hash", name, HASH_BY_LENGTH.values())
+    if keep_mismatches and not request.verify_hash:
         raise UsageError("--keep-mismatches needs a column of hashes: name it with --verify-hash.")
-    return Recorder(recipe, None if compute_hash == "sha256" else compute_hash, keep_mismatches)
-
-
-def identity_of(recorder: Recorder) -> dict[str, Any]:
-    """The choices that differ from the defaults, as a dataset's manifest lists them."""
-    defaults = asdict(Recipe())
-    chosen = {name: value for name, value in asdict(recorder.recipe).items() if value != defaults[name]}
-    hashing = {"compute_hash": recorder.other_hash, "keep_mismatches": recorder.keep_mismatches}
-    return chosen | {name: value for name, value in hashing.items() if value}
+    return {"other_hash": None if name == "sha256" else name, "keep_mismatches": keep_mismatches}

@@ -7,36 +7,42 @@ nothing needs saving for an update to resume.
 import hashlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from itertools import count
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from vltk.errors import VltkError
 from vltk.progress import ProgressBar
 from vltk.sources.source import Row, Unreadable
-from vltk.stages.fetch.records import row_hash, valid
-from vltk.store.shards import Shard
+from vltk.stages.fetch.records import REMOVED, key_of, row_hash, valid
+from vltk.store.shards import Shard, replaced_by
 
-GONE = ("missing_file", "it is no longer in the source")
+GONE = "it is no longer in the source"
 
 Read = Callable[[str], bytes] | None
 
 
+class Change(NamedTuple):
+    shard: int  # the one with the row that is to be replaced
+    has_new_file: bool = False  # whose bytes the dataset has never had, under any key
+
+
 class Places:
-    def __init__(self, shards: Iterable[Shard], rows: Iterable[Row], read: Read) -> None:
-        self._read = read
+    def __init__(self, shards: Sequence[Shard], rows: Iterable[Row], read: Read) -> None:
+        self.shards, self._read = {shard.number: shard for shard in shards}, read
+        self._rows_of = lru_cache(maxsize=64)(self._index_by_key)
         self._database = database = sqlite3.connect("")  # spills to a nameless temporary file
         database.execute(
-            "CREATE TABLE taken (key INTEGER PRIMARY KEY, url, failure, row_hash, sha256, name, row)"
+            "CREATE TABLE taken (key INTEGER PRIMARY KEY, shard, url, failure, row_hash, sha256, name, row)"
         )
         database.execute("CREATE TABLE new (row)")
-        for shard in shards:
-            columns = shard.index(["key", "url", "failure", "row_hash", "sha256"]).to_pydict()
-            entries = (
-                (int(key), url, failure, *hashes, _name(url, failure))
-                for key, url, failure, *hashes in zip(*columns.values(), strict=True)
-            )
-            database.executemany("INSERT OR REPLACE INTO taken VALUES (?, ?, ?, ?, ?, ?, NULL)", entries)
+        # A key's stored row speaks for it, or else its last.
+        database.executemany(
+            "INSERT OR REPLACE INTO taken "
+            "SELECT :key, :shard, :url, :failure, :row_hash, :sha256, :name, NULL "
+            "WHERE NOT EXISTS (SELECT 1 FROM taken WHERE key = :key AND failure IS NULL)",
+            _current_rows(shards),
+        )
         database.execute("CREATE INDEX unmatched ON taken (name) WHERE row IS NULL")
         match = (
             "UPDATE taken SET row = ? WHERE key = (SELECT min(key) FROM taken WHERE name = ? AND row IS NULL)"
@@ -59,36 +65,70 @@ class Places:
                 (_, url, text), ahead = ahead, taken.fetchone()
             else:
                 url, text = "", next(new, None)
-            yield Row(*json.loads(text)) if text else Row(url, problem=GONE)
+            yield Row(*json.loads(text)) if text else Row(url, problem=(REMOVED, GONE))
 
     def mended(self) -> list[int]:
         """The positions that failed, and whose row or file has changed since."""
-        query = "SELECT key, row, row_hash, sha256 FROM taken WHERE failure NOT NULL AND row NOT NULL"
-        return [key for key, *then in self._database.execute(query) if self._has_changed(*then)]
+        query = "SELECT key, row, row_hash, sha256 FROM taken WHERE failure != ? AND row NOT NULL"
+        return [
+            key
+            for key, text, old_row_hash, sha256 in self._database.execute(query, (REMOVED,))
+            if row_hash(row := Row(*json.loads(text))) != old_row_hash or self._new_hash(row, sha256)
+        ]
 
-    def refuse_losses(self, dataset: Path) -> None:
-        """Shards never change, and what is stored must not pass for a source that no longer has it."""
-        stored = self._database.execute("SELECT url, row, row_hash, sha256 FROM taken WHERE failure IS NULL")
-        with ProgressBar("Checking", None, "images") as bar:
-            for url, text, *hashes in stored:
-                if not text or self._has_changed(text, *hashes):
-                    raise VltkError(
-                        f"{url[:200]!r} is stored in {dataset}, but has since "
-                        f"{'changed, or its row has' if text else 'gone from the source'}, and --update can "
-                        "only add: make a new dataset, without --update."
-                    )
+    @cached_property
+    def changes(self) -> dict[int, Change]:
+        """By position, the stored rows that have changed or gone, and the removed ones that are back."""
+        self._database.execute("CREATE INDEX contents ON taken (sha256)")
+        query = (
+            "SELECT key, shard, row, row_hash, sha256 FROM taken "
+            "WHERE failure IS NULL OR (failure = ? AND row NOT NULL)"
+        )
+        changes = {}
+        with ProgressBar("Checking", None, "rows") as bar:
+            for key, shard, text, old_row_hash, sha256 in self._database.execute(query, (REMOVED,)):
+                row = text and Row(*json.loads(text))
+                if row and (new_hash := self._new_hash(row, sha256)):
+                    twin = self._database.execute("SELECT 1 FROM taken WHERE sha256 = ?", (new_hash,))
+                    changes[key] = Change(shard, has_new_file=not twin.fetchone())
+                elif not row or row_hash(row) != old_row_hash:
+                    changes[key] = Change(shard)
                 bar.advance()
+        return changes
 
-    def _has_changed(self, text: str, old_row_hash: str, sha256: str | None) -> bool:
-        row = Row(*json.loads(text))
-        if row_hash(row) != old_row_hash:
-            return True
+    def earlier(self, position: int) -> tuple[Shard, dict[str, Any]]:
+        """The index row that a change replaces."""
+        number = self.changes[position].shard
+        return self.shards[number], self._rows_of(number)[key_of(position)]
+
+    def _index_by_key(self, number: int) -> dict[str, dict[str, Any]]:
+        return {
+            row["key"]: row
+            for row in self.shards[number].index().to_pylist()
+            if int(row["key"]) in self.changes
+        }
+
+    def _new_hash(self, row: Row, sha256: str | None) -> str | None:
+        """That of a local file, if it is not what it was. A URL is taken to give what it gave before."""
+        if not (self._read and sha256) or row.problem:
+            return None
         try:
-            return bool(
-                self._read and sha256 and hashlib.sha256(self._read(row.location)).hexdigest() != sha256
-            )
+            now = hashlib.sha256(self._read(row.location)).hexdigest()
         except Unreadable:
-            return True
+            return "unknown"
+        return None if now == sha256 else now
+
+
+def _current_rows(shards: Sequence[Shard]) -> Iterator[dict[str, Any]]:
+    replaced = replaced_by(shards)
+    for shard in shards:
+        for row in shard.index(["key", "url", "failure", "row_hash", "sha256"]).to_pylist():
+            if replaced.get(row["key"], 0) <= shard.number:
+                yield row | {
+                    "key": int(row["key"]),
+                    "shard": shard.number,
+                    "name": _name(row["url"], row["failure"]),
+                }
 
 
 def _name(location: str, failure: str | None) -> str:

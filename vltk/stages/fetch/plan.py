@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple, Self
 
 from vltk.sources.source import TRAIN, Listing, Row
+from vltk.stages.fetch.examples import carried_by_last
 from vltk.store.output import Output
 
 TRAINING_ROWS_A_ROUND = 9
@@ -23,6 +24,10 @@ def ordered_rows(listing: Listing, splits: Mapping[str, str]) -> Iterator[Row]:
 
     `splits` maps those of the listing that are wanted to their names in the dataset.
     """
+    return carried_by_last(lambda: _interleaved(listing, splits))
+
+
+def _interleaved(listing: Listing, splits: Mapping[str, str]) -> Iterator[Row]:
     streams = {
         name: listing.rows(split) for split, name in sorted(splits.items(), key=lambda s: (s[1] != TRAIN, s))
     }
@@ -83,15 +88,22 @@ class Plan:
             )
         }
 
-    def second_tries(self, positions: list[int], finished: Collection[int]) -> dict[int, list[int]]:
-        """Share `positions` among the shards that an interrupted run left unwritten, and new ones."""
+    def second_tries(
+        self, positions: list[int], finished: Collection[int], after: int
+    ) -> dict[int, list[int]]:
+        """Share `positions` among the shards that an interrupted run left unwritten, and new ones.
+
+        A row must follow any that it replaces, so the shards up to `after` are left empty.
+        """
         taken = {*finished, *self.first_tries()}
-        numbers = [number for number in range(self.shards) if number not in taken]
+        free = [number for number in range(self.shards) if number not in taken]
+        numbers = [number for number in free if number > after]
         added = max(math.ceil(len(positions) / shard_rows(len(positions))) - len(numbers), 0)
         numbers += range(self.shards, self.shards + added)
         self.shards += added
         size = math.ceil(len(positions) / max(len(numbers), 1))
-        return {number: positions[at * size : (at + 1) * size] for at, number in enumerate(numbers)}
+        shares = {number: positions[at * size : (at + 1) * size] for at, number in enumerate(numbers)}
+        return {number: [] for number in free} | shares
 
 
 def pick_rows(

@@ -1,37 +1,55 @@
 """A worker's part of `fetch`: from rows to finished shards."""
 
+import hashlib
 import json
-from collections.abc import Callable, Generator, Iterator
+import os
+from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import pyarrow as pa
 
-from vltk.download.policy import Body, Crew, Failed, Policy
+from vltk.download.policy import Body, Failed
 from vltk.jobs.local import report_progress
-from vltk.sources.source import TRAIN, Row, Unreadable
+from vltk.sources.source import TRAIN, Row
+from vltk.stages.fetch.copies import Copy
+from vltk.stages.fetch.engines import Receiver
+from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.holdout import Holdout, draw
-from vltk.stages.fetch.records import MEMBERS, TABLES, Outcome, Recorder, examples_of, valid
-from vltk.store.shards import EXAMPLE_FIELDS, Shard, read_range
+from vltk.stages.fetch.records import OPTIONAL, Outcome, Recorder, key_of, valid
+from vltk.store.shards import BORROWED, SUCCESS, Shard, ShardWriter, read_range
 
 SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
+
+
+@dataclass(frozen=True)
+class Order:
+    """What goes into one shard."""
+
+    shard: Shard
+    rows: dict[int, Row]  # by position, as are the next two
+    copies: dict[int, Copy] = field(default_factory=dict)
+    replaces: dict[int, str | None] = field(default_factory=dict)  # each with a split that it is to keep
+    keys: dict[str, str] = field(default_factory=dict)  # by location, for examples with several images
+
+    def known_outcome(self, position: int, recorder: Recorder) -> Outcome | None:
+        """That of a row whose file need not be read at all."""
+        copy = self.copies.get(position)
+        return recorder.outcome_from(self.rows[position], copy.row) if copy and copy.is_certain else None
 
 
 @dataclass(frozen=True)
 class Job:
     """Several shards download side by side, so that one slow URL holds up its own shard and nothing else."""
 
-    folder: Path
-    shards: dict[int, dict[int, Row]]  # by shard number, then by position
-    read: Callable[[str], bytes] | None
+    orders: list[Order]
+    receive: Receiver
     recorder: Recorder
     holdout: Holdout
     must_hold_out: bool
-    policy: Policy
-    crew: Crew
 
 
 def fetch_shards(job: Job) -> None:
@@ -50,82 +68,105 @@ def fetch_shards(job: Job) -> None:
 
 def _drafts(job: Job) -> Generator["Draft", None, None]:
     """Each shard, as soon as its last row has come."""
-    drafts = [Draft(Shard(job.folder, number), rows, job.recorder) for number, rows in job.shards.items()]
-    yield from (draft for draft in drafts if draft.is_whole())
-    places = [(draft, position) for draft in drafts for position in draft.rows]
-    for at, received in _receive([draft.rows[position] for draft, position in places], job):
-        draft, position = places[at]
+    wanted: list[tuple[Draft, int]] = []
+    for order in job.orders:
+        draft = Draft(order, job.recorder)
+        missing = [position for position in order.rows if not draft.settle(position)]
+        wanted += [(draft, position) for position in missing]
+        report_progress(len(order.rows) - len(missing))
+        if not missing:
+            yield draft
+    locations = [draft.rows[position].location for draft, position in wanted]
+    for at, received in job.receive(locations) if locations else ():
+        draft, position = wanted[at]
         draft.add(position, received)
         if draft.is_whole():
             yield draft
         report_progress()
 
 
-def _receive(rows: list[Row], job: Job) -> Iterator[tuple[int, Body | Failed]]:
-    yield from ((at, Failed(*row.problem)) for at, row in enumerate(rows) if row.problem)
-    sound = [at for at, row in enumerate(rows) if not row.problem]
-    if job.read is None:
-        from vltk.download.many import download_all  # aiohttp is slow to import
-
-        for at, received in download_all([rows[at].location for at in sound], job.policy, job.crew):
-            yield sound[at], received
-        return
-    for at in sound:
-        try:
-            yield at, Body(job.read(rows[at].location))
-        except Unreadable as error:
-            yield at, Failed("unreadable", str(error))
-
-
 class Draft:
     """A shard whose rows arrive in any order. It is written in key order, so timing leaves no trace in it."""
 
-    def __init__(self, shard: Shard, rows: dict[int, Row], recorder: Recorder) -> None:
-        self.shard, self.rows, self._recorder = shard, rows, recorder
+    def __init__(self, order: Order, recorder: Recorder) -> None:
+        self.rows, self._order, self._recorder = order.rows, order, recorder
         self._outcomes: dict[int, Outcome] = {}
-        self._places: dict[int, tuple[int, int]] = {}
-        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(shard.folder))  # noqa: SIM115
+        self._files: dict[int, tuple[int, int] | Copy] = {}  # a pair is an offset and size in the spool
+        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(order.shard.folder))  # noqa: SIM115
 
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)
 
+    def settle(self, position: int) -> bool:
+        """Deal with a row for which nothing need be fetched, if it is one."""
+        if problem := self.rows[position].problem:
+            self.add(position, Failed(*problem))
+        elif outcome := self._order.known_outcome(position, self._recorder):
+            self._files[position], self._outcomes[position] = self._order.copies[position], outcome
+        return position in self._outcomes
+
     def add(self, position: int, received: Body | Failed) -> None:
-        jpeg, self._outcomes[position] = self._recorder.prepare(self.rows[position], received)
-        if jpeg:
-            self._places[position] = self._spool.tell(), self._spool.write(jpeg)
+        row, copy = self.rows[position], self._order.copies.get(position)
+        if (
+            copy
+            and isinstance(received, Body)
+            and hashlib.sha256(received.data).hexdigest() == copy.row["sha256"]
+        ):
+            outcome = self._recorder.outcome_from(row, copy.row) or self._recorder.prepare(row, received)[1]
+            self._files[position], self._outcomes[position] = copy, outcome
+            return
+        file, self._outcomes[position] = self._recorder.prepare(row, received)
+        if file:
+            self._files[position] = self._spool.tell(), self._spool.write(file)
 
     def training_identities(self) -> list[str]:
-        return [self._identity(position) for position in self._places if self.rows[position].split == TRAIN]
+        return [
+            self._identity(position)
+            for position, outcome in self._outcomes.items()
+            if outcome["status"] == SUCCESS and self.rows[position].split == TRAIN
+        ]
 
     def write(self, holdout: Holdout) -> None:
-        examples: dict[str, list[dict[str, Any]]] = {name: [] for name in TABLES}
-        self.shard.delete()  # what an earlier try left of it must not pass for part of this one
-        with self._spool, self.shard.writer(self._recorder.schema, MEMBERS) as writer:
+        shard, recorder = self._order.shard, self._recorder
+        tables = Tables(recorder, self._order.keys)
+        uses = {
+            "origins": any(row.origins for row in self.rows.values()),
+            BORROWED: any(isinstance(file, Copy) and file.is_borrowed for file in self._files.values()),
+        }
+        schema = pa.schema([*recorder.schema, *((name, OPTIONAL[name]) for name in uses if uses[name])])
+        shard.delete()  # what an earlier try left of it must not pass for part of this one
+        with self._spool, shard.writer(schema, recorder.members) as writer:
             for position, row in self.rows.items():
-                outcome, key = self._outcomes[position], f"{position:09d}"
-                if position not in self._places:
-                    writer.add(self._recorder.record(key, row, row.split, outcome))
+                outcome, key = self._outcomes[position], key_of(position)
+                if outcome["status"] != SUCCESS:
+                    writer.add(recorder.record(key, row, row.split, outcome))
                     continue
-                split = holdout.split(row.split, self._identity(position))
-                record = self._recorder.record(key, row, split, outcome)
-                captions = list(map(valid, row.captions))
-                members = {
-                    "jpg": read_range(self._spool, *self._places[position]),
-                    "txt": (record["caption"] or "").encode(),
-                    "json": json.dumps(record | {"captions": captions}).encode(),
-                }
-                writer.add(record, members)
-                for name, columns in examples_of(row, outcome).items():
-                    examples[name] += [
-                        {"id": f"{key}-{at}", "media": [key], "split": record["split"], **example}
-                        for at, example in enumerate(columns)
-                    ]
-            for name, found in examples.items():
-                if found:
-                    writer.tables[name] = pa.Table.from_pylist(
-                        found, pa.schema(EXAMPLE_FIELDS + TABLES[name])
-                    )
-        self._outcomes, self._places = {}, {}
+                split = self._order.replaces.get(position) or holdout.split(
+                    row.split, self._identity(position)
+                )
+                self._store(writer, recorder.record(key, row, split, outcome), row, self._files.get(position))
+                tables.add(key, row, split, outcome)
+            writer.tables = tables.parts()
+            writer.replaces = list(map(key_of, self._order.replaces))
+            writer.recipe = json.dumps(recorder.identity(), sort_keys=True) if uses["origins"] else ""
+        self._outcomes, self._files = {}, {}
+
+    def _store(
+        self, writer: ShardWriter, record: dict[str, Any], row: Row, file: tuple[int, int] | Copy | None
+    ) -> None:
+        extension = self._recorder.extension
+        if not (file and extension):
+            writer.add(record)
+        elif isinstance(file, Copy) and file.is_borrowed:
+            tar = Path(os.path.relpath(file.tar, self._order.shard.folder)).as_posix()
+            writer.add(record | {BORROWED: tar} | file.place)
+        else:
+            members = {
+                extension: file.read() if isinstance(file, Copy) else read_range(self._spool, *file),
+                "txt": (record["caption"] or "").encode(),
+                "json": json.dumps(record | {"captions": list(map(valid, row.captions))}).encode(),
+            }
+            writer.add(record, members)
 
     def _identity(self, position: int) -> str:
         return valid(self.rows[position].group) or self._outcomes[position]["sha256"]
