@@ -2,6 +2,7 @@
 
 import io
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,18 @@ def file_range(source: str | os.PathLike[str] | FileRange) -> FileRange:
     if source.offset + source.size > path.stat().st_size:
         raise VltkError(f"{path} ends early: delete it and run the command that made it again.")
     return source
+
+
+@contextmanager
+def address_of(source: VideoSource) -> Iterator[str]:
+    """A name that FFmpeg in another process takes for these bytes alone, whatever the file is called."""
+    if isinstance(source, bytes):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "video").write_bytes(source)
+            yield f"file:{Path(folder, 'video')}"
+    else:
+        place = file_range(source)
+        yield f"subfile,,start,{place.offset},end,{place.offset + place.size},,:file:{place.path.absolute()}"
 
 
 class VideoFile:

@@ -8,11 +8,12 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Discard, Disposition
+from av.video.frame import PictureType
 from av.video.stream import VideoStream
 
 from vltk.media.containers import BadVideo, VideoFile
 from vltk.media.images import MAX_PIXELS
-from vltk.media.timeline import TOLERANCE, Timeline
+from vltk.media.timeline import TOLERANCE, Timeline, packets_of
 
 SEEK_PACKETS = 100  # passing over fewer costs less than a seek
 # A frame that these mark as no reference is needed by no other. HEVC's mark holds only within a layer.
@@ -51,10 +52,12 @@ def decode_in_order(file: VideoFile, timeline: Timeline) -> Generator[Timed, Non
     with file.open() as container:
         stream = picture_stream_of(container)
         read_only(stream)
-        for frame, expected in zip(container.decode(stream), timeline.seconds, strict=False):
+        packets = chain(packets_of(container, [stream]), [None])
+        frames = chain.from_iterable(map(stream.codec_context.decode, packets))
+        for frame, expected in zip(frames, timeline.seconds.tolist(), strict=False):
             file.check_patience()
             is_stamped = timeline.is_stamped and frame.pts is not None
-            yield frame.time - timeline.origin if is_stamped else float(expected), frame
+            yield timeline.seconds_of(frame.pts) if is_stamped else expected, frame
 
 
 def on_screen(frames: Iterator[Timed], times: Iterable[float]) -> Iterator[Timed]:
@@ -78,6 +81,10 @@ class Seeker:
         self._packets: Iterator[tuple[int, av.Packet]] = iter(())
         self._last_read: int | None = None
         read_only(stream)
+
+    def close(self) -> None:
+        """The paused reader refers back to this, which would keep the decoder's memory until a collection."""
+        self._packets = iter(())
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Timed]:
         """The frames with these rising numbers."""
@@ -122,7 +129,7 @@ class Seeker:
         can_skip = decoder.name in SKIPS_SAFELY
         if decoder.is_open:
             decoder.flush_buffers()
-        latest = -np.inf
+        latest, first_key = -np.inf, self.timeline.keys[:1].sum()
         for number, packet in self._packets_from(first):
             self.file.check_patience()
             if can_skip:
@@ -133,8 +140,10 @@ class Seeker:
             for frame in frames:
                 if frame.pts is None or frame.pts < latest or frame.is_corrupt:
                     raise Astray
-                latest, frame.time_base = frame.pts, packet.time_base
-                yield frame.time - self.timeline.origin, frame
+                if latest == -np.inf and frame.pict_type != PictureType.I and first > first_key:
+                    raise Astray  # a "keyframe" that only begins a gradual refresh
+                latest = frame.pts
+                yield self.timeline.seconds_of(frame.pts), frame
             if number == last:
                 break
         if latest == -np.inf or self._last_read != last:
@@ -151,11 +160,11 @@ class Seeker:
     def _seek(self, target: int) -> Iterator[tuple[int, av.Packet]]:
         """Numbered packets, from `target` or before. Files without an index need a longer run-up."""
         container, stamps, keys = self.stream.container, self.timeline.stamps, self.timeline.keys
-        assert isinstance(container, InputContainer) and self.stream.time_base
+        assert isinstance(container, InputContainer)
         key_stamps = stamps[keys]
         for run_up_seconds in (0, 1, 30):
-            container.seek(int(stamps[target] - run_up_seconds / self.stream.time_base), stream=self.stream)
-            packets = (packet for packet in container.demux(self.stream) if packet.size)
+            container.seek(int(stamps[target] - run_up_seconds / self.timeline.tick), stream=self.stream)
+            packets = packets_of(container, [self.stream])
             key = next((packet for packet in packets if packet.is_keyframe), None)
             found = keys[key_stamps == key.pts] if key is not None else ()
             if key is not None and len(found) == 1 and found[0] <= target:

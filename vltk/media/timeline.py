@@ -1,13 +1,15 @@
 """When each frame of a video is shown, from its packets alone. Counts and durations in headers lie."""
 
 from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 from av.audio.stream import AudioStream
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.packet import Packet
+from av.stream import Discard, Disposition, Stream
 from av.video.stream import VideoStream
 
 from vltk.media.containers import BadVideo, format_name
@@ -26,10 +28,14 @@ class Timeline:
     seconds: np.ndarray  # [frames]: when each appears
     duration: float
     origin: float  # the file's own clock at 0 seconds, which is when picture or sound begins
+    tick: Fraction  # seconds
     packet_of: np.ndarray  # [frames]
     stamps: np.ndarray  # [packets]: presentation times, in the stream's ticks
     keys: np.ndarray  # the packets from which decoding can start
     is_stamped: bool  # if not, a frame's time is known only from its place in the decoder's output
+
+    def seconds_of(self, stamp: int) -> float:
+        return stamp * self.tick.numerator / self.tick.denominator - self.origin
 
     def frames_at(self, seconds: np.ndarray | float) -> np.ndarray:
         """The frame on screen at each time. The first and last stand for the times beyond them."""
@@ -51,15 +57,13 @@ def scan(container: InputContainer, video: VideoStream) -> Timeline:
     stamp_list, key_list, hidden = array("q"), array("q"), array("q")
     sound = sound_stream_of(container)
     sound_start, last_stamp, last_length = np.inf, -np.inf, 0
-    for packet in container.demux([video, sound] if sound else [video]):
-        if not packet.size:
-            continue
+    for packet in packets_of(container, [video, sound] if sound else [video]):
         if sound and packet.stream_index == sound.index:
             if packet.pts is not None and sound_start == np.inf:
                 sound_start = max(float(packet.pts * packet.time_base), 0)  # before 0 is the codec's run-up
                 sound.discard = Discard.all
             continue
-        number, stamp = len(stamp_list), packet.pts if is_stamped else packet.dts
+        number, stamp = len(stamp_list), packet.pts
         if stamp is None:
             is_stamped, stamp = False, stamp_list[-1] + step if number else 0
         if number == MAX_FRAMES:
@@ -84,7 +88,19 @@ def scan(container: InputContainer, video: VideoStream) -> Timeline:
     duration = float(clock[-1]) - origin + float((last_length if last_length > 0 else step) * tick)
     if duration > MAX_SECONDS:
         raise BadVideo("too_large", f"longer than {MAX_SECONDS // 3600} hours")
-    return Timeline(clock - origin, duration, origin, packet_of, stamps, keys, is_stamped)
+    return Timeline(clock - origin, duration, origin, tick, packet_of, stamps, keys, is_stamped)
+
+
+def packets_of(container: InputContainer, streams: Sequence[Stream]) -> Iterator[Packet]:
+    """Those that hold data. Where presentation times would be FFmpeg's guesses, decoding times stand in."""
+    is_guessed = format_name(container) in DECODING_TIMES_ONLY
+    for packet in container.demux(*streams):
+        if packet.size:
+            if is_guessed:
+                packet.pts = packet.dts
+            yield packet
+        elif packet.dts is None:  # PyAV's end marks, which fail if a stream has appeared since the header
+            return
 
 
 def sound_stream_of(container: InputContainer) -> AudioStream | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
 from av.video.reformatter import VideoReformatter
 
 from vltk.media.containers import (
@@ -61,7 +62,7 @@ class Geometry:
         if abs(stretch - 1) < NEARLY_SQUARE or not 1 / WIDEST_PIXEL <= stretch <= WIDEST_PIXEL:
             stretch = 1
         # A stored point (x, y) is shown at (a x + c y, b x + d y).
-        matrix = frame.side_data.get("DISPLAYMATRIX")
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` makes a reference cycle
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32, 5).tolist() if matrix else (1, 0, 0, 0, 1)
         flips = (b < 0, c < 0) if abs(b) > abs(a) else (d < 0, a < 0)
         return cls(max(round(frame.width * stretch), 1), frame.height, abs(b) > abs(a), *flips)
@@ -92,9 +93,9 @@ class Video:
             self.stream = picture_stream_of(self.container)
             self.timeline = scan(self.container, self.stream)
             self._refuse_if_cut_short()
+            self._seeker = stack.enter_context(closing(Seeker(self._file, self.stream, self.timeline)))
             self.close = stack.pop_all().close
         self._header_size = self.stream.width, self.stream.height
-        self._seeker = Seeker(self._file, self.stream, self.timeline)
         self._converter = VideoReformatter()
         self._geometry: Geometry | None = None
 
