@@ -48,9 +48,11 @@ def batch(size=8, part=slice(None), seed=0, step=0, captions=None, image_ids=Non
     captions = captions or [" ".join(rng.choice(WORDS, rng.integers(3, 14))) for _ in range(size)]
     places = np.arange(len(captions))
     visual = images(len(places), rng, equal_sizes)
+    text = TOKENIZER.encode(captions, 20)
     return Batch(
         Draws(seed, step),
-        TOKENIZER.encode(captions, 20),
+        text,
+        text.values.numpy(),
         places if image_ids is None else np.array(image_ids),
         rng.integers(-1, len(DATA.answers), len(places)),
         places[part],

@@ -21,3 +21,8 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
     choices = list(choices)
     guess = "".join(f" (did you mean {match!r}?)" for match in get_close_matches(name.lower(), choices, n=1))
     return UsageError(f"Unknown {what} {name!r}{guess}: choose from {', '.join(choices)}.")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch's errors cannot be named without importing it."""
+    return any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))

@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO, Self
 
 from rich import box
@@ -21,6 +22,15 @@ def _console(file: IO[str] | None = None) -> Console:
 _stderr = _console()
 
 
+@contextmanager
+def silence(wanted: bool) -> Iterator[None]:
+    before, _stderr.quiet = _stderr.quiet, wanted
+    try:
+        yield
+    finally:
+        _stderr.quiet = before
+
+
 def say(message: str) -> None:
     _stderr.print(message, soft_wrap=True)
 
@@ -34,6 +44,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, stdou
     console = _console(sys.stdout if stdout else None)
     if not console.is_terminal:
         console.width = 1000  # a log or a pipe has no edge to wrap at
+    console.quiet = _stderr.quiet
     console.print(table)
 
 

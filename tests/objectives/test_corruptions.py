@@ -8,7 +8,7 @@ from tests import made_up
 from tests.made_up import TOKENIZER
 from vltk.objectives.losses import contrast
 from vltk.objectives.masking import choose_words, mask_regions, mask_words
-from vltk.objectives.pairs import belongs, swap_half, true_and_false
+from vltk.objectives.pairs import swap_half, true_and_false
 
 
 def test_words_are_masked_at_the_published_rates():
@@ -66,4 +66,4 @@ def test_a_batch_of_one_image_has_no_negatives():
 def test_the_contrastive_loss_does_not_push_true_pairs_apart():
     batch = made_up.batch(captions=["a dog", "a cat", "red", "blue"], image_ids=[1, 1, 2, 3])
     expected = (2 * math.log(3) + 2 * math.log(4)) / 4
-    assert contrast(torch.zeros(4, 4), belongs(batch)).mean.item() == pytest.approx(expected)
+    assert contrast(torch.zeros(4, 2), torch.zeros(4, 2), batch).mean.item() == pytest.approx(expected)

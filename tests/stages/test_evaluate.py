@@ -34,7 +34,7 @@ def test_ranks_equal_those_from_scoring_each_pair_alone(model, shapes):
     captions = [
         row for row in Artifact.open(shapes.dataset).table("captions").to_pylist() if row["split"] == "val"
     ]
-    source, system = StoredFeatures(Artifact.open(shapes.features)), load_model(model)
+    source, system = StoredFeatures([Artifact.open(shapes.features)]), load_model(model)
     keys = sorted({row["media"][0] for row in captions})
     numbers = [source.samples.columns["key"].to_pylist().index(key) for key in keys]
     with torch.no_grad():

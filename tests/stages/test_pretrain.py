@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -15,7 +14,6 @@ from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
-from vltk.stages.hardware import Hardware
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
@@ -39,15 +37,15 @@ def assert_same_run(first, second):
 
 def interrupt_the_third_step(monkeypatch):
     """Returns the list to which each step is added as it is taken."""
-    steps, update = [], loop.update
+    steps, update = [], loop.Trainer.update
 
-    def watched(model, optimiser, batch, rate):
+    def watched(trainer, batch, rate):
         steps.append(batch.draws.step)
         if len(steps) == 3:
             signal.raise_signal(signal.SIGINT)
-        return update(model, optimiser, batch, rate)
+        return update(trainer, batch, rate)
 
-    monkeypatch.setattr(loop, "update", watched)
+    monkeypatch.setattr(loop.Trainer, "update", watched)
     return steps
 
 
@@ -215,11 +213,3 @@ def test_a_finished_model_is_never_trained_again_in_place(shapes):
     (model / "model.safetensors").unlink()
     with pytest.raises(VltkError, match=r"model\.safetensors is missing"):
         run()
-
-
-def test_a_batch_that_memory_cannot_hold_is_refused_with_one_that_fits(shapes, monkeypatch):
-    monkeypatch.setattr(Hardware, "memory_bytes", lambda self: 150e6)
-    run = partial(pretrain, shapes.features, arch="lxmert", size="tiny", dry_run=True)
-    with pytest.raises(VltkError, match="of memory") as refusal:
-        run(batch_size=500)
-    run(batch_size=int(re.search(r"--batch-size (\d+)", str(refusal.value))[1]))

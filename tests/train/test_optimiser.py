@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from tests import made_up
-from vltk.errors import VltkError
 from vltk.nn.layers import Linear
-from vltk.train.loop import backward, update
 from vltk.train.optimiser import Optimiser
 from vltk.train.schedule import learning_rate
 
@@ -25,7 +23,7 @@ def test_updates_equal_those_of_torchs_optimisers(muon):
         oracles.append(torch.optim.Muon(matrices, 0.01, 0.5, adjust_lr_fn="match_rms_adamw"))
 
     for step in range(3):
-        backward(ours, made_up.batch(32, seed=step))
+        ours.total(ours(made_up.batch(32, seed=step))).backward()
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             other.grad = mine.grad.clone()
         torch.testing.assert_close(
@@ -51,15 +49,6 @@ def test_updates_too_small_for_bf16_still_add_up():
         optimiser.step(1e-3, optimiser.gradient_norm())
     assert gain.dtype == torch.bfloat16
     torch.testing.assert_close(gain.float(), before - 0.1, atol=0.01, rtol=0)
-
-
-def test_a_loss_that_is_not_finite_stops_before_any_update():
-    model, batch = made_up.model("lxmert"), made_up.batch(step=6)
-    optimiser, before = Optimiser(model, torch.float32), copy.deepcopy(model.state_dict())
-    batch.visual["boxes"].values[0] = torch.nan
-    with pytest.raises(VltkError, match="not finite at step 7"):
-        update(model, optimiser, batch, 0.01)
-    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_the_rate_rises_and_then_falls_to_zero():

@@ -1,17 +1,20 @@
 """Examples to batches."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import count
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count, islice
 
 import numpy as np
 import torch
 
+from vltk.batches.augment import LOTS
 from vltk.batches.draws import Draws
-from vltk.batches.examples import Examples, normal_answer
-from vltk.batches.order import batch_examples
-from vltk.batches.streams import Stream
+from vltk.batches.examples import NO_SAMPLE, Examples, Modality, normal_answer
+from vltk.batches.order import Order
+from vltk.batches.streams import Layout, Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, VisualSource
 
@@ -26,11 +29,24 @@ class Batch:
 
     draws: Draws
     text: Stream  # token ids, by place in the global batch
+    tokens: np.ndarray  # the same on the host, where reading them does not wait for a GPU
     image_ids: np.ndarray  # [global batch], equal for equal images
     answers: np.ndarray  # [global batch], an answer's number or NO_ANSWER
     places: np.ndarray  # [part], where the samples of `visual` stand in the global batch
     visual: Visual
     spare: Visual  # a few other images, to draw stand-ins for masked regions from
+    modality: Modality = "pairs"  # the side that is missing is blank
+    objectives: frozenset[str] | None = None  # those to compute; None is all that the system has
+
+    def split(self, parts: int) -> list["Batch"]:
+        return [
+            replace(
+                self,
+                places=self.places[chosen],
+                visual={name: stream.select(chosen) for name, stream in self.visual.items()},
+            )
+            for chosen in np.array_split(np.arange(len(self.places)), parts)
+        ]
 
 
 @dataclass
@@ -41,6 +57,7 @@ class Loader:
     max_tokens: int
     answers: Sequence[str]
     device: torch.device
+    with_spare: bool = True
     _answer_numbers: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -49,36 +66,58 @@ class Loader:
     def text(self, examples: Examples) -> Stream:
         return self.tokenizer.encode(examples.texts(), self.max_tokens).to(self.device)
 
-    def visual(self, samples: np.ndarray) -> Visual:
-        return {name: stream.to(self.device) for name, stream in self.source.load(samples).items()}
+    def visual(self, samples: np.ndarray, lots: np.ndarray | None = None) -> Visual:
+        return self.source.load(samples, self.device, lots)
 
-    def batch(self, numbers: np.ndarray, draws: Draws, part: slice = slice(None)) -> Batch:
-        chosen = self.examples.take(numbers)
-        places = np.arange(len(chosen))
-        spare = self.examples.take(draws.below(len(self.examples), "spare image", np.arange(SPARE_IMAGES)))
+    def batch(
+        self, numbers: np.ndarray, draws: Draws, rank: int = 0, ranks: int = 1, augment: bool = False
+    ) -> Batch:
+        """One rank's part of the batch of these examples, which are all of one modality."""
+        chosen, everywhere = self.examples.take(numbers), np.arange(len(numbers))
+        places, samples, texts = np.array_split(everywhere, ranks)[rank], chosen["sample"], chosen.texts()
+        modality: Modality = "texts" if samples[0] == NO_SAMPLE else "pairs" if texts[0] else "images"
+        if modality == "texts":
+            visual = {name: stream.select(np.zeros_like(places)) for name, stream in self._blank.items()}
+        else:
+            lots = draws.uniform("augment", places[:, None], np.arange(LOTS)) if augment else None
+            visual = self.visual(samples[places], lots)
+        spare = draws.below(len(self._samples), "spare image", np.arange(SPARE_IMAGES))
+        text = self.tokenizer.encode(texts, self.max_tokens)
         return Batch(
             draws,
-            self.text(chosen),
+            text.to(self.device),
+            text.values.numpy(),
             chosen["image"],
-            self._draw_answers(chosen, draws.uniform("answer", places)),
-            places[part],
-            self.visual(chosen["sample"][part]),
-            self.visual(spare["sample"]),
+            self._draw_answers(chosen, draws.uniform("answer", everywhere)),
+            places,
+            visual,
+            self.visual(self._samples[spare]) if self.with_spare else {},
+            modality,
         )
 
-    def training(self, batch_size: int, seed: int, start: int) -> Iterator[Batch]:
-        """The batches of step `start` and onwards, without end."""
+    def training(
+        self, order: Order, start: int, workers: int = 0, rank: int = 0, ranks: int = 1
+    ) -> Generator[Batch, None, None]:
+        """The batches of step `start` and onwards, without end. Each worker is a thread with one in hand."""
 
         def load(step: int) -> Batch:
-            return self.batch(batch_examples(len(self.examples), batch_size, seed, step), Draws(seed, step))
+            return self.batch(order.batch(step), Draws(order.seed, step), rank, ranks, augment=True)
 
-        if self.device.type != "cuda":  # a CPU has no core to spare, and MPS must be used from one thread
-            yield from map(load, count(start))
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(load, start)
-            for step in count(start + 1):
-                batch, ahead = ahead.result(), pool.submit(load, step)
-                yield batch
+        def load_ahead(step: int) -> Batch:
+            with torch.cuda.device_of(torch.empty(0, device=self.device)):  # each thread has its own
+                return load(step)
+
+        steps = count(start)
+        if not workers:
+            yield from map(load, steps)
+        pool = ThreadPoolExecutor(workers)
+        try:
+            ahead = deque(pool.submit(load_ahead, step) for step in islice(steps, workers))
+            for step in steps:
+                ahead.append(pool.submit(load_ahead, step))
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def held_out(self, batch_size: int) -> Iterator[Batch]:
         """Every example once, mixed so that a batch has other images to draw negatives from."""
@@ -86,10 +125,21 @@ class Loader:
         for step, numbers in enumerate(np.array_split(order, -(-len(order) // batch_size))):
             yield self.batch(numbers, Draws(HELD_OUT_SEED, step))
 
+    @cached_property
+    def _samples(self) -> np.ndarray:
+        samples = self.examples["sample"]
+        return samples[samples != NO_SAMPLE]
+
+    @cached_property
+    def _blank(self) -> Visual:
+        """An image of one row of zeros."""
+        visual = self.visual(self._samples[:1])
+        return {name: Stream(torch.zeros_like(one.values[:1]), Layout([1])) for name, one in visual.items()}
+
     def _draw_answers(self, chosen: Examples, uniform: np.ndarray) -> np.ndarray:
         """One known answer to each question, in proportion to how often it was given."""
         drawn = np.full(len(chosen), NO_ANSWER)
-        for place, given in enumerate(chosen.table["answers"].to_pylist()):
+        for place, given in enumerate(chosen.table["answers"].to_pylist() if self.answers else ()):
             numbers = [self._answer_numbers.get(normal_answer(answer)) for answer in given or ()]
             if known := [number for number in numbers if number is not None]:
                 drawn[place] = known[int(uniform[place] * len(known))]

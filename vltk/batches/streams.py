@@ -13,8 +13,15 @@ from torch import Tensor
 OPEN, CAUSAL = 0, 1
 
 
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """An ordinary copy to a GPU would first wait for all the work that is queued there."""
+    if device.type == "cuda" and values.is_cpu:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
 def on_device_of(reference: Tensor, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(reference.device)
+    return send(torch.from_numpy(array), reference.device)
 
 
 def take(values: Tensor, rows: np.ndarray) -> Tensor:
@@ -73,7 +80,7 @@ class Stream:
         return Stream(self.values, Layout(self.layout.lengths, spans))
 
     def to(self, device: torch.device) -> "Stream":
-        return self.with_values(self.values.to(device))
+        return self.with_values(send(self.values, device))
 
     def select(self, sequences: np.ndarray) -> "Stream":
         if np.array_equal(sequences, np.arange(len(self.layout))):

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import tokenizers
+import torch
 from tokenizers.models import WordPiece
 from tokenizers.normalizers import BertNormalizer
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
-from vltk.batches.streams import Stream
+from vltk.batches.streams import Layout, Stream
 from vltk.errors import UsageError, VltkError
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
@@ -78,13 +80,11 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], max_tokens: int) -> Stream:
         """Each text as [CLS], its pieces and [SEP], cut to `max_tokens` in all."""
-        rows = []
-        for text in texts:
-            pieces = self.backend.encode(
-                text[: max_tokens * CHARACTERS_PER_TOKEN], add_special_tokens=False
-            ).ids
-            rows.append(np.array([self.start_id, *pieces[: max_tokens - 2], self.end_id]))
-        return Stream.pack(rows)
+        cut = [text[: max_tokens * CHARACTERS_PER_TOKEN] for text in texts]
+        encodings = self.backend.encode_batch_fast(cut, add_special_tokens=False)
+        rows = [[self.start_id, *one.ids[: max_tokens - 2], self.end_id] for one in encodings]
+        tokens = np.fromiter(chain.from_iterable(rows), np.int64)
+        return Stream(torch.from_numpy(tokens), Layout(list(map(len, rows))))
 
 
 def _commonest(counts: Counter[str], limit: int, least: int = 1) -> list[str]:

@@ -1,50 +1,79 @@
 """Where a system's visual streams come from: stored features, or a dataset's pixels cut into patches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
+import torch
+from torch import Tensor
 
-from vltk.batches.streams import Stream
+from vltk.batches.augment import Augmentation
+from vltk.batches.streams import Layout, Stream
 from vltk.errors import VltkError
+from vltk.features.interface import member_types
 from vltk.media.images import BadImage, decode_image
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 
 Visual = dict[str, Stream]  # by name; they all have one layout
+CPU = torch.device("cpu")
 
 
 class VisualSource(Protocol):
     samples: Samples
 
-    def load(self, numbers: np.ndarray) -> Visual: ...
+    def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
+        """`lots` are each image's random numbers, where it may be augmented."""
+
+
+def _staging(rows: int, width: int, dtype: np.dtype, device: torch.device) -> Tensor:
+    """A batch's memory on the host, from which a GPU can copy while it computes."""
+    return torch.empty(rows, width, dtype=getattr(torch, dtype.name), pin_memory=device.type == "cuda")
 
 
 class StoredFeatures:
-    """Streams `features`, `boxes`, `classes` and, if the extractor gave them, `attributes`."""
+    """Streams `features` and `boxes`, and those of `classes`, `attributes` and `times` that are stored."""
 
-    def __init__(self, features: Artifact) -> None:
-        self.widths: dict[str, int] = features.manifest.details["widths"]
-        self.samples = Samples(features, [f"{name}.npy" for name in self.widths], ["rows"])
+    def __init__(self, artifacts: Sequence[Artifact]) -> None:
+        details = artifacts[0].manifest.details
+        self._types, self._stored_widths = member_types(details), dict(details["widths"])
+        # These are stored as a label and a confidence, not as a score for every class.
+        self._classes = {name: self._stored_widths[name] for name in details.get("labelled", ())}
+        self._stored_widths |= dict.fromkeys(self._classes, 2)
+        self.widths: dict[str, int] = dict(details["widths"])
+        self._code_vectors = None
+        if "codes" in self.widths:
+            from vltk.features.codebook import Codebook
+
+            self._code_vectors = torch.as_tensor(Codebook.of(artifacts[0]).vectors).half()
+            self.widths["features"] = self._code_vectors.shape[1]
+        self.samples = Samples(artifacts, [f"{name}.npy" for name in self._stored_widths], ["rows"])
         self._rows = self.samples.columns["rows"].to_numpy()
 
-    def load(self, numbers: np.ndarray) -> Visual:
-        samples = list(zip(self.samples.read(numbers), self._rows[numbers].tolist(), strict=True))
-        return {
-            name: Stream.pack([_array(members[f"{name}.npy"], rows, width) for members, rows in samples])
-            for name, width in self.widths.items()
+    def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
+        layout = Layout(self._rows[numbers])
+        staged = {
+            name: _staging(int(layout.offsets[-1]), width, self._types[name], device)
+            for name, width in self._stored_widths.items()
         }
-
-
-def _array(npy: memoryview, rows: int, width: int) -> np.ndarray:
-    # The index gives the shape, and parsing each header would take longer than the read.
-    return np.frombuffer(npy[len(npy) - 2 * rows * width :], np.float16).reshape(rows, width)
+        self.samples.read_into(numbers, [values.numpy() for values in staged.values()], layout.lengths)
+        if self._code_vectors is not None:
+            staged["features"] = self._code_vectors[staged["codes"][:, 0].long()]
+        visual = {name: Stream(values, layout).to(device) for name, values in staged.items()}
+        for name, classes in self._classes.items():
+            label, confidence = visual[name].values.split(1, 1)
+            scores = confidence.new_zeros(len(label), classes).scatter_(1, label.long(), confidence)
+            visual[name] = Stream(scores, layout)
+        return visual
 
 
 def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+    """Pillow's bicubic filter, in torch's vectorised form."""
+    image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(image, (height, width), mode="bicubic", antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()
 
 
 class Patches:
@@ -55,26 +84,47 @@ class Patches:
 
     def __init__(
         self,
-        dataset: Artifact,
+        datasets: Sequence[Artifact],
         fit: Callable[[np.ndarray], np.ndarray],
         image_size: int,
         patch_size: int,
+        augmentation: Augmentation,
         workers: int,
     ) -> None:
-        self.samples = Samples(dataset, ["jpg"])
-        self._fit, self._image_size, self._patch_size, self._workers = fit, image_size, patch_size, workers
+        self.samples = Samples(datasets, ["jpg"])
+        self._fit, self._image_size, self._side = fit, image_size, patch_size
+        self._augmentation = augmentation
+        # Decoding and resizing release the interpreter.
+        self._pool = ThreadPoolExecutor(workers)
 
-    def load(self, numbers: np.ndarray) -> Visual:
+    def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
+        each_lots = lots if lots is not None and self._augmentation else [None] * len(numbers)
         try:
-            with ThreadPoolExecutor(self._workers) as pool:  # decoding and resizing release the interpreter
-                patches, cells = zip(*pool.map(self._cut, self.samples.read(numbers)), strict=True)
+            images = list(self._pool.map(self._pixels, self.samples.read(numbers), each_lots))
         except BadImage as error:  # it was sound when it was fetched
             raise VltkError(f"A stored image is damaged ({error}): `vltk verify` the dataset.") from error
-        return {"patches": Stream.pack(patches), "cells": Stream.pack(cells)}
+        side = self._side
+        grids = [(image.shape[0] // side, image.shape[1] // side) for image in images]
+        layout = Layout([rows * columns for rows, columns in grids])
+        patches = _staging(int(layout.offsets[-1]), 3 * side**2, np.dtype(np.uint8), device)
+        for image, (rows, columns), target in zip(
+            images, grids, np.split(patches.numpy(), layout.offsets[1:-1]), strict=True
+        ):
+            cut = image.reshape(rows, side, columns, 3 * side).swapaxes(1, 2)
+            target.reshape(cut.shape)[:] = cut
+        cells = torch.from_numpy(np.concatenate([_cells(*grid) for grid in grids]))
+        return {"patches": Stream(patches, layout).to(device), "cells": Stream(cells, layout).to(device)}
 
-    def _cut(self, members: dict[str, memoryview]) -> tuple[np.ndarray, np.ndarray]:
-        pixels, side = self._fit(decode_image(bytes(members["jpg"]), self._image_size)), self._patch_size
-        rows, columns = pixels.shape[0] // side, pixels.shape[1] // side
-        patches = pixels.reshape(rows, side, columns, side * 3).swapaxes(1, 2).reshape(rows * columns, -1)
-        cells = np.stack(np.meshgrid(np.linspace(0, 1, columns), np.linspace(0, 1, rows)), -1)
-        return patches, cells.reshape(-1, 2).astype(np.float32)
+    def _pixels(self, members: dict[str, bytes], lots: np.ndarray | None) -> np.ndarray:
+        if lots is None:
+            return self._fit(decode_image(members["jpg"], self._image_size))
+        # A crop is enlarged, so more detail is decoded for it.
+        size = round(self._image_size / max(1 - self._augmentation.crop * lots[0], 0.01) ** 0.5)
+        framed = self._augmentation.frame(decode_image(members["jpg"], size), lots)
+        return self._augmentation.colour(self._fit(framed), lots)
+
+
+@lru_cache(maxsize=1024)
+def _cells(rows: int, columns: int) -> np.ndarray:
+    cells = np.stack(np.meshgrid(np.linspace(0, 1, columns), np.linspace(0, 1, rows)), -1)
+    return cells.reshape(-1, 2).astype(np.float32)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from vltk import __version__
-from vltk.errors import VltkError
+from vltk.errors import VltkError, is_out_of_memory
 
 INTERRUPTED = 130
 CLEAR_LINE = "\r\x1b[K"  # another stage of the pipe may have its progress bar there
@@ -35,11 +35,11 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             message, status = "Interrupted: run the same command again to continue.", INTERRUPTED
         except VltkError as error:
-            message, status = f"Error: {error}", error.exit_status
+            message, status = f"{'Error: ' * (error.exit_status != INTERRUPTED)}{error}", error.exit_status
         except RuntimeError as error:
-            if "out of memory" not in str(error):  # torch's, which cannot be named without importing it
+            if not is_out_of_memory(error):
                 raise
-            message, status = "Error: The device ran out of memory: lower --batch-size or --image-size.", 1
+            message, status = "Error: The device ran out of memory: lower --image-size or --workers.", 1
         except OSError as error:
             if error.errno in (None, errno.EPIPE):
                 raise

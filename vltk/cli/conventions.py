@@ -1,9 +1,10 @@
 """What the stage commands share: their common options, where input comes from, and what goes to stdout."""
 
 import os
+import shlex
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,14 +43,22 @@ def run_stage(stage: Callable[..., Path], *inputs: Any, quiet: bool = False, **o
 
 
 def find_input(named: str | None, *kinds: "Kind") -> str:
-    """The path that was named, or else piped in, or else the nearest of `kinds` to the workspace's last."""
-    if named is not None:
-        return named
+    path, *others = find_inputs([] if named is None else [named], *kinds)
+    if others:
+        name = click.get_current_context().info_name
+        raise UsageError(f"`vltk {name}` takes one path, but the pipe held {1 + len(others):,} lines.")
+    return path
+
+
+def find_inputs(named: Sequence[str], *kinds: "Kind") -> list[str]:
+    """The paths that were named, or else piped in, or else the nearest of `kinds` to the workspace's last."""
+    if named:
+        return list(named)
     from vltk.store.manifest import UNNAMED_INPUT
 
-    path = _read_pipe() if _stdin_is_pipe() else _nearest_in_workspace(kinds)
-    click.get_current_context().meta["command"] += f" {UNNAMED_INPUT}"
-    return path
+    paths = _read_pipe() if _stdin_is_pipe() else [_nearest_in_workspace(kinds)]
+    click.get_current_context().meta["command"] += f" {shlex.join(paths) if paths[1:] else UNNAMED_INPUT}"
+    return paths
 
 
 def _stdin_is_pipe() -> bool:
@@ -59,7 +68,7 @@ def _stdin_is_pipe() -> bool:
         return False
 
 
-def _read_pipe() -> str:
+def _read_pipe() -> list[str]:
     name = click.get_current_context().info_name
     click.echo(f"{name}: waiting for a path on stdin.", err=True)
     paths = [os.fsdecode(line) for line in sys.stdin.buffer.read().splitlines() if line.strip()]
@@ -67,9 +76,7 @@ def _read_pipe() -> str:
         raise VltkError(
             f"The pipe into `vltk {name}` was empty: fix the command before it, or name the input."
         )
-    if len(paths) > 1:
-        raise UsageError(f"`vltk {name}` takes one path, but the pipe held {len(paths):,} lines.")
-    return paths[0]
+    return paths
 
 
 def _nearest_in_workspace(kinds: "tuple[Kind, ...]") -> str:

@@ -18,6 +18,7 @@ from vltk.tasks import TASKS
     "--limit", type=click.IntRange(min=2), metavar="N", help="Score only this many of the split's images."
 )
 @click.option("--best", is_flag=True, help="Use the weights with the lowest held-out loss, not the last.")
+@click.option("--average", is_flag=True, help="Use the moving average of the weights, if one was kept.")
 @conventions.json_option
 @conventions.output_option
 @conventions.workers_option

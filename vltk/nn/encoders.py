@@ -3,12 +3,34 @@
 Each takes `keep`, the tokens whose final states will be read. Its last layer does no work for the others.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from vltk.batches.streams import Stream, take
 from vltk.nn.attention import Attention, Grid, round_rows
 from vltk.nn.layers import Dropout, Linear, Shape, activate
+
+UNREAD = np.empty(0, np.int64)  # as `keep`, for a stream that no batch will ever read
+
+_are_layers_skipped = ContextVar("are_layers_skipped", default=False)
+
+
+@contextmanager
+def skipping_layers() -> Iterator[None]:
+    """Stages return their input, so that a model says cheaply how many targets a batch has."""
+    token = _are_layers_skipped.set(True)
+    try:
+        yield
+    finally:
+        _are_layers_skipped.reset(token)
 
 
 class Residual(nn.Module):
@@ -31,6 +53,8 @@ class Residual(nn.Module):
 class Layer(nn.Module):
     """Self-attention, then a feed-forward network."""
 
+    is_compiled = False
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.activation = shape.activation
@@ -43,12 +67,40 @@ class Layer(nn.Module):
         mixed = self.attention.mix(query, key, value, grid, grid)
         if keep is not None:
             states, mixed = round_rows(take(states, keep)), round_rows(take(mixed, keep))
+        is_worth_it = self.is_compiled and self.training and len(states) > 1
+        return (_compiled_finish() if is_worth_it else Layer.finish)(self, states, mixed)
+
+    def finish(self, states: Tensor, mixed: Tensor) -> Tensor:
+        """All that treats each token alone, and so compiles once for every layer and batch."""
         states = self.around_attention.leave(states, self.attention.out(mixed))
         hidden = activate(self.widen(self.around_network.enter(states)), self.activation)
         return self.around_network.leave(states, self.narrow(hidden))
 
 
-class Stack(nn.Module):
+@cache
+def _compiled_finish() -> Any:
+    return torch.compile(Layer.finish, dynamic=True)
+
+
+class Stage(nn.Module):
+    layers: nn.ModuleList
+    recomputes = False
+
+    def run(self, layer: nn.Module, *inputs: Any) -> Any:
+        if self.recomputes and torch.is_grad_enabled():
+            return checkpoint(layer, *inputs, use_reentrant=False)
+        return layer(*inputs)
+
+
+def set_execution(model: nn.Module, recompute: bool, compiled: bool = False) -> None:
+    for module in model.modules():
+        if isinstance(module, Stage):
+            module.recomputes = recompute
+        if isinstance(module, Layer):
+            module.is_compiled = compiled
+
+
+class Stack(Stage):
     def __init__(self, shape: Shape, depth: int) -> None:
         super().__init__()
         self.heads = shape.heads
@@ -57,9 +109,11 @@ class Stack(nn.Module):
 
     def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
         """The states of the tokens in `keep`, or of all."""
+        if _are_layers_skipped.get():
+            return self.final_norm(_kept(stream, keep))
         states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
         for layer in self.layers:
-            states = layer(states, grid, keep if layer is self.layers[-1] else None)
+            states = self.run(layer, states, grid, keep if layer is self.layers[-1] else None)
         return self.final_norm(_unrounded(states, grid, keep))
 
 
@@ -75,17 +129,17 @@ class CoAttentionLayer(nn.Module):
         projected = [self.cross.project(self.around_cross.enter(states[i]), grids[i]) for i in (0, 1)]
         results = []
         for this, other in ((0, 1), (1, 0)):
-            if (wanted := keep[this]) is not None and not len(wanted):
+            if keep[this] is UNREAD:
                 results.append(states[this][:0])
                 continue
             (query, _, _), (_, key, value) = projected[this], projected[other]
             mixed = self.cross.mix(query, key, value, grids[this], grids[other])
             informed = self.around_cross.leave(states[this], self.cross.out(mixed))
-            results.append(self.own[this](informed, grids[this], wanted))
+            results.append(self.own[this](informed, grids[this], keep[this]))
         return results
 
 
-class CoAttention(nn.Module):
+class CoAttention(Stage):
     def __init__(self, shape: Shape, depth: int) -> None:
         super().__init__()
         self.heads = shape.heads
@@ -95,12 +149,18 @@ class CoAttention(nn.Module):
         self, text: Stream, vision: Stream, keep_text: np.ndarray | None, keep_vision: np.ndarray | None
     ) -> list[Tensor]:
         """Sequence i of `text` meets sequence i of `vision`. Returns the kept states of each."""
+        if _are_layers_skipped.get():
+            return [_kept(text, keep_text), _kept(vision, keep_vision)]
         states = [round_rows(text.values), round_rows(vision.values)]
         grids = [Grid(stream.layout, self.heads, stream.values.device) for stream in (text, vision)]
         keep = [keep_text, keep_vision]
         for layer in self.layers:
-            states = layer(states, grids, keep if layer is self.layers[-1] else [None, None])
+            states = self.run(layer, states, grids, keep if layer is self.layers[-1] else [None, None])
         return list(map(_unrounded, states, grids, keep))
+
+
+def _kept(stream: Stream, keep: np.ndarray | None) -> Tensor:
+    return stream.values if keep is None else take(stream.values, keep)
 
 
 def _unrounded(states: Tensor, grid: Grid, keep: np.ndarray | None) -> Tensor:

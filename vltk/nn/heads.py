@@ -64,7 +64,12 @@ class ContrastHead(nn.Module):
         self.vision = Linear(vision_width, width, bias=False)
         self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
 
-    def forward(self, texts: Tensor, images: Tensor) -> Tensor:
-        """[texts, images] logits."""
-        cosines = F.normalize(self.text(texts).float()) @ F.normalize(self.vision(images).float()).T
-        return cosines * self.log_scale.exp().clamp(max=LARGEST_LOGIT_SCALE)
+    def forward(self, texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Vectors whose products are the logits."""
+        scale = self.log_scale.exp().clamp(max=LARGEST_LOGIT_SCALE)
+        return scale * F.normalize(self.text(texts).float()), F.normalize(self.vision(images).float())
+
+    def logits(self, texts: Tensor, images: Tensor) -> Tensor:
+        """[texts, images]."""
+        texts, images = self(texts, images)
+        return texts @ images.T

@@ -101,8 +101,17 @@ def initialise(model: nn.Module, scale: float) -> None:
             nn.init.zeros_(module.bias)
 
 
+REDUCED = (Linear, LayerNorm, Vocabulary)  # small tables and lone parameters stay in fp32
+
+
 def set_precision(model: nn.Module, dtype: torch.dtype) -> None:
-    """Compute in `dtype`. Small tables and lone parameters stay in fp32."""
     for module in model.modules():
-        if isinstance(module, Linear | LayerNorm | Vocabulary):
+        if isinstance(module, REDUCED):
             module.to(dtype)
+
+
+def full_precision_parameters(model: nn.Module) -> list[nn.Parameter]:
+    reduced = {
+        one for module in model.modules() if isinstance(module, REDUCED) for one in module.parameters()
+    }
+    return [parameter for parameter in model.parameters() if parameter not in reduced]

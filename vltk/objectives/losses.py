@@ -1,13 +1,25 @@
 """Losses as sums and counts, so that parts of a batch add up to exactly the whole."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vltk.batches.loader import Batch
 from vltk.batches.streams import on_device_of
+from vltk.objectives.pairs import belongs
+
+
+@dataclass(frozen=True)
+class Coupling:
+    """How a loss that ties samples to one another is computed over the global batch."""
+
+    vectors: tuple[Tensor, ...]  # each [part, width]
+    loss: Callable[..., "Loss"]  # of those of the whole batch; it may use no weights
 
 
 @dataclass(frozen=True)
@@ -16,6 +28,7 @@ class Loss:
     count: float
     correct: Tensor | float = 0  # how many of the targets had the highest logit
     guessed: float = 0  # how many would have, by chance; 0 where accuracy means nothing
+    coupling: Coupling | None = None  # if so, the other fields hold only when the part is the whole
 
     def __add__(self, other: "Loss") -> "Loss":
         return Loss(
@@ -50,13 +63,18 @@ def regression(predicted: Tensor, features: Tensor, count: float) -> Loss:
     return Loss(total / features.shape[1], count)
 
 
-def contrast(logits: Tensor, belongs: np.ndarray) -> Loss:
-    """Cross-entropy both ways over [texts, images] logits whose diagonal holds the true pairs.
+def contrast(texts: Tensor, images: Tensor, batch: Batch) -> Loss:
+    """Cross-entropy both ways over the products of the batch's text and image vectors.
 
-    Other pairs that `belongs` ([images, texts]) marks as true are left out, not counted as negatives.
+    Other pairs that the batch holds to be true are left out, not counted as negatives.
     """
-    others = belongs.T & ~np.eye(len(belongs), dtype=bool)
-    logits = logits.masked_fill(on_device_of(logits, others), -torch.inf)
-    diagonal = torch.arange(len(logits), device=logits.device)
-    total = sum(F.cross_entropy(side, diagonal, reduction="sum") for side in (logits, logits.T))
-    return Loss(torch.as_tensor(total), 2 * len(logits))
+
+    def among(places: np.ndarray, texts: Tensor, images: Tensor) -> Loss:
+        others = belongs(batch, places)[:, places].T & ~np.eye(len(places), dtype=bool)
+        logits = (texts @ images.T).masked_fill(on_device_of(texts, others), -torch.inf)
+        diagonal = torch.arange(len(logits), device=logits.device)
+        total = sum(F.cross_entropy(side, diagonal, reduction="sum") for side in (logits, logits.T))
+        return Loss(torch.as_tensor(total), 2 * len(logits))
+
+    whole = Coupling((texts, images), partial(among, np.arange(len(batch.image_ids))))
+    return replace(among(batch.places, texts, images), coupling=whole)

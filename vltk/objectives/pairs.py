@@ -1,6 +1,7 @@
 """Which caption meets which image."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,15 +15,20 @@ class Pairs:
     matched: np.ndarray  # [pairs], bool
 
 
-def belongs(batch: Batch) -> np.ndarray:
-    """[part, global batch]: whether the batch gives this image that text, under any copy of either."""
-    tokens = np.split(batch.text.values.cpu().numpy(), batch.text.layout.offsets[1:-1])
+def belongs(batch: Batch, places: np.ndarray) -> np.ndarray:
+    """[places, global batch]: whether the batch gives this image that text, under any copy of either."""
+    tokens, size = batch.tokens.tobytes(), batch.tokens.itemsize
     numbers: dict[bytes, int] = {}
-    texts = np.array([numbers.setdefault(one.tobytes(), len(numbers)) for one in tokens])
+    bounds = pairwise((batch.text.layout.offsets * size).tolist())
+    texts = np.array([numbers.setdefault(tokens[start:stop], len(numbers)) for start, stop in bounds])
     images = np.unique(batch.image_ids, return_inverse=True)[1]
     paired = np.zeros((images.max() + 1, len(numbers)), bool)
     paired[images, texts] = True
-    return paired[images[batch.places]][:, texts]
+    return paired[images[places]][:, texts]
+
+
+def true_pairs(batch: Batch) -> Pairs:
+    return Pairs(batch.places, np.arange(len(batch.places)), np.ones(len(batch.places), bool))
 
 
 def swap_half(batch: Batch) -> Pairs:
@@ -41,7 +47,7 @@ def true_and_false(batch: Batch) -> Pairs:
 
 def _wrong_texts(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """For each image a text that is not its own, and whether the batch has one."""
-    allowed = ~belongs(batch)
+    allowed = ~belongs(batch, batch.places)
     choices = allowed.sum(1)
     choice = batch.draws.below(choices, "negative", batch.places)
     return (allowed.cumsum(1) > choice[:, None]).argmax(1), choices > 0

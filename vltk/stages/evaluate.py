@@ -1,6 +1,7 @@
 """The eval stage: a model's objectives and zero-shot retrieval on a held-out split."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,36 @@ import torch
 
 from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
+from vltk.batches.identity import image_ids
 from vltk.batches.loader import HELD_OUT_SEED, Loader
+from vltk.batches.mixture import dataset_of, read_mixture, with_images
 from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics.retrieval import TIE_RULE
 from vltk.nn.layers import set_precision
 from vltk.progress import ProgressBar, say
+from vltk.stages.adopt import open_data
 from vltk.stages.budget import announce
-from vltk.stages.hardware import Hardware
-from vltk.stages.model_inputs import artifact_for, dataset_of, extractor_of, visual_source
+from vltk.stages.hardware import Hardware, forward_flops
+from vltk.stages.model_inputs import (
+    artifact_for,
+    extractor_differences,
+    extractor_of,
+    options_like,
+    visual_source,
+)
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
-from vltk.store.names import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, PREDICTIONS, SCORES, SCORES_FILES, TOKENIZER
+from vltk.store.names import (
+    AVERAGE_WEIGHTS,
+    BEST_WEIGHTS,
+    CONFIG,
+    LAST_WEIGHTS,
+    PREDICTIONS,
+    SCORES,
+    SCORES_FILES,
+    TOKENIZER,
+)
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
@@ -34,6 +53,7 @@ from vltk.train.saved import Config, load_model
 from vltk.train.validation import held_out_losses, measures
 
 BYTES_PER_PREDICTION = 100
+WEIGHTS = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS, "average": AVERAGE_WEIGHTS}
 
 
 def evaluate(
@@ -45,6 +65,7 @@ def evaluate(
     gallery: int | None = 100,
     limit: int | None = None,
     best: bool = False,
+    average: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
     device: str | None = None,
@@ -61,7 +82,8 @@ def evaluate(
         if value is not None and value < 2:
             raise UsageError(f"--{name} must be at least 2, not {value}.")
     trained = Artifact.open(model, "model")
-    weights = BEST_WEIGHTS if best else LAST_WEIGHTS
+    which = _which_weights(trained, best, average)
+    weights = WEIGHTS[which]
     for name in (CONFIG, TOKENIZER, weights):
         trained.file(name)
     config = Config.read(trained.path)
@@ -77,7 +99,7 @@ def evaluate(
         "limit": limit,
         "best": best,
         "precision": precision,
-    }
+    } | ({"average": True} if average else {})
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
     if out.is_complete:
         say(f"eval: {out.path} is already complete.")
@@ -89,7 +111,7 @@ def evaluate(
     examples = _some_images(examples.in_splits(split), limit)
     system = load_model(trained.path, weights).to(hardware.device)
     set_precision(system, PRECISIONS[hardware.precision])
-    visuals = visual_source(source, system, hardware.cores)
+    visuals = visual_source([source], system, hardware.cores)
     loader = Loader(
         examples, visuals, system.tokenizer, system.preset.max_tokens, config.data.answers, hardware.device
     )
@@ -112,7 +134,7 @@ def evaluate(
         "split": split,
         "examples": len(examples),
         "images_seen_in_training": _images_seen(trained, source, examples),
-        "weights": "best" if best else "last",
+        "weights": which,
         "precision": hardware.precision,
         "scale": "0-100",
         "extractor": config.extractor
@@ -138,22 +160,33 @@ def evaluate(
         return out.finish({"examples": len(examples)}, files=SCORES_FILES)
 
 
+def _which_weights(trained: Artifact, best: bool, average: bool) -> str:
+    if best and average:
+        raise UsageError("--best and --average each choose the weights: give only one.")
+    if average and AVERAGE_WEIGHTS not in trained.manifest.files:
+        raise UsageError(f"{trained.path} has no average: pretrain with --set average_decay=0.999.")
+    return "best" if best else "average" if average else "last"
+
+
 def _source(
     trained: Artifact, config: Config, data: PathLike | None, dry_run: bool, **hardware: Any
 ) -> Artifact | None:
+    def own_data() -> Artifact:
+        return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
+
     if data is None:
-        return trained.inputs()[0]
-    own = config.extractor or {"options": {}}
-    given = Artifact.open(data, "features", "dataset")
-    source = artifact_for(find_system(config.arch), given, dry_run, **own["options"], **hardware)
-    if source and (other := extractor_of(source)):
-        # The weights' hash stands for the extractor's name, which may be a path.
-        expected, found = ({**one, **one["options"], "options": None, "model": None} for one in (own, other))
-        if differing := [name for name in expected if expected[name] != found.get(name)]:
-            raise UsageError(
-                f"{source.path} differs from the model's own features in {', '.join(differing)}, "
-                "so its scores would be wrong: give --data the dataset, and they are extracted alike."
-            )
+        return own_data()
+    own, given = config.extractor or {"options": {}}, open_data(data, "features", "dataset")
+    kind = own["options"].get("features") if given.kind == "dataset" else None
+    if kind == "imported":
+        raise UsageError("This model reads imported features: give --data those that `vltk import` makes.")
+    alike = options_like(own_data()) if kind == "codes" else own["options"]  # which names their codebook
+    source = artifact_for(find_system(config.arch), given, dry_run, **alike, **hardware)
+    if source and (other := extractor_of(source)) and (differing := extractor_differences(own, other)):
+        raise UsageError(
+            f"{source.path} differs from the model's own features in {', '.join(differing)}, "
+            "so its scores would be wrong: give --data the dataset, and they are extracted alike."
+        )
     return source
 
 
@@ -171,33 +204,54 @@ def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
     if not model.ranks_by:
         return "it has no score for a pair"
     return (
-        "the split has fewer than two images with captions" if examples.captions().image_count() < 2 else None
+        "the split has fewer than two images with captions" if len(examples.captions().images()) < 2 else None
     )
 
 
 def _images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int | None:
-    """How many of the images to be scored were trained on, by content. None if the training data is gone."""
+    """How many of the images to be scored were trained on, in any stage. None if that data is gone."""
     try:
-        (own,) = trained.inputs()
-        training = Examples.read(dataset_of(own), own).for_training(trained.manifest.options["train_split"])
+        stages = list(_training_stages(trained))
     except VltkError:
         return None
-    return pc.is_in(examples.content_hashes(source), training.content_hashes(own)).true_count
+    datasets = [dataset_of(source), *(dataset_of(artifact) for artifact, _ in stages)]
+    scored, *others = (
+        ids[pc.index_in(_keys(artifact, samples), dataset.stored(["key"])["key"]).to_numpy()]
+        for (artifact, samples), dataset, ids in zip(
+            [(source, examples["sample"]), *stages], datasets, image_ids(datasets), strict=True
+        )
+    )
+    return int(np.isin(np.unique(scored), np.concatenate([scored[:0], *others])).sum())
+
+
+def _training_stages(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:
+    """Each input of a model and of those that it started from, with its samples that were trained on."""
+    inputs, options = model.inputs(), model.manifest.options
+    if data := [artifact for artifact in inputs if artifact.kind != "model"]:
+        for part in read_mixture(data, options["train_split"], options["val_split"]):
+            if with_images([part.artifact]):
+                yield part.artifact, part.training["sample"] - part.first_sample
+    for earlier in (artifact for artifact in inputs if artifact.kind == "model"):
+        yield from _training_stages(earlier)
+
+
+def _keys(artifact: Artifact, samples: np.ndarray) -> pa.ChunkedArray:
+    return artifact.stored(["key"])["key"].take(np.unique(samples))
 
 
 def _some_images(examples: Examples, limit: int | None) -> Examples:
-    chosen = np.random.default_rng(HELD_OUT_SEED).permutation(np.unique(examples["image"]))[:limit]
+    chosen = np.random.default_rng(HELD_OUT_SEED).permutation(examples.images())[:limit]
     return examples.take(np.flatnonzero(np.isin(examples["image"], chosen)))
 
 
 def _seconds(model: System, loader: Loader, retrieval: Retrieval | None, hardware: Hardware) -> float:
     one = loader.batch(np.zeros(1, int), Draws(HELD_OUT_SEED, 0))
-    seconds = 2 * len(loader.examples) * hardware.seconds(model, lambda: model(one))
+    flops = 2 * len(loader.examples) * forward_flops(model, lambda: model(one))
     if retrieval and model.fuses:
         with torch.no_grad():
             text, image = model.encode_text(one.text), model.encode_images(one.visual)
-        seconds += retrieval.pairs * hardware.seconds(model, lambda: model.similarity(text, image))
-    return seconds
+        flops += retrieval.pairs * forward_flops(model, lambda: model.similarity(text, image))
+    return hardware.seconds(model, flops)
 
 
 def _write(

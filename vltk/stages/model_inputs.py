@@ -1,9 +1,13 @@
 """What pretraining and evaluation share: finding the artifacts that a system reads."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
-from vltk.batches.examples import Examples
+from vltk.batches.augment import Augmentation
+from vltk.batches.examples import modality_of
+from vltk.batches.mixture import dataset_of, with_images
 from vltk.batches.visuals import Patches, StoredFeatures, VisualSource
+from vltk.errors import UsageError
 from vltk.progress import say
 from vltk.stages.extract import extract
 from vltk.store.artifact import Artifact
@@ -11,21 +15,26 @@ from vltk.systems import Entry
 from vltk.systems.presets import PixelPreset
 from vltk.systems.system import System
 
+# The weights' hash stands for these options, which may be paths.
+NAMES_OF_WEIGHTS = ("model", "backbone", "codebook", "files")
+
 
 def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_options: Any) -> Artifact | None:
     """The dataset or features that `system` reads. None if a dry run stopped short of extracting them."""
+    dataset = dataset_of(given)
+    is_video = dataset.manifest.details.get("media") == "video"
+    if system.reads == "pixels" and is_video:
+        raise UsageError(
+            f"{dataset.path} holds videos, and this system reads pictures: choose one that reads features."
+        )
     if system.reads == "pixels":
-        return dataset_of(given)
-    if given.kind == "features":
+        return dataset
+    if given.kind == "features" or modality_of(dataset) == "texts":
         return given
-    Examples.read(given, given)  # a dataset without text is refused before hours go into its features
     say(f"This model reads features and was given a dataset, so they are extracted from {given.path}.")
-    path = extract(given.path, dry_run=dry_run, **extract_options)
+    usual = {"features": "frame"} if is_video else {}
+    path = extract(given.path, dry_run=dry_run, **usual | extract_options)
     return None if dry_run else Artifact.open(path, "features")
-
-
-def dataset_of(artifact: Artifact) -> Artifact:
-    return artifact.inputs()[0] if artifact.kind == "features" else artifact
 
 
 def extractor_of(artifact: Artifact) -> dict[str, Any] | None:
@@ -37,8 +46,20 @@ def extractor_of(artifact: Artifact) -> dict[str, Any] | None:
     return {"options": options} | {name: details.get(name) for name in ("weights", "classes", "attributes")}
 
 
-def visual_source(artifact: Artifact, model: System, cores: int) -> VisualSource:
-    if artifact.kind == "features":
-        return StoredFeatures(artifact)
+def extractor_differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    one, other = ({**extractor, **extractor["options"]} for extractor in (first, second))
+    names = [name for name in one | other if name not in ("options", *NAMES_OF_WEIGHTS)]
+    return [name for name in names if one.get(name) != other.get(name)]
+
+
+def visual_source(artifacts: Sequence[Artifact], model: System, cores: int) -> VisualSource:
+    artifacts = with_images(artifacts)
+    if artifacts[0].kind == "features":
+        return StoredFeatures(artifacts)
     preset = cast(PixelPreset, model.preset)
-    return Patches(artifact, model.fit_image, preset.image_size, preset.patch_size, cores)
+    augmentation = Augmentation(preset.crop_share, preset.flip_share, preset.jitter_share)
+    return Patches(artifacts, model.fit_image, preset.image_size, preset.patch_size, augmentation, cores)
+
+
+def options_like(features: Artifact) -> dict[str, Any]:
+    return {name: value for name, value in features.manifest.options.items() if name != "precision"}

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +49,21 @@ class Output:
 
     @classmethod
     def continuing(
-        cls, kind: Kind, name: str, options: Mapping[str, Any], source: Artifact, folder: PathLike | None
-    ) -> tuple["Output", Artifact]:
-        """The output and its input: at an earlier revision, if work on that one was left unfinished."""
-        for earlier in map(source.at, range(source.revision - 1, 0, -1)):
+        cls,
+        kind: Kind,
+        name: str,
+        options: Mapping[str, Any],
+        sources: list[Artifact],
+        folder: PathLike | None,
+    ) -> tuple["Output", list[Artifact]]:
+        """The output and its inputs: at earlier revisions, if work on those was left unfinished."""
+        revisions = [list(map(one.at, range(one.revision, 0, -1))) or [one] for one in sources]
+        for earlier in islice(product(*revisions), 1, None):
             with suppress(UsageError):  # `folder` was made from some other revision
-                out = cls(kind, name, options, [earlier], folder)
+                out = cls(kind, name, options, earlier, folder)
                 if out.manifest.inputs and not out.manifest.complete:
-                    return out, earlier
-        return cls(kind, name, options, [source], folder), source
+                    return out, list(earlier)
+        return cls(kind, name, options, sources, folder), sources
 
     @property
     def is_complete(self) -> bool:
@@ -123,8 +130,7 @@ class Output:
         # Shards can be added as their input grows, so a sharded output is named after the first revision.
         inputs = [source.at(1) if self._kind in SHARDED_KINDS else source for source in self._inputs]
         identity = json.dumps([self._kind, self._options, [a.fingerprint for a in inputs]], sort_keys=True)
-        readable = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or self._kind
-        return f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        return f"{readable(name) or self._kind}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def _record(self, source: Artifact) -> Input:
         path = Path(os.path.relpath(source.path, self.path)).as_posix()
@@ -160,6 +166,11 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
             yield from _changes(old, new, f"{prefix}{name}.")
         elif old != new:
             yield f"{prefix}{name} {old!r}, not {new!r}"
+
+
+def readable(name: str) -> str:
+    """What begins the name of a default folder."""
+    return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60]
 
 
 def stem(artifact: Artifact) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from vltk.batches.loader import Batch
@@ -14,7 +15,6 @@ from vltk.nn.encoders import Stack
 from vltk.nn.heads import ContrastHead
 from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss, contrast
-from vltk.objectives.pairs import belongs
 from vltk.systems.presets import SMALL, TINY, PixelPreset
 from vltk.systems.system import DataShape, System
 
@@ -72,10 +72,8 @@ class Clip(System):
         self.contrast_head = ContrastHead(preset.text_width, preset.width, preset.text_width)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        logits = self.similarity(
-            self.encode_text(batch.text.select(batch.places)), self.encode_images(batch.visual)
-        )
-        return {"contrastive": contrast(logits, belongs(batch)[:, batch.places])}
+        texts, images = self.encode_text(batch.text.select(batch.places)), self.encode_images(batch.visual)
+        return {"contrastive": contrast(*self.contrast_head(texts.values, images.values), batch=batch)}
 
     def fit_image(self, pixels: np.ndarray) -> np.ndarray:
         """The central square."""
@@ -94,8 +92,11 @@ class Clip(System):
         patches = patches.with_values(self.patch_norm(patches.values))
         return _one_each(self.patch_stack(patches, keep=patches.layout.firsts))
 
+    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
+        return torch.linalg.vecdot(*self.contrast_head(texts.values, images.values))
+
     def similarity(self, texts: Stream, images: Stream) -> Tensor:
-        return self.contrast_head(texts.values, images.values)
+        return self.contrast_head.logits(texts.values, images.values)
 
 
 def _one_each(vectors: Tensor) -> Stream:

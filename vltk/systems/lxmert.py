@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from vltk.batches.loader import NO_ANSWER, Batch
@@ -11,14 +12,14 @@ from vltk.batches.streams import Stream, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.embedders import RegionEmbedder, Standardiser, TextEmbedder
-from vltk.nn.encoders import CoAttention, Stack
+from vltk.nn.encoders import UNREAD, CoAttention, Stack
 from vltk.nn.heads import ContrastHead, MatchHead, Transform, WordHead
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives.losses import Loss, classification, contrast, region_labels, regression
 from vltk.objectives.masking import Masked, choose_words, mask_regions, mask_words
-from vltk.objectives.pairs import Pairs, belongs, swap_half, true_and_false
+from vltk.objectives.pairs import Pairs, swap_half, true_and_false, true_pairs
 from vltk.systems.presets import SMALL, TINY, Preset
-from vltk.systems.system import DataShape, System, every_pair
+from vltk.systems.system import DataShape, System
 
 REGION_TARGETS = {"region_class": "classes", "region_attribute": "attributes", "region_feature": "features"}
 PUBLISHED_REGION_SHARE = 0.15  # region losses are means over all regions, divided by this
@@ -67,6 +68,8 @@ PRESETS = {
 
 class Lxmert(System):
     preset: LxmertPreset
+    needs_spare_images = True
+    answer_rows = ("answer_head.1.",)
 
     def __init__(self, preset: LxmertPreset, tokenizer: Tokenizer, data: DataShape) -> None:
         super().__init__(preset, tokenizer, data)
@@ -97,6 +100,11 @@ class Lxmert(System):
         scorers = {"matching logit": preset.matching_weight, "contrastive logit": preset.contrastive_weight}
         self.ranks_by = " + ".join(name for name, weight in scorers.items() if weight) or None
 
+    @property
+    def objectives(self) -> list[str]:
+        headless = {*REGION_TARGETS} - {*self.region_heads} | (set() if self.answer_head else {"qa"})
+        return [name for name in super().objectives if name not in headless]
+
     def forward(self, batch: Batch) -> dict[str, Loss]:
         return self.losses(batch, *self.corrupt(batch))
 
@@ -104,44 +112,43 @@ class Lxmert(System):
         words = mask_words(batch, self.tokenizer, choose_words(batch, self.tokenizer, self.preset.word_share))
         spare = self._features(batch.spare).values
         regions = mask_regions(batch, self._features(batch.visual), spare, self.preset.region_share)
-        return (
-            words,
-            regions,
-            swap_half(batch) if self.training and self.preset.swap_half else true_and_false(batch),
-        )
+        pair = swap_half if self.training and self.preset.swap_half else true_and_false
+        return words, regions, pair(batch) if self.wants(batch, "matching") else true_pairs(batch)
 
     def losses(self, batch: Batch, words: Masked, regions: Masked, pairs: Pairs) -> dict[str, Loss]:
+        contrast_head = self.contrast_head if self.wants(batch, "contrastive") else None
+        region_heads = {name: head for name, head in self.region_heads.items() if self.wants(batch, name)}
         # A caption is encoded once, however many images it meets, and not at all if it meets none.
-        needed = np.union1d(pairs.texts, batch.places) if self.contrast_head else np.unique(pairs.texts)
+        needed = np.union1d(pairs.texts, batch.places) if contrast_head else np.unique(pairs.texts)
         texts = self.encode_text(words.stream.select(needed))
         images = self._encode_regions(regions.stream.values, batch.visual["boxes"])
         text, vision = texts.select(needed.searchsorted(pairs.texts)), images.select(pairs.images)
 
         predicted = pairs.matched | (self.training and self.preset.predict_mismatched)
         word_rows, word_targets = words.targets(pairs.texts, predicted)
-        region_rows = np.flatnonzero(predicted[vision.layout.owners] & bool(self.region_heads))
+        region_rows = np.flatnonzero(predicted[vision.layout.owners]) if region_heads else UNREAD
         text_rows = np.concatenate([text.layout.firsts, word_rows])
         text_states, region_states = self.fusion(text, vision, text_rows, region_rows)
         first_states, word_states = text_states.split([len(pairs.texts), len(word_rows)])
         pooled = self.match_head.pool(first_states)
 
         losses = {}
-        if self.preset.mlm_weight:
+        if self.wants(batch, "mlm"):
             losses["mlm"] = classification(
                 self.word_head(word_states, self.text_embedder.words), word_targets
             )
-        if self.preset.matching_weight:
+        if self.wants(batch, "matching"):
             losses["matching"] = classification(self.match_head(pooled), pairs.matched)
-        sources = images.layout.select(pairs.images)[1][region_rows]
-        losses |= self._region_losses(region_states, sources, regions, batch.visual)
-        if self.answer_head:
+        if region_heads:
+            sources = images.layout.select(pairs.images)[1][region_rows]
+            losses |= self._region_losses(region_heads, region_states, sources, regions, batch.visual)
+        if self.answer_head and self.wants(batch, "qa"):
             answers = batch.answers[pairs.texts]
             asked = np.flatnonzero(pairs.matched & (answers != NO_ANSWER))
             losses["qa"] = classification(self.answer_head(take(pooled, asked)), answers[asked])
-        if self.contrast_head:
+        if contrast_head:
             own_texts = take(texts.mean(), needed.searchsorted(batch.places))
-            logits = self.contrast_head(own_texts, images.mean())
-            losses["contrastive"] = contrast(logits, belongs(batch)[:, batch.places])
+            losses["contrastive"] = contrast(*contrast_head(own_texts, images.mean()), batch=batch)
         return losses
 
     def encode_text(self, text: Stream) -> Stream:
@@ -150,14 +157,12 @@ class Lxmert(System):
     def encode_images(self, visual: Visual) -> Stream:
         return self._encode_regions(self._features(visual).values, visual["boxes"])
 
-    def similarity(self, texts: Stream, images: Stream) -> Tensor:
-        scores = texts.values.new_zeros(len(texts.layout), len(images.layout)).float()
+    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
+        scores = texts.values.new_zeros(len(texts.layout)).float()
         if self.preset.matching_weight:
-            text, vision = every_pair(texts, images)
-            first_states, _ = self.fusion(text, vision, text.layout.firsts, np.empty(0, np.int64))
-            scores += self.match_head.log_odds(first_states).view_as(scores)
+            scores += self.match_head.log_odds(self.fusion(texts, images, texts.layout.firsts, UNREAD)[0])
         if self.contrast_head:
-            scores += self.contrast_head(texts.mean(), images.mean())
+            scores += torch.linalg.vecdot(*self.contrast_head(texts.mean(), images.mean()))
         return scores
 
     def _features(self, visual: Visual) -> Stream:
@@ -170,12 +175,17 @@ class Lxmert(System):
         return boxes.with_values(self.region_stack(self.region_embedder(features, boxes)))
 
     def _region_losses(
-        self, states: Tensor, sources: np.ndarray, regions: Masked, visual: Visual
+        self,
+        heads: dict[str, nn.Module],
+        states: Tensor,
+        sources: np.ndarray,
+        regions: Masked,
+        visual: Visual,
     ) -> dict[str, Loss]:
         """`sources` gives each state's region in the batch. Labels cover them all; regression, the masked."""
         hidden, count = self.region_transform(states), PUBLISHED_REGION_SHARE * len(sources)
         losses = {}
-        for name, head in self.region_heads.items():
+        for name, head in heads.items():
             if name == "region_feature":
                 masked = np.flatnonzero(regions.chosen[sources])
                 losses[name] = regression(

@@ -1,8 +1,9 @@
 """The settings that every system has, and the one layer of overrides."""
 
 import math
+import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from vltk.errors import UsageError, unknown
@@ -11,6 +12,11 @@ OWN_TOKENIZER = "own"  # built from the training text
 BERT_TOKENIZER = "google-bert/bert-base-uncased"
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def off(value: Any) -> Any:
+    """The default of a setting that does nothing, and is listed nowhere, until it is given another value."""
+    return field(default=value, metadata={"off": True})
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,10 @@ class Preset:
     weight_decay: float = 0.01
     beta2: float = 0.999
     clip_norm: float = 1.0
+    rates: str = off("")  # "part:factor,...": a factor on the learning rate for a part; 0 freezes it
+    average_decay: float = off(0.0)  # of a moving average of the weights
+    one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
+    starts: str = off("")  # "objective:share,...": the share of the run before an objective joins
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -41,7 +51,7 @@ class Preset:
                 raise UsageError(f"{name} must be finite and not negative, which {value} is not.")
             if name.endswith("_share") and value > 1:
                 raise UsageError(f"{name} must be at most 1, not {value}.")
-            if name.endswith(("dropout", "warmup", "beta2")) and value >= 1:
+            if name.endswith(("dropout", "warmup", "beta2", "average_decay")) and value >= 1:
                 raise UsageError(f"{name} must be below 1, not {value}.")
         if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
             raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")
@@ -49,6 +59,20 @@ class Preset:
         self.require(3 <= self.max_tokens <= 512, "max_tokens must be from 3 to 512")
         self.require(self.own_vocabulary >= 16, "own_vocabulary must be at least 16")
         self.require(self.batch_size >= 2, "batch_size must be at least 2, to have negatives")
+        self.require(all(share < 1 for share in self.objective_starts.values()), "starts must be below 1")
+        self.require(all(rate < 1e4 for rate in self.part_rates.values()), "rates must be below 10,000")
+
+    @property
+    def part_rates(self) -> dict[str, float]:
+        return _named_numbers("rates", self.rates)
+
+    @property
+    def objective_starts(self) -> dict[str, float]:
+        return _named_numbers("starts", self.starts)
+
+    def settings(self) -> dict[str, Any]:
+        idle = {one.name for one in fields(self) if one.metadata and getattr(self, one.name) == one.default}
+        return {name: value for name, value in asdict(self).items() if name not in idle}
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
@@ -69,10 +93,22 @@ class Preset:
         return replace(self, **parsed)
 
 
+def _named_numbers(setting: str, text: str) -> dict[str, float]:
+    found = {}
+    for entry in filter(str.strip, text.split(",")):
+        if not (match := re.fullmatch(r"\s*([\w.]+)\s*[:=]\s*((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*", entry)):
+            raise UsageError(f"{setting} takes NAME:NUMBER, or several with commas between, not {entry!r}.")
+        found[match[1]] = float(match[2])
+    return found
+
+
 @dataclass(frozen=True)
 class PixelPreset(Preset):
     image_size: int = 224
     patch_size: int = 32
+    crop_share: float = off(0.0)  # the most of an image's area that a random crop cuts away
+    flip_share: float = off(0.0)  # of the images, which are mirrored
+    jitter_share: float = off(0.0)  # the most by which brightness, contrast and saturation change
 
     def __post_init__(self) -> None:
         super().__post_init__()

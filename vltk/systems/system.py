@@ -11,7 +11,6 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.errors import UsageError
 from vltk.nn.embedders import Standardiser
 from vltk.objectives.losses import Loss
 from vltk.systems.presets import Preset
@@ -30,6 +29,8 @@ class System(nn.Module):
 
     ranks_by: str | None = None  # how `similarity` scores a pair, if it can
     fuses = True  # whether that runs a network on each pair
+    needs_spare_images = False
+    answer_rows: tuple[str, ...] = ()  # the starts of the names of weights that have a row for each answer
 
     def __init__(self, preset: Preset, tokenizer: Tokenizer, data: DataShape) -> None:
         super().__init__()
@@ -41,12 +42,19 @@ class System(nn.Module):
     def weight(self, loss: str) -> float:
         return getattr(self.preset, f"{loss}_weight")
 
+    @property
+    def objectives(self) -> list[str]:
+        """The losses that have a weight, and that the data has targets for."""
+        return [name[:-7] for name, value in vars(self.preset).items() if name.endswith("_weight") and value]
+
+    def wants(self, batch: Batch, loss: str) -> bool:
+        return loss in (self.objectives if batch.objectives is None else batch.objectives)
+
+    def weigh(self, means: Mapping[str, Tensor]) -> Tensor:
+        return torch.stack([self.weight(name) * mean for name, mean in means.items()]).sum()
+
     def total(self, losses: Mapping[str, Loss]) -> Tensor:
-        if not losses:
-            raise UsageError(
-                "The data has no targets for the losses that have a weight: raise another with --set."
-            )
-        return torch.stack([self.weight(name) * loss.mean for name, loss in losses.items()]).sum()
+        return self.weigh({name: loss.mean for name, loss in losses.items()})
 
     def fit_features(self, sample: Tensor) -> None:
         """Learn the scale of stored features, before training."""
@@ -66,12 +74,12 @@ class System(nn.Module):
         """All that can be computed without seeing a text."""
         raise NotImplementedError
 
-    def similarity(self, texts: Stream, images: Stream) -> Tensor:
-        """[texts, images] scores from the two encodings. Higher is a better match."""
+    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
+        """The score of each encoded text with the encoded image in its place. Higher is a better match."""
         raise NotImplementedError
 
-
-def every_pair(texts: Stream, images: Stream) -> tuple[Stream, Stream]:
-    """The first text with each image, then the second, and so on."""
-    text_numbers, image_numbers = np.indices((len(texts.layout), len(images.layout))).reshape(2, -1)
-    return texts.select(text_numbers), images.select(image_numbers)
+    def similarity(self, texts: Stream, images: Stream) -> Tensor:
+        """[texts, images] scores."""
+        numbers = np.indices((len(texts.layout), len(images.layout)))
+        pairs = texts.select(numbers[0].ravel()), images.select(numbers[1].ravel())
+        return self.pair_scores(*pairs).view(numbers.shape[1:])

@@ -17,7 +17,7 @@ from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import choose_words, mask_words
 from vltk.objectives.pairs import swap_half, true_and_false
 from vltk.systems.presets import SMALL, TINY, PixelPreset
-from vltk.systems.system import DataShape, System, every_pair
+from vltk.systems.system import DataShape, System
 
 LONGEST_OVER_SHORTEST = 1333 / 800
 HALF = (0.5, 0.5, 0.5)
@@ -58,14 +58,14 @@ class Vilt(System):
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """Two passes: masked words on true pairs, then matching with nothing masked."""
         images, losses = self.encode_images(batch.visual), {}
-        if self.preset.mlm_weight:
+        if self.wants(batch, "mlm"):
             chosen = choose_words(batch, self.tokenizer, self.preset.word_share, whole_words=True)
             words = mask_words(batch, self.tokenizer, chosen)
             text = self.encode_text(words.stream.select(batch.places))
             rows, targets = words.targets(batch.places)
             states = self.fuse(text, images, rows)
             losses["mlm"] = classification(self.word_head(states, self.text_embedder.words), targets)
-        if self.preset.matching_weight:
+        if self.wants(batch, "matching"):
             pairs = swap_half(batch) if self.training else true_and_false(batch)
             text = self.encode_text(batch.text.select(pairs.texts))
             pooled = self.match_head.pool(self.fuse(text, images.select(pairs.images), text.layout.firsts))
@@ -85,11 +85,8 @@ class Vilt(System):
     def encode_images(self, visual: Visual) -> Stream:
         return self._mark(self.patch_embedder(visual), modality=1)
 
-    def similarity(self, texts: Stream, images: Stream) -> Tensor:
-        text, vision = every_pair(texts, images)
-        return self.match_head.log_odds(self.fuse(text, vision, text.layout.firsts)).view(
-            len(texts.layout), -1
-        )
+    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
+        return self.match_head.log_odds(self.fuse(texts, images, texts.layout.firsts))
 
     def _mark(self, stream: Stream, modality: int) -> Stream:
         return stream.with_values(stream.values + self.modalities.weight[modality].to(stream.values.dtype))

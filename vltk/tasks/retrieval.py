@@ -34,7 +34,7 @@ class Retrieval:
     def __init__(self, loader: Loader, gallery: int | None) -> None:
         self._loader, self._captions = loader, loader.examples.captions()
         _, firsts, numbers = np.unique(self._captions["image"], return_index=True, return_inverse=True)
-        order = np.random.default_rng(HELD_OUT_SEED).permutation(len(firsts))
+        order = firsts.argsort()[np.random.default_rng(HELD_OUT_SEED).permutation(len(firsts))]
         self._samples = self._captions["sample"][firsts[order]]  # [images]
         self._owners = order.argsort()[numbers]  # [captions], as places in `_samples`
         self.images, self.captions = len(firsts), len(self._captions)

@@ -1,79 +1,102 @@
 """The one training loop."""
 
-import math
-import signal
-import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
-import torch
+from torch import Tensor
 
 from vltk.batches.loader import Batch, Loader
-from vltk.errors import VltkError
+from vltk.errors import VltkError, is_out_of_memory
 from vltk.progress import ProgressBar, say
 from vltk.systems.system import System
+from vltk.train.gradients import Gradients
+from vltk.train.logs import Log
 from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import Team
 from vltk.train.run import Run
-from vltk.train.schedule import Budget, learning_rate
+from vltk.train.schedule import Budget, learning_rate, objectives_for
+from vltk.train.stopping import Stopped, stop_requests
 from vltk.train.validation import held_out_losses, measures
 
 VALIDATIONS = 10  # evenly spread over a run
 LEAST_STEPS_PER_VALIDATION = 50  # on average, so that a very short run is not mostly validation
 
 
+@dataclass
+class Trainer:
+    model: System
+    optimiser: Optimiser
+    team: Team
+    micro_batch: int
+
+    def __post_init__(self) -> None:
+        self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch)
+
+    def update(self, batch: Batch, rate: float) -> dict[str, Tensor]:
+        try:
+            values = self.gradients.fill(batch)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            smaller = max(min(self.micro_batch, len(batch.places)) // 2, 1)
+            raise VltkError(
+                f"The device ran out of memory: run the same command with --micro-batch-size {smaller} or "
+                "--recompute, which leave the batch as it is."
+            ) from error
+        norm = self.optimiser.gradient_norm()
+        self.optimiser.step(rate, norm)
+        if decay := self.model.preset.average_decay:
+            self.optimiser.average(decay, batch.draws.step + 1)
+        return values | {"gradient_norm": norm}
+
+
 def train(
-    model: System,
-    optimiser: Optimiser,
+    trainer: Trainer,
     run: Run,
-    data: Loader,
+    batches: Iterator[Batch],
     held_out: Loader | None,
     budget: Budget,
-    seed: int,
+    log: Log,
+    deadline: float,
+    last_step: float,
 ) -> None:
-    """Continue `run` to the end of its budget."""
-    batches = data.training(model.preset.batch_size, seed, start=run.step)
-    spent = budget.spent(run.step, run.seconds) if run.step else 0
-    with _stop_requests() as stop, ProgressBar("pretrain", budget.steps, "steps", done=run.step) as bar:
+    """Continue `run` to the end of its budget, unless `last_step` or the clock's `deadline` comes first."""
+    model, team = trainer.model, trainer.team
+    (seconds,) = team.largest(run.seconds)  # ranks must agree on all that decides a step
+    spent = budget.spent(run.step, seconds) if run.step else 0
+    with stop_requests() as signalled, ProgressBar("pretrain", budget.steps, "steps", run.step) as bar:
         while spent < 1:
-            rate = learning_rate(model.preset, budget.spent(run.step + 0.5, run.seconds))
-            run.record(update(model, optimiser, next(batches), rate))
-            before, spent = spent, budget.spent(run.step, run.seconds)
+            with log.waiting_for_data():
+                batch = next(batches)
+            rate = learning_rate(model.preset, budget.spent(run.step + 0.5, seconds))
+            batch = replace(batch, objectives=objectives_for(model, batch, spent))
+            run.record(trainer.update(batch, rate), rate)
+
+            is_late = time.monotonic() >= deadline or run.step >= last_step
+            seconds, is_signalled, is_late, is_due = team.largest(
+                run.seconds, signalled.is_set(), is_late, run.is_checkpoint_due
+            )
+            before, spent = spent, budget.spent(run.step, seconds)
             bar.note = f"loss {run.rows[-1]['loss']:.3f}"
             bar.total = budget.steps or round(run.step / min(spent, 1))
             bar.advance()
             crossed = int(spent * VALIDATIONS) > int(before * VALIDATIONS)
-            if held_out and (
-                spent >= 1 or (crossed and bar.total >= VALIDATIONS * LEAST_STEPS_PER_VALIDATION)
-            ):
+            is_long = bar.total >= VALIDATIONS * LEAST_STEPS_PER_VALIDATION
+            if held_out and (spent >= 1 or (crossed and is_long)):
                 _validate(model, held_out, run)
-            if stop.is_set():
+            is_stopping = bool(is_signalled or is_late) and spent < 1
+            if is_due or is_stopping:
                 run.checkpoint()
-                raise KeyboardInterrupt
-            run.checkpoint_if_due()
-    run.finish()
-
-
-def backward(model: System, batch: Batch) -> dict[str, float]:
-    """Fill the gradients, and return the total and each named loss."""
-    model.train()
-    torch.manual_seed(int(batch.draws.below(2**53, "dropout")[0]))
-    losses = model(batch)
-    total = model.total(losses)
-    total.backward()
-    values = torch.stack([total, *(loss.mean for loss in losses.values())]).tolist()
-    return dict(zip(["loss", *losses], values, strict=True))
-
-
-def update(model: System, optimiser: Optimiser, batch: Batch, rate: float) -> dict[str, float]:
-    values = backward(model, batch)
-    norm = optimiser.gradient_norm()
-    if not math.isfinite(values["loss"] + float(norm)):
-        raise VltkError(
-            f"The loss or its gradient is not finite at step {batch.draws.step + 1:,}: "
-            "lower the rate with --set learning_rate=..., or check the input with `vltk verify`."
-        )
-    optimiser.step(rate, norm)
-    return values | {"learning_rate": rate, "gradient_norm": float(norm)}
+            log.catch_up(run.rows, is_final=is_stopping or spent >= 1)
+            if is_stopping:
+                team.wait()  # for the leader's checkpoint
+                message = (
+                    f"Stopped after step {run.step:,}, as asked: run the same command again to continue."
+                )
+                raise KeyboardInterrupt if is_signalled else Stopped(message)
+    run.finish(averaged=model.preset.average_decay > 0)
+    log.catch_up(run.rows, is_final=True)
 
 
 def _validate(model: System, held_out: Loader, run: Run) -> None:
@@ -82,32 +105,7 @@ def _validate(model: System, held_out: Loader, run: Run) -> None:
     values = {"loss": float(model.total(losses))} | {
         name: value for name, (value, _) in measures(losses).items()
     }
-    if not math.isfinite(values["loss"]):
-        raise VltkError(
-            f"The held-out loss is not finite at step {run.step:,}: lower --set learning_rate=..."
-        )
+    run.record_validation(values | {name: float(loss.mean) for name, loss in losses.items()})
     say(
         f"step {run.step:,}, held out: " + ", ".join(f"{name} {value:,.2f}" for name, value in values.items())
     )
-    run.record_validation(values | {name: float(loss.mean) for name, loss in losses.items()})
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a flag, so that the step can end and be saved. A second one is obeyed."""
-    stop = threading.Event()
-    if threading.current_thread() is not threading.main_thread():  # only that thread may handle signals
-        yield stop
-        return
-
-    def request(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

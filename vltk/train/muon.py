@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vltk.train.slots import Slot
+
 MOMENTUM = 0.95
 ITERATIONS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of an odd quintic that carries singular values towards 1
@@ -13,19 +15,19 @@ ADAMW_RMS = 0.2  # updates are scaled to AdamW's usual size, so that one learnin
 
 
 def muon(
-    weights: Sequence[Tensor],
-    gradients: Tensor,
-    momenta: Sequence[Tensor],
-    learning_rate: float,
-    weight_decay: float,
-    dtype: torch.dtype,
+    slots: Sequence[Slot], gradients: Tensor, learning_rate: float, weight_decay: float, dtype: torch.dtype
 ) -> None:
     """Update matrices of one shape together. `gradients` is [matrices, rows, columns], and is overwritten."""
-    for gradient, momentum in zip(gradients, momenta, strict=True):
-        gradient.lerp_(momentum.lerp_(gradient, 1 - MOMENTUM), MOMENTUM)  # Nesterov's look ahead
+    each, momenta = gradients.unbind(), [slot.moments["mean"] for slot in slots]
+    torch._foreach_lerp_(momenta, each, 1 - MOMENTUM)
+    torch._foreach_lerp_(each, momenta, MOMENTUM)  # Nesterov's look ahead
+    if slots[0].is_sharded:
+        gradients = torch.stack(list(map(Slot.whole, slots, each)))
     length = learning_rate * ADAMW_RMS * math.sqrt(max(gradients.shape[1:]))
-    for weight, update in zip(weights, _orthogonalise(gradients, dtype), strict=True):
-        weight.mul_(1 - learning_rate * weight_decay).add_(update, alpha=-length)
+    weights = [slot.master for slot in slots]
+    torch._foreach_mul_(weights, 1 - learning_rate * weight_decay)
+    updates = list(map(Slot.own_rows, slots, _orthogonalise(gradients, dtype)))
+    torch._foreach_add_(weights, updates, alpha=-length)
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

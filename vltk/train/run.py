@@ -2,72 +2,113 @@
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import pyarrow as pa
+import torch
+from torch import Tensor
 
-from vltk.store.names import BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
+from vltk.errors import VltkError
+from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
 from vltk.store.shards import read_parquet, write_parquet
 from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import Team
 from vltk.train.saved import load_tensors, save_tensors
 
 CHECKPOINT_EVERY_SECONDS = 30
 CHECKPOINT_SHARE = 0.02  # of the time, at most: a large model is saved less often
+UNREAD_STEPS = 10  # reading a loss waits for the GPU, which then idles until the next step is queued
+
+Row = dict[str, float]
 
 
 class Run:
-    """Starts from the checkpoint in `folder`, if there is one."""
+    """Starts from the checkpoint in `folder`, if there is one. Of a team's, only the leader's writes."""
 
-    def __init__(self, folder: Path, optimiser: Optimiser) -> None:
-        self._folder, self._optimiser = folder, optimiser
-        self.rows: list[dict[str, float]] = []  # one per step
+    def __init__(self, folder: Path, optimiser: Optimiser, team: Team) -> None:
+        self._folder, self._optimiser, self._team = folder, optimiser, team
+        self.rows: list[Row] = []  # one per step whose losses have been read
+        self._unread: list[tuple[Row, Mapping[str, Tensor]]] = []
         if (folder / CHECKPOINT).exists():
             state, notes = load_tensors(folder / CHECKPOINT)
             optimiser.restore(state)
             self.rows = read_parquet(folder / METRICS).slice(0, notes["step"]).to_pylist()
+        if len(set(map(abs, team.largest(self.step, -self.step)))) > 1:
+            raise VltkError(
+                f"The ranks see different checkpoints in {folder}: put it on a disk that all share."
+            )
         self._started = time.monotonic() - (self.rows[-1]["seconds"] if self.rows else 0)
         self._next_checkpoint = self.seconds + CHECKPOINT_EVERY_SECONDS
 
     @property
     def step(self) -> int:
         """How many steps are done."""
-        return len(self.rows)
+        return len(self.rows) + len(self._unread)
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def record(self, values: dict[str, float]) -> None:
-        self.rows.append({"step": self.step + 1, "seconds": self.seconds, **values})
+    @property
+    def is_checkpoint_due(self) -> bool:
+        return self.seconds >= self._next_checkpoint
 
-    def record_validation(self, values: dict[str, float]) -> None:
+    def record(self, values: Mapping[str, Tensor], learning_rate: float) -> None:
+        row = {"step": self.step + 1, "seconds": self.seconds, "learning_rate": learning_rate}
+        self._unread.append((row, values))
+        if not values["loss"].is_cuda or len(self._unread) >= UNREAD_STEPS or not self.rows:
+            self._read_losses()
+
+    def record_validation(self, values: Row) -> None:
         """Add held-out figures to the last step's row, and keep the weights if they are the best yet."""
+        self._read_losses()
+        if not math.isfinite(values["loss"]):
+            raise VltkError(
+                f"The held-out loss is not finite at step {self.step:,}: lower --set learning_rate=..."
+            )
         best = min(
             (row["val_loss"] for row in self.rows if row.get("val_loss") is not None), default=math.inf
         )
         self.rows[-1] |= {f"val_{name}": value for name, value in values.items()}
-        if values["loss"] < best:
-            save_tensors(self._folder / BEST_WEIGHTS, self._optimiser.weights(), step=self.step)
-
-    def checkpoint_if_due(self) -> None:
-        if (before := self.seconds) >= self._next_checkpoint:
-            self.checkpoint()
-            wait = max(CHECKPOINT_EVERY_SECONDS, (self.seconds - before) / CHECKPOINT_SHARE)
-            self._next_checkpoint = self.seconds + wait
+        if self._team.largest(values["loss"] < best)[0]:
+            self._save(BEST_WEIGHTS, self._optimiser.weights())
 
     def checkpoint(self) -> None:
+        before = self.seconds
         self._write_metrics()  # first, so that they never lack a step that the checkpoint has
-        save_tensors(self._folder / CHECKPOINT, self._optimiser.state(), step=self.step)
+        self._save(CHECKPOINT, self._optimiser.state())
+        wait = max(CHECKPOINT_EVERY_SECONDS, (self.seconds - before) / CHECKPOINT_SHARE)
+        self._next_checkpoint = self.seconds + wait
 
-    def finish(self) -> None:
+    def finish(self, averaged: bool) -> None:
         self._write_metrics()
-        for name in (
-            [LAST_WEIGHTS] if (self._folder / BEST_WEIGHTS).exists() else [LAST_WEIGHTS, BEST_WEIGHTS]
-        ):
-            save_tensors(self._folder / name, self._optimiser.weights(), step=self.step)
+        weights = self._optimiser.weights()
+        self._save(LAST_WEIGHTS, weights)
+        if not (self._folder / BEST_WEIGHTS).exists():
+            self._save(BEST_WEIGHTS, weights)
+        if averaged:
+            self._save(AVERAGE_WEIGHTS, self._optimiser.weights(averaged=True))
+
+    def _read_losses(self) -> None:
+        """Nothing is saved before this has found every step sound."""
+        for row, values in self._unread:
+            row |= zip(values, torch.stack(list(values.values())).tolist(), strict=True)
+            if not math.isfinite(row["loss"] + row["gradient_norm"]):
+                raise VltkError(
+                    f"The loss or its gradient is not finite at step {row['step']:,}: "
+                    "lower the rate with --set learning_rate=..., or check the input with `vltk verify`."
+                )
+            self.rows.append(row)
+        self._unread = []
+
+    def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        if self._team.leads:
+            save_tensors(self._folder / name, tensors, step=self.step)
 
     def _write_metrics(self) -> None:
-        names = dict.fromkeys(name for row in self.rows for name in row)
-        write_parquet(
-            pa.table({name: [row.get(name) for row in self.rows] for name in names}), self._folder / METRICS
-        )
+        self._read_losses()
+        if self._team.leads:
+            names = dict.fromkeys(name for row in self.rows for name in row)
+            table = pa.table({name: [row.get(name) for row in self.rows] for name in names})
+            write_parquet(table, self._folder / METRICS)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from vltk.errors import VltkError
 from vltk.store.files import atomic, write_text
 from vltk.store.names import CONFIG, LAST_WEIGHTS, TOKENIZER
 from vltk.systems import find_system
+from vltk.systems.presets import Preset
 from vltk.systems.system import DataShape, System
 
 
@@ -37,10 +38,13 @@ class Config:
         write_text(folder / TOKENIZER, tokenizer.to_json())
         write_text(folder / CONFIG, json.dumps(asdict(self), indent=2) + "\n")
 
+    def settled_preset(self) -> Preset:
+        """Settings that are not listed were off, whatever the size's own preset now says."""
+        return type(find_system(self.arch).load().PRESETS[self.size])(**self.preset)
+
     def build(self, tokenizer: Tokenizer) -> System:
         """The model, with weights that are yet to be initialised or loaded."""
-        module = find_system(self.arch).load()
-        return module.SYSTEM(replace(module.PRESETS[self.size], **self.preset), tokenizer, self.data)
+        return find_system(self.arch).load().SYSTEM(self.settled_preset(), tokenizer, self.data)
 
 
 def load_model(folder: Path, weights: str = LAST_WEIGHTS) -> System:

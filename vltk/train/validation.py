@@ -24,7 +24,7 @@ def held_out_losses(
         for name, loss in model(batch).items():
             sums[name] = sums[name] + loss if name in sums else loss
         on_progress(len(batch.places))
-    meaningless = NEED_NEGATIVES if loader.examples.image_count() < 2 else ()
+    meaningless = NEED_NEGATIVES if len(loader.examples.images()) < 2 else ()
     return {name: loss for name, loss in sums.items() if loss.count and name not in meaningless}
 
 

@@ -1,0 +1,122 @@
+"""The options of `pretrain`. All that can be refused without seeing the data is, here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from vltk.batches.order import steps_per_epoch
+from vltk.errors import UsageError, unknown
+from vltk.stages.hardware import choose_team_device
+from vltk.store.artifact import Artifact
+from vltk.store.names import CONFIG
+from vltk.systems import SIZES, find_system
+from vltk.systems.presets import Preset
+from vltk.train.logs import check_logs
+from vltk.train.ranks import Team
+from vltk.train.saved import Config
+from vltk.train.schedule import Budget
+from vltk.train.stopping import Allowance
+
+LENGTHS = ("steps", "epochs", "minutes")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What decides the result."""
+
+    arch: str
+    size: str
+    preset: Preset
+    init: Artifact | None
+    mix: Sequence[float] | None
+    length: dict[str, float]
+    seed: int
+    train_split: str
+    val_split: str | None
+    precision: str | None
+
+    @classmethod
+    def settle(cls, given: Mapping[str, Any]) -> Self:
+        init = None if given["init"] is None else Artifact.open(given["init"], "model")
+        arch, size, preset = _system(given["arch"], given["size"], init)
+        batch_size = {} if given["batch_size"] is None else {"batch_size": given["batch_size"]}
+        preset = preset.override(dict(given["settings"] or {}) | batch_size)
+        if not 0 <= given["seed"] < 2**63:
+            raise UsageError(f"--seed must be from 0 to 2^63 - 1, not {given['seed']}.")
+        length = {name: given[name] for name in LENGTHS if given[name] is not None}
+        if len(length) > 1:
+            raise UsageError(f"--{' and --'.join(length)} each set the length of the run: give only one.")
+        for name, value in [*length.items(), *(("mix", weight) for weight in given["mix"] or ())]:
+            if not 0 < value < math.inf:
+                raise UsageError(f"--{name} must be more than 0, not {value}.")
+        rest = (given[name] for name in ("seed", "train_split", "val_split", "precision"))
+        return cls(arch, size, preset, init, given["mix"], length or {"epochs": preset.epochs}, *rest)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As the manifest lists them."""
+        return {
+            "arch": self.arch,
+            "size": self.size,
+            **self.length,
+            "seed": self.seed,
+            "preset": self.preset.settings(),
+            "train_split": self.train_split,
+            "val_split": self.val_split,
+            "precision": self.precision,
+        } | ({"mix": list(map(float, self.mix))} if self.mix else {})
+
+    def budget(self, examples: int, batch_size: int) -> Budget:
+        if "minutes" in self.length:
+            return Budget(seconds=60 * self.length["minutes"])
+        steps = self.length.get("steps") or self.length["epochs"] * steps_per_epoch(examples, batch_size)
+        return Budget(steps=math.ceil(steps))
+
+
+def _system(arch: str | None, size: str | None, init: Artifact | None) -> tuple[str, str, Preset]:
+    if init:
+        config = Config.read(init.file(CONFIG).parent)
+        for option, asked, own in (("arch", arch, config.arch), ("size", size, config.size)):
+            if asked not in (None, own):
+                raise UsageError(f"{init.path} has --{option} {own}, not {asked}: leave --{option} out.")
+        return config.arch, config.size, config.settled_preset()
+    if arch is None:
+        raise UsageError("Name a system with --arch, or a model to go on from with --init.")
+    system, size = find_system(arch), size or "base"
+    if size not in SIZES:
+        raise unknown("size", size, SIZES)
+    return arch, size, system.load().PRESETS[size]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the work is done. A run that resumes may change any of it."""
+
+    workers: int | None
+    device: str | None
+    fsdp: bool
+    micro_batch_size: int | None
+    recompute: bool
+    compile: bool | None
+    loader_workers: int | None
+    stop_after: Allowance
+    log: Sequence[str]
+
+    @classmethod
+    def settle(cls, given: Mapping[str, Any]) -> Self:
+        for name, least in {"devices": 1, "micro_batch_size": 1, "loader_workers": 0}.items():
+            if given[name] is not None and given[name] < least:
+                raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {given[name]}.")
+        team = Team.of_this_process()
+        if team.size == 1:
+            team = Team(size=given["devices"], local_size=given["devices"])
+        elif given["devices"] > 1:
+            raise UsageError("torchrun has already started the processes: leave --devices out.")
+        device = choose_team_device(given["device"], team)
+        if given["compile"] and device.type != "cuda":
+            raise UsageError(f"--compile is for CUDA, and the device is {device}: leave it out.")
+        log = [given["log"]] if isinstance(given["log"], str) else given["log"]
+        check_logs(log)
+        typed = cls(**{field.name: given[field.name] for field in fields(cls)})
+        return replace(typed, stop_after=Allowance.parse(given["stop_after"]), log=log)

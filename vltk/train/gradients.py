@@ -1,0 +1,105 @@
+"""The gradient of a global batch, which is the same however it is divided among ranks and passes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vltk.batches.loader import Batch
+from vltk.batches.streams import on_device_of, take
+from vltk.nn.encoders import skipping_layers
+from vltk.objectives.losses import Coupling, Loss
+from vltk.systems.system import System
+from vltk.train.optimiser import Optimiser
+from vltk.train.parallel import replicate
+from vltk.train.ranks import Team
+
+Losses = dict[str, Loss]
+
+
+class Gradients:
+    """Computes a rank's part of each batch in passes of at most `micro_batch` examples."""
+
+    def __init__(self, model: System, optimiser: Optimiser, team: Team, micro_batch: int) -> None:
+        self._model, self._optimiser, self._team, self._micro_batch = model, optimiser, team, micro_batch
+        self._replica = replicate(model) if team.size > 1 and not optimiser.is_sharded else None
+
+    def fill(self, batch: Batch) -> dict[str, Tensor]:
+        """Fill the gradients, and return the global batch's total and named losses."""
+        model, team = self._model.train(), self._team
+        share = len(batch.image_ids) / team.size
+        parts = batch.split(min(math.ceil(share / self._micro_batch), int(share)))  # as many on every rank
+        if len(parts) == 1 and team.size == 1:
+            losses = _forward(model, batch)
+            total = model.total(losses)
+            total.backward()
+            return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
+
+        # Each loss is divided by its count in the whole batch, which must be known before any backward pass.
+        synchronised = self._replica or model
+        previews = [_forward(synchronised, batch)] if len(parts) == 1 else _preview(model, parts)
+        names = list(previews[0])
+        counts = team.sums(*(sum(losses[name].count for losses in previews) for name in names))
+        scales = {name: 1 / (count or 1) for name, count in zip(names, counts, strict=True)}
+        coupled = {
+            name: self._solve([losses[name].coupling for losses in previews], parts)
+            for name in names
+            if previews[0][name].coupling
+        }
+        totals = []
+        for part in parts:
+            is_last = part is parts[-1]
+            with nullcontext() if is_last or not self._replica else self._replica.no_sync():
+                losses = previews[0] if len(parts) == 1 else _forward(synchronised, part)
+                terms = {name: loss.total * scales[name] for name, loss in losses.items()}
+                totals.append(torch.stack(list(terms.values())).detach())
+                for name, (_, slopes) in coupled.items():
+                    terms[name] = _along(losses[name].coupling, slopes, part.places)
+                if is_last:
+                    self._optimiser.restore_gradients()
+                # DDP and FSDP take the mean over ranks.
+                (team.size * model.weigh(terms)).backward()
+                if not is_last:
+                    self._optimiser.set_gradients_aside()
+        self._optimiser.average_unsharded_gradients()
+        means = dict(zip(names, team.add_up(torch.stack(totals).sum(0)), strict=True))
+        means |= {name: mean for name, (mean, _) in coupled.items()}
+        return {"loss": model.weigh(means)} | means
+
+    def _solve(
+        self, couplings: Sequence[Coupling | None], parts: list[Batch]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """A loss that couples all the samples, and its gradient with respect to everyone's vectors."""
+        found = [coupling for coupling in couplings if coupling]
+        places, gathered = np.concatenate([part.places for part in parts]), []
+        for pieces in zip(*(coupling.vectors for coupling in found), strict=True):
+            own = torch.cat(pieces).detach()
+            whole = own.new_zeros(len(parts[0].image_ids), own.shape[1])
+            gathered.append(self._team.add_up(whole.index_copy_(0, on_device_of(own, places), own)))
+        mean = found[0].loss(*(vectors.requires_grad_() for vectors in gathered)).mean
+        return mean.detach(), torch.autograd.grad(mean, gathered)
+
+
+def _forward(model: nn.Module, batch: Batch) -> Losses:
+    torch.manual_seed(int(batch.draws.below(2**53, "dropout", batch.places[0])[0]))
+    return model(batch)
+
+
+@torch.no_grad()
+def _preview(model: System, parts: list[Batch]) -> list[Losses]:
+    """Counts do not depend on the weights, so the layers run only if a coupled loss needs true vectors."""
+    with skipping_layers():
+        previews = [_forward(model, part) for part in parts]
+    if any(loss.coupling for loss in previews[0].values()):
+        return [_forward(model, part) for part in parts]
+    return previews
+
+
+def _along(coupling: Coupling | None, slopes: Sequence[Tensor], places: np.ndarray) -> Tensor:
+    """A stand-in for a coupled loss, with the same gradient with respect to one part's vectors."""
+    assert coupling
+    pairs = zip(coupling.vectors, slopes, strict=True)
+    return torch.stack([(vectors * take(slope, places)).sum() for vectors, slope in pairs]).sum()

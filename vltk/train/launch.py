@@ -1,0 +1,90 @@
+"""Starting a team of ranks on this machine, as torchrun would."""
+
+import multiprocessing.connection
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from vltk.errors import VltkError
+from vltk.store.output import current_command
+from vltk.train.ranks import LostRank, Team
+from vltk.train.stopping import stop_requests
+
+Result = TypeVar("Result")
+
+
+def launch(work: Callable[[Team, dist.Store], Result], ranks: int) -> Result:
+    """Run `work` in that many processes, and return the leader's result. If one fails, all end."""
+    context = multiprocessing.get_context("spawn")
+    with TemporaryDirectory() as scratch, stop_requests() as stop:
+        processes: dict[Any, Any] = {}  # by the pipe to each
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            arguments = work, Team(rank, ranks, rank, ranks), Path(scratch), theirs, current_command.get()
+            processes[ours] = context.Process(target=_run_rank, args=arguments)
+            processes[ours].start()
+            theirs.close()
+        outcomes, told = {}, False
+        try:
+            while len(outcomes) < ranks:
+                if stop.is_set() and not told:
+                    told = True
+                    for pipe in processes.keys() - outcomes.keys():
+                        pipe.send(None)
+                for pipe in multiprocessing.connection.wait(list(processes.keys() - outcomes.keys()), 0.2):
+                    outcomes[pipe] = _outcome(pipe, processes[pipe])
+                # A rank that only lost another is not the cause, and nor is one that was asked to stop.
+                for outcome in outcomes.values():
+                    if isinstance(outcome, Exception) and not isinstance(outcome, _Bystander):
+                        raise outcome
+            if isinstance(result := outcomes[next(iter(processes))], BaseException):
+                raise result
+            return result
+        finally:
+            for process in processes.values():
+                process.kill()
+                process.join()
+
+
+class _Bystander(LostRank):
+    pass
+
+
+def _outcome(pipe: Any, process: Any) -> Any:
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        process.join()
+        return LostRank(f"its exit status was {process.exitcode}")
+
+
+def _run_rank(
+    work: Callable[[Team, dist.Store], Any], team: Team, scratch: Path, pipe: Connection, command: str | None
+) -> None:
+    def obey() -> None:
+        try:
+            while True:
+                pipe.recv()
+                signal.raise_signal(signal.SIGTERM)
+        except (EOFError, ConnectionError):  # the launcher was killed
+            os._exit(1)
+
+    os.setpgid(0, 0)  # signals for the whole job reach a rank once, through the launcher
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    Thread(target=obey, daemon=True).start()
+    current_command.set(command)
+    try:
+        outcome = work(team, dist.FileStore(str(scratch / "store"), team.size))
+    except LostRank as error:
+        outcome = _Bystander(*error.args)
+    except (VltkError, OSError, KeyboardInterrupt) as error:
+        outcome = error
+    pipe.send(outcome)
