@@ -6,16 +6,17 @@ import time
 import tracemalloc
 from dataclasses import replace
 from email.utils import formatdate
+from operator import length_hint
 
 import pytest
 import trustme
 
 from tests.servers import answer, in_turn, redirect, serve, stream
-from vltk.download import client
+from vltk.download import client, many
 from vltk.download.addresses import is_public
 from vltk.download.headers import opt_out, retry_after_seconds
 from vltk.download.many import download_all
-from vltk.download.policy import Crew, Failed, Policy
+from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.errors import VltkError
 
 QUICK = Policy(allow_private=True, backoff=0.01)
@@ -393,3 +394,20 @@ def test_slow_hosts_are_given_more_requests_at_once_up_to_the_limit(get, server)
     server.routes["/x"] = answer(body=b"X", delay=0.5)
     assert get(*[f"{server.url}/x"] * 120, per_host=120, in_flight=60) == [b"X"] * 120
     assert 40 < server.most_at_once <= 60
+
+
+def test_urls_are_drawn_as_needed_and_a_slow_one_holds_up_no_later_client(server, tmp_path, monkeypatch):
+    for name, value in {"WINDOW": 8, "BATCH": 1, "URLS_A_CLIENT": 10, "SPAN": 30}.items():
+        monkeypatch.setattr(many, name, value)
+    released = threading.Event()
+    server.routes["/slow"] = lambda handler: released.wait(20) and answer(body=b"S")(handler)
+    urls = iter([f"{server.url}/slow", *[f"{server.url}/a"] * 35])
+    arrivals = download_all(urls, QUICK, Crew(tmp_path / "turns"))
+    positions = [next(arrivals)[0]]
+    assert length_hint(urls) == 28
+    positions += [next(arrivals)[0] for _ in range(28)]
+    assert sorted(positions) == list(range(1, 30))
+    released.set()
+    assert next(arrivals) == (0, Body(b"S")) and length_hint(urls) == 6
+    assert len(list(arrivals)) == 6
+    assert len(server.requests) == 36 + 4  # each client reads robots.txt afresh

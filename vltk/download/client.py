@@ -7,7 +7,7 @@ import ssl
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,11 +27,9 @@ from vltk.download.policy import (
     TEMPORARY,
     USER_AGENT,
     Body,
-    Crew,
     Failed,
     Policy,
 )
-from vltk.download.throttle import Throttle
 
 HEADERS = {"User-Agent": USER_AGENT, "Accept": "image/*,*/*;q=0.5", "Accept-Encoding": "identity"}
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -67,7 +65,7 @@ class Errand:
 
 
 @asynccontextmanager
-async def open_client(policy: Policy, crew: Crew, throttle: Throttle) -> AsyncIterator["Client"]:
+async def open_client(policy: Policy, hosts: Hosts, served: Iterable[str]) -> AsyncIterator["Client"]:
     resolver = Resolver(min(policy.timeout, LOOKUP_SECONDS))
     connector = aiohttp.TCPConnector(
         limit=0,
@@ -84,14 +82,13 @@ async def open_client(policy: Policy, crew: Crew, throttle: Throttle) -> AsyncIt
         read_bufsize=1 << 20,
         max_field_size=1 << 16,
     )
-    with closing(Hosts(crew, policy, throttle)) as hosts:
-        async with session:
-            client = Client(policy, session, resolver, hosts, crew.served)
-            try:
-                yield client
-            finally:
-                await client.stop()
-                await resolver.close()
+    async with session:
+        client = Client(policy, session, resolver, hosts, served)
+        try:
+            yield client
+        finally:
+            await client.stop()
+            await resolver.close()
 
 
 class Client:

@@ -13,6 +13,7 @@ import time
 import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
 
 from vltk.download.policy import REFUSED, Crew, Failed, Policy
 from vltk.download.throttle import Throttle
@@ -29,7 +30,7 @@ class Hosts:
         self._file = os.open(crew.file, os.O_RDWR | os.O_CREAT, 0o600)
         self._policy, self._throttle = policy, throttle
         self._share = math.ceil(policy.per_host / crew.size)  # so that no worker starves the others
-        self._queues: dict[str, asyncio.Semaphore] = {}
+        self._queues = WeakValueDictionary[str, asyncio.Semaphore]()  # of the hosts that rows wait for
         self._strikes: dict[str, int] = {}
         self._resting: dict[str, tuple[float, Failed]] = {}
         self._narrowed: dict[str, tuple[float, int]] = {}  # until when, and to how many requests at once
@@ -41,9 +42,7 @@ class Hosts:
     @asynccontextmanager
     async def turn(self, host: str, rank: int) -> AsyncIterator[None]:
         """Wait until `host` may be sent one more request."""
-        if host not in self._queues:
-            self._queues[host] = asyncio.Semaphore(self._share)
-        async with self._queues[host]:
+        async with self._queues.setdefault(host, asyncio.Semaphore(self._share)):
             lock = await self._wait(host, rank)
             try:
                 yield

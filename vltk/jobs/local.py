@@ -2,22 +2,29 @@
 
 import multiprocessing.connection
 import os
+import pickle
+import queue
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from itertools import islice
+from itertools import chain, islice
 from multiprocessing.context import SpawnContext, SpawnProcess
+from multiprocessing.queues import Queue
 from typing import Any, TypeVar
 
 from vltk.errors import UsageError, VltkError
+
+POLL_SECONDS = 0.2
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _on_progress: ContextVar[Callable[[int], None]] = ContextVar("on_progress")
+_supply: "ContextVar[Queue[bytes]]" = ContextVar("supply")
 
 
 def worker_count(requested: int | None = None) -> int:
@@ -49,25 +56,82 @@ def run_jobs(
         yield from map(function, jobs)
         return
 
-    context = _Spawner()
-    counter = context.Value("q", 0)
-    # Workers exit when this pipe closes, which also happens if this process is killed.
-    lifeline, held_end = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (counter, lifeline))
-    waiting, reported = iter(jobs), 0
+    waiting = iter(jobs)
     running: set[Future[Result]] = set()
-    try:
+    with _open_pool(workers, on_progress) as (pool, watch):
         while running := running | {
             pool.submit(function, job) for job in islice(waiting, workers + 1 - len(running))
         }:
-            finished, running = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
-            # The pool itself can miss the death of the worker that it started last, and then waits for ever.
-            if multiprocessing.connection.wait([worker.sentinel for worker in context.started], 0):
-                raise BrokenProcessPool
-            count = counter.get_obj().value  # without the lock, which a killed worker may hold
-            on_progress(count - reported)
-            reported = count
+            finished, running = wait(running, POLL_SECONDS, FIRST_COMPLETED)
+            watch()
             yield from (future.result() for future in finished)
+
+
+def share_jobs(
+    function: Callable[[Iterator[Job]], None],
+    jobs: Iterable[Job],
+    workers: int,
+    on_progress: Callable[[int], None],
+) -> None:
+    """As `run_jobs`, but each worker calls `function` once, and that draws jobs until there are no more.
+
+    So a worker can begin a job while its last is still waiting for something. Each is given its first.
+    """
+    waiting = iter(jobs)
+    if workers <= 1:
+        _on_progress.set(on_progress)
+        function(waiting)
+        return
+
+    supply: Queue[bytes] = multiprocessing.get_context("spawn").Queue(1)
+    supply.cancel_join_thread()  # after an error, nobody will read what is in it
+    with _open_pool(workers, on_progress, supply) as (pool, watch):
+        running = {pool.submit(_draw_jobs, function, job) for job in islice(waiting, workers)}
+
+        def check(seconds: float) -> bool:
+            """Whether every worker has finished."""
+            finished, unfinished = wait(running, seconds, FIRST_EXCEPTION)
+            watch()
+            for future in finished:
+                future.result()
+            return not unfinished
+
+        # Pickled here, since the queue's own thread would drop a job that cannot be. An empty one is the end.
+        for parcel in chain(map(pickle.dumps, waiting), [b""] * len(running)):
+            while not check(0):
+                with suppress(queue.Full):
+                    supply.put(parcel, timeout=POLL_SECONDS)
+                    break
+        while not check(POLL_SECONDS):
+            pass
+
+
+def _draw_jobs(function: Callable[[Iterator[Job]], None], first: Job) -> None:
+    function(chain([first], map(pickle.loads, iter(_supply.get().get, b""))))
+
+
+@contextmanager
+def _open_pool(
+    workers: int, on_progress: Callable[[int], None], supply: Any = None
+) -> Iterator[tuple[ProcessPoolExecutor, Callable[[], None]]]:
+    """The pool, and a function to call often, which passes progress on and notices a dead worker."""
+    context = _Spawner()
+    counter, reported = context.Value("q", 0), 0
+    # Workers exit when this pipe closes, which also happens if this process is killed.
+    lifeline, held_end = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (counter, lifeline, supply))
+
+    def watch() -> None:
+        nonlocal reported
+        # The pool itself can miss the death of the worker that it started last, and then waits for ever.
+        if multiprocessing.connection.wait([worker.sentinel for worker in context.started], 0):
+            raise BrokenProcessPool
+        count = counter.get_obj().value  # without the lock, which a killed worker may hold
+        on_progress(count - reported)
+        reported = count
+
+    try:
+        yield pool, watch
     except BrokenProcessPool as error:
         raise VltkError(
             "A worker process died: run the command again, with fewer --workers if memory ran out "
@@ -89,7 +153,7 @@ class _Spawner(SpawnContext):
         return self.started[-1]
 
 
-def _start_worker(counter: Any, lifeline: Any) -> None:
+def _start_worker(counter: Any, lifeline: Any, supply: Any) -> None:
     def add(count: int) -> None:
         with counter.get_lock():
             counter.value += count
@@ -101,3 +165,4 @@ def _start_worker(counter: Any, lifeline: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=exit_with_parent, daemon=True).start()
     _on_progress.set(add)
+    _supply.set(supply)

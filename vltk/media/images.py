@@ -91,9 +91,6 @@ def prepare_image(
     return encoded, ImageInfo(width, height, *original, orientation, window)
 
 
-prepare_jpeg = prepare_image
-
-
 def encode_jpeg(pixels: np.ndarray, subsampling: str = "420", quality: int = Recipe.encode_quality) -> bytes:
     return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling=subsampling)
 
