@@ -13,7 +13,7 @@ def _datasets() -> Rows:
     from vltk.sources import DATASETS
 
     return [
-        {"name": name, "splits": list(entry.splits), "summary": entry.summary}
+        {"name": name, "splits": entry.splits.split(), "summary": entry.summary}
         for name, entry in DATASETS.items()
     ]
 

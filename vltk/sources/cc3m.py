@@ -1,12 +1,12 @@
 """Conceptual Captions. Google's own lists are gone, so the default is their copy on the Hugging Face Hub."""
 
-import os
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from vltk.errors import VltkError
+from vltk.sources.downloads import hub
 from vltk.sources.files import Folder
 from vltk.sources.gather import gather
 from vltk.sources.lists import read_rows
@@ -47,10 +47,11 @@ def _rows(path: Path, split: str, request: Request) -> Iterator[Row]:
 
 def _mirror_rows(request: Request, limit: int | None, obtain: Obtain) -> Iterator[Row]:
     """Parts are downloaded only when they are reached. Validation leads, so it wins a URL in both."""
-    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     enough = limit and 5 * limit + COUNTS["validation"]  # with room for URLs that repeat
     for split in sorted(resolve_splits(request.split, PARTS) if request.split else PARTS, reverse=True):
-        parts = (Download(f"{hub}/{MIRROR}/{split}/{part}", f"cc3m/{split}-{part}") for part in PARTS[split])
+        parts = (
+            Download(f"{hub()}/{MIRROR}/{split}/{part}", f"cc3m/{split}-{part}") for part in PARTS[split]
+        )
         yield from islice((row for part in parts for row in _rows(obtain(part), split, request)), enough)
 
 

@@ -1,15 +1,18 @@
-"""The files in a folder or a zip archive, and which of them a row means."""
+"""The files in a folder or an archive, and which of them a row means. Nothing is ever unpacked."""
 
 import hashlib
+import io
 import os
 import re
+import tarfile
 import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import IO
 from urllib.parse import unquote
 
 from vltk.errors import VltkError
@@ -47,6 +50,12 @@ class Folder:
             digest.update(os.fsencode(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"))
         return digest.hexdigest()[:16]
 
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
     def read(self, name: str) -> bytes:
         path = self.path / name
         try:
@@ -59,7 +68,7 @@ class Folder:
 
 @dataclass(frozen=True)
 class Archive:
-    """A zip file, read in place: nothing is unpacked."""
+    """A zip file."""
 
     path: Path
 
@@ -69,12 +78,18 @@ class Archive:
     @cached_property
     def _zip(self) -> zipfile.ZipFile:
         try:
-            return zipfile.ZipFile(self.path)
+            return _open_zip(self.path, _version(self.path))
         except zipfile.BadZipFile:
             raise VltkError(f"{self.path} is not a whole zip file: delete it and get it again.") from None
 
     def names(self) -> list[str]:
-        return sorted(name for name in self._zip.namelist() if all(map(_is_visible, name.split("/"))))
+        return visible(self._zip.namelist())
+
+    def size(self, name: str) -> int:
+        return self._zip.getinfo(name).file_size
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._zip.open(name)
 
     def read(self, name: str) -> bytes:
         try:
@@ -83,6 +98,59 @@ class Archive:
             return self._zip.read(name)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last: a password
             raise Unreadable(str(error)) from error
+
+
+@dataclass(frozen=True)
+class Tar:
+    """A tar file that is not compressed."""
+
+    path: Path
+
+    @property
+    def _members(self) -> dict[str, tuple[int, int]]:
+        try:
+            return _tar_members(self.path, _version(self.path))
+        except tarfile.TarError:
+            raise VltkError(f"{self.path} is not a whole tar file: delete it and get it again.") from None
+
+    def names(self) -> list[str]:
+        return visible(self._members)
+
+    def size(self, name: str) -> int:
+        return self._members[name][1]
+
+    def open(self, name: str) -> IO[bytes]:
+        return io.BytesIO(self.read(name))
+
+    def read(self, name: str) -> bytes:
+        offset, size = self._members[name]
+        if size > MAX_FILE_BYTES:
+            raise Unreadable("larger than 1 GiB")
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+
+# A worker is sent an archive with every shard, and listing a large one takes a second.
+@lru_cache(4)
+def _open_zip(path: Path, version: object) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+@lru_cache(4)
+def _tar_members(path: Path, version: object) -> dict[str, tuple[int, int]]:
+    with tarfile.open(path, "r:") as tar:
+        return {file.name.removeprefix("./"): (file.offset_data, file.size) for file in tar if file.isfile()}
+
+
+def _version(path: Path) -> object:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def visible(names: Iterable[str]) -> list[str]:
+    """An archive's files, but for hidden ones and those that claim to lie outside it."""
+    return sorted(name for name in names if all(map(_is_visible, name.split("/"))))
 
 
 def _is_visible(name: str) -> bool:

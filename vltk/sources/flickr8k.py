@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources.catalogue.photos import flickr_origin
 from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Archive, Folder, Matcher
 from vltk.sources.gather import gather
@@ -95,4 +96,4 @@ def _rows(captions: Path, splits: dict[str, str], request: Request) -> Iterator[
         name = row.location.partition("#")[0]
         split = splits.get(name.casefold(), "")
         if row.problem or split or not splits:
-            yield row._replace(source_id=name.removesuffix(".jpg"), split=split)
+            yield row._replace(source_id=name.removesuffix(".jpg"), split=split, origins=flickr_origin(name))

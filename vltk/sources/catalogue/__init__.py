@@ -1,0 +1,1 @@
+"""The named datasets: a small reader for each, over `named`, `holdings` and `photos`."""

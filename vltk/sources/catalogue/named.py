@@ -1,0 +1,223 @@
+"""From a dataset's declaration and its reader to a source.
+
+A reader yields one split's rows, any number for each photo, with the photo's id (or its URL) as the location.
+A photo's first row gives its id, origins and place in the order, so it must not depend on the limit.
+"""
+
+import csv
+import io
+import pickle
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from gzip import BadGzipFile
+from itertools import takewhile
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import ParseError
+
+import ijson
+from PIL import Image
+
+from vltk.errors import VltkError
+from vltk.sources.catalogue.holdings import Entry, File, Holdings, OwnCopy, Reader
+from vltk.sources.catalogue.photos import Collection, Finder, stem
+from vltk.sources.downloads import Download, Obtain
+from vltk.sources.gather import gather
+from vltk.sources.source import TRAIN, Listing, Request, Row, Source, Unreadable
+from vltk.store.splits import resolve_splits
+
+# What reading a file in another layout, or a damaged one, raises.
+NOT_AS_PUBLISHED = (
+    *(LookupError, TypeError, ValueError, ArithmeticError, EOFError, Unreadable, BadGzipFile, ParseError),
+    *(ijson.JSONError, csv.Error, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error),
+)
+
+
+class Split(NamedTuple):
+    images: int  # as published
+    file: File  # the user has the split if they have this
+    archives: Sequence[Download] = ()  # of its photos
+
+
+class Pick:
+    """The photos of one split that are fetched: the first that are there, up to the limit."""
+
+    def __init__(
+        self, split: str, file: File, limit: int | None, find: Callable[[str], list[Entry]] | None
+    ) -> None:
+        self.split, self.file, self._limit, self._find = split, file, limit, find
+        self.chosen: dict[str, Entry | None] = {}  # None for a URL
+        self.lacking: dict[str, Row] = {}
+
+    @property
+    def is_full(self) -> bool:
+        return self._limit is not None and len(self.chosen) >= self._limit
+
+    def wants(self, *photos: str) -> bool:
+        """Photos that belong together are taken together, or not at all."""
+        if not (new := [photo for photo in photos if photo not in self.chosen]):
+            return True
+        if self.is_full:
+            return False
+        if self._find is None:
+            self.chosen |= dict.fromkeys(new)
+            return True
+        found = {photo: self._find(photo) for photo in new}
+        for photo, entries in found.items():
+            if not entries:
+                self.lacking[photo] = Row(photo, photo, problem=("missing_file", "there is no such file"))
+            elif len(entries) > 1:
+                problem = f"it could be {entries[0].location} or {entries[1].location}"
+                self.lacking[photo] = Row(photo, photo, problem=("bad_row", problem))
+        if any(photo in self.lacking for photo in new):
+            return False
+        self.chosen |= {photo: entries[0] for photo, entries in found.items()}
+        return True
+
+    def until_full(self, records: Iterable[Any]) -> Iterator[Any]:
+        """For a file with one record for each photo."""
+        return takewhile(lambda _: not self.is_full, records)
+
+    def size_of(self, photo: str) -> list[int]:
+        """For boxes that come without the size of their picture. A bad file fails later, as its row."""
+        entry = self.chosen[photo]
+        try:
+            return list(Image.open(io.BytesIO(entry.place.read(entry.name) if entry else b"")).size)
+        except (OSError, Unreadable, Image.DecompressionBombError):
+            return [1, 1]
+
+    def location_of(self, photo: str) -> str:
+        return entry.location if (entry := self.chosen[photo]) else photo
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    splits: Mapping[str, Split]
+    rows: Callable[[Holdings, Pick], Iterable[Row]]
+    photos: Collection | None = None
+    by_url: bool = False  # rows give URLs, which are used unless --from has the photos
+    unsplit: File | None = None  # annotations that people have without a split's name on them
+
+    def source(self, request: Request) -> Source:
+        return source_of([self], request)
+
+    def listing(self, request: Request, files: Holdings, limit: int | None) -> Listing:
+        finder = self.photos and Finder(self.photos, files)
+        if self.by_url and not (finder and finder.has_own):
+            finder = None
+        elif request.from_ and not (finder and finder.has_own):
+            raise self.no_photos(request)
+        picks = [
+            Pick(
+                name,
+                split.file,
+                limit,
+                finder and self._find(finder, () if request.from_ else split.archives),
+            )
+            for name, split in self._splits_to_read(request, files).items()
+        ]
+        listing = gather(self._all_rows(files, picks), limit)
+        if empty := [pick for pick in picks if not pick.chosen]:
+            if len(empty) == len(picks) and any(pick.lacking for pick in picks):
+                raise self.no_photos(request, next(row for pick in picks for row in pick.lacking.values()))
+            names = ", ".join(pick.split for pick in empty)
+            files.notes.append(f"Left out, because none of their photos are there: the splits {names}.")
+        listing.read, listing.notes = Reader(files.places) if finder else None, files.notes
+        if finder and not request.from_:
+            listing.before_reading = files.download_photos
+        return listing
+
+    def no_photos(self, request: Request, example: Row | None = None) -> VltkError:
+        cure = self.photos.how_to_obtain if self.photos else ""
+        cure = f"{cure}, and give --from their folder or archive" if cure else "add them, or leave out --from"
+        if request.from_ is None:
+            return VltkError(f"The photos of {self.name} cannot be downloaded: {cure}.")
+        first = f" (for {example.location}, {example.problem[1]})" if example and example.problem else ""
+        return VltkError(f"{request.from_} has none of the photos of {self.name}{first}: {cure}.")
+
+    def _find(self, finder: Finder, archives: Sequence[Download]) -> Callable[[str], list[Entry]]:
+        return lambda photo: finder.find(stem(photo) if self.by_url else photo, archives)
+
+    def _splits_to_read(self, request: Request, files: Holdings) -> dict[str, Split]:
+        """Those that the user has, or else all. Training goes last, and so loses a photo that is shared."""
+        names = [name for name, split in self.splits.items() if files.owns(split.file)]
+        if not names and self.unsplit and files.owns(self.unsplit):
+            files.downloads_extras = False
+            files.notes.append(f"No file in {request.from_} is named for a split, so all rows are of one.")
+            return {"": Split(0, self.unsplit)}
+        files.downloads_extras = not names
+        if request.split:
+            names = resolve_splits(request.split, self.splits)
+        elif names and (absent := [name for name in self.splits if name not in names]):
+            files.notes.append(
+                f"Left out, because {request.from_} lacks them: the splits {', '.join(absent)}."
+            )
+        return {
+            name: self.splits[name] for name in sorted(names or self.splits, key=lambda n: (n == TRAIN, n))
+        }
+
+    def _all_rows(self, files: Holdings, picks: Sequence[Pick]) -> Iterator[Row]:
+        for at, pick in enumerate(picks):
+            try:
+                for row in self.rows(files, pick):
+                    if pick.wants(row.location):
+                        is_shared = any(row.location in earlier.chosen for earlier in picks[:at])
+                        yield _placed(row, pick, is_shared)
+                if not pick.chosen and not pick.lacking:
+                    raise ValueError(f"it has no rows for the split {pick.split or TRAIN}")
+            except NOT_AS_PUBLISHED as error:
+                cause = (
+                    f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]
+                )
+                raise VltkError(
+                    f"{files.last_opened} is damaged, or not laid out as {self.name} publishes it ({cause}): "
+                    "replace it with a whole copy."
+                ) from None
+            if pick.chosen:
+                yield from (row._replace(split=pick.split) for row in pick.lacking.values())
+
+
+def _placed(row: Row, pick: Pick, is_shared: bool) -> Row:
+    for _, example in row.examples:
+        if "media" in example:
+            example["media"] = [pick.location_of(photo) for photo in example["media"]]
+        if is_shared:
+            example["split"] = pick.split
+    return row._replace(location=pick.location_of(row.location), split=pick.split)
+
+
+def source_of(editions: Sequence[Named], request: Request) -> Source:
+    """The first edition, unless --from has the annotations of another alone."""
+    dataset = editions[0]
+    identity = request.identity(dataset.name, "from_") | {"source": dataset.name}
+    own = request.from_ and OwnCopy(request.from_)
+
+    def open_(limit: int | None, obtain: Obtain) -> Listing:
+        files = Holdings(own, obtain, is_limited=limit is not None)
+        owned = (named for named in editions if any(files.owns(s.file) for s in named.splits.values()))
+        if (edition := next(owned, dataset)) is not dataset:
+            files.notes.append(
+                f"{request.from_} has the annotations of {edition.name}, so its splits are used."
+            )
+        return edition.listing(request, files, limit)
+
+    if own:
+        return Source(dataset.name, identity | {"files": own.fingerprint()}, open_)
+    if dataset.photos and dataset.photos.how_to_obtain:
+        raise dataset.no_photos(request)
+    names = resolve_splits(request.split, dataset.splits) if request.split else list(dataset.splits)
+    wanted = [dataset.splits[name] for name in names]
+    downloads = {
+        download for split in wanted for download in (split.file.download, *split.archives) if download
+    }
+    return Source(
+        dataset.name,
+        identity,
+        open_,
+        published_counts={name: split.images for name, split in dataset.splits.items()},
+        download_bytes=int(sum(download.size for download in downloads if not download.path.exists())),
+        collection=dataset.photos.name if dataset.photos else "",
+        partial_downloads=True,
+    )
