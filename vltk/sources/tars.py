@@ -94,7 +94,7 @@ def _expand(pattern: Path) -> list[Path]:
 
 
 def _shards_in(folder: Path) -> list[Path]:
-    """Those in it, or else in its subfolders. Tars beside images or folders of them are only their archives."""
+    """Those in it, or else in its subfolders. Tars beside loose images are only those images' archives."""
     if own := _shards_directly_in(folder):
         return own
     if _holds_media(folder):

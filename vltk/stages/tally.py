@@ -39,19 +39,19 @@ class Tally:
         splits, tables = (
             ", ".join(f"{k} {n:,}" for k, n in each.items()) for each in (self.splits, self.tables)
         )
-        say(
-            f"{verb} {self.stored:,} of {self.rows:,} samples ({splits})."
-            + f" Tables: {tables}." * bool(tables)
-        )
+        total = f"{verb} {self.stored:,} of {self.rows:,} samples"
+        say(total + (f" ({splits})." if splits else ".") + (f" Tables: {tables}." if tables else ""))
         if self.failures:
             rows = [(name, f"{count:,}", self._example(name)) for name, count in self.failures.items()]
             show_table((heading, "Rows", "Example"), rows)
 
     def _example(self, failure: str) -> str:
-        parts = (shard.index(["failure", "source_id", "error_message"]) for shard in self._artifact.shards)
+        parts = (
+            shard.index(["key", "failure", "source_id", "error_message"]) for shard in self._artifact.shards
+        )
         found = (part.filter(pc.field("failure") == failure).slice(0, 1).to_pylist() for part in parts)
         [row] = next(filter(None, found))
-        text = f"{str(row['source_id'])[:100]}: {row['error_message'][:200]}"
+        text = f"{(row['source_id'] or row['key'])[:100]}: {row['error_message'][:200]}"
         return "".join(sign if sign.isprintable() else " " for sign in text)  # no escape codes from strangers
 
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import run_jobs, worker_count
-from vltk.progress import ProgressBar, say, show_table
+from vltk.progress import ProgressBar, say
 from vltk.sources import tars
 from vltk.sources.source import TRAIN
 from vltk.sources.tar_samples import field_types
@@ -134,7 +134,8 @@ def _destination(names: list[str], found: list[Path], output: PathLike | None) -
     ):
         if output is not None:
             raise UsageError(
-                f"{now_changed} has changed or gone since {out.path} indexed it: delete that, or choose another -o."
+                f"{now_changed} has changed or gone since {out.path} indexed it: "
+                "delete that, or choose another -o."
             )
         edition, changed = edition + 1, now_changed
     if changed and not out.manifest.details:

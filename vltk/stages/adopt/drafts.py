@@ -153,11 +153,12 @@ def _row(sample: tars.Sample, draft: Draft, split: str, damage: str | None) -> R
 
 
 def _described(name: str, fields: Mapping[str, Any], captions: list[str], draft: Draft) -> Row:
+    url = as_text(fields.get("url"))  # a better id than img2dataset's key, which is a running number
     row = {field: as_type(fields.get(field), kind) for field, kind in draft.field_types.items()} | {
-        "url": as_text(fields.get("url")) or None,
+        "url": url or None,
         "caption": captions[0] if captions else None,
         "source_key": name,
-        "source_id": as_text(first_of(fields, ID_FIELDS)) or name,
+        "source_id": as_text(first_of(fields, ID_FIELDS)) or (draft.media == "image" and url) or name,
     }
     return {column: valid(value) if isinstance(value, str) else value for column, value in row.items()} | {
         "captions": list(map(valid, captions)),
