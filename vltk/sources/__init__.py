@@ -84,7 +84,7 @@ def find_source(names: Sequence[str], request: "Request") -> "Source":
             if texts and (request.text or all(corpus.is_corpus(text, request) for text in texts)):
                 return corpus.source(texts, request, path.resolve().name)
             if request.text:
-                raise VltkError(f"{path} has images, or no text: with --text, name the files of text.")
+                raise VltkError(f"{path} is not a folder of text alone: with --text, name the files of text.")
             return folder.source(path, request)
     paths = url_list.find_lists(names)
     if request.text or all(path.is_file() and corpus.is_corpus(path, request) for path in paths):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vltk.errors import VltkError
 from vltk.sources.cells import as_text
-from vltk.sources.columns import IMAGE_EXTENSIONS, IMAGE_NAME, PROSE, plain
+from vltk.sources.columns import IMAGE_EXTENSIONS, PROSE, plain
 from vltk.sources.files import Folder
 from vltk.sources.lists import explaining, open_text, read_records
 from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
@@ -17,6 +17,7 @@ from vltk.store.splits import VALIDATION_NAMES
 COMPRESSED = r"(\.(gz|bz2|xz|zst))?$"
 LINES = re.compile(rf"\.(txt|text|tokens|raw){COMPRESSED}", re.IGNORECASE)
 RECORDS = re.compile(rf"\.(parquet|jsonl?|ndjson|csv|tsv){COMPRESSED}", re.IGNORECASE)
+NOTES = re.compile(r"\.(md|pdf|log)$", re.IGNORECASE)
 SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})(?![a-z])")
 MEDIA_IN_TEXT = re.compile(rf"://|www\.|\w\.\w+/|\.({IMAGE_EXTENSIONS}|mp4|webm|avi|mkv)\b|\t", re.IGNORECASE)
 MEDIA_COLUMN = re.compile("url|uri|link|src|file|path|image|img|photo|picture|video|clip")
@@ -26,7 +27,7 @@ MOST_WITH_MEDIA = 0.2  # prose mentions an address now and then; a list has one 
 
 def is_corpus(path: Path, request: Request) -> bool:
     """Only where nothing hints at a list, whose faults must be reported as a list's. --text settles it."""
-    if request.url_column:
+    if request.url_column or ".json" in path.suffixes:  # one JSON object may have to be read whole
         return False
     with explaining(path, request):
         if RECORDS.search(path.name):
@@ -44,9 +45,13 @@ def is_corpus(path: Path, request: Request) -> bool:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """A folder's files of text, if it has no images."""
-    if any(IMAGE_NAME.search(path.name) for path in folder.rglob("*")):
-        return []
+    """A folder's files of text, if it has nothing else that they could be about."""
+    for path in folder.rglob("*.*"):
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not (
+            is_hidden or any(kind.search(path.name) for kind in (LINES, RECORDS, NOTES)) or path.is_dir()
+        ):
+            return []
     return [folder / name for name in Folder(folder).names() if LINES.search(name) or RECORDS.search(name)]
 
 

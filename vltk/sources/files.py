@@ -89,7 +89,10 @@ class Archive:
         return self._zip.getinfo(name).file_size
 
     def open(self, name: str) -> IO[bytes]:
-        return self._zip.open(name)
+        try:
+            return self._zip.open(name)
+        except RuntimeError as error:  # a password, or a rare kind of compression
+            raise Unreadable(f"{error}; unpack its archive") from error
 
     def read(self, name: str) -> bytes:
         try:

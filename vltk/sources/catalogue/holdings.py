@@ -163,7 +163,8 @@ class Holdings:
             self.last_opened, raw = download.address, self._obtain.stream(download)
         else:
             entry = self.parts(file)[0] if isinstance(file, File) else file
-            raw, self.last_opened = entry.place.open(entry.name), entry.location
+            self.last_opened = entry.location
+            raw = entry.place.open(entry.name)
         with io.BufferedReader(cast(io.RawIOBase, raw)) as stored:
             plain: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
             if plain.peek(3).startswith(codecs.BOM_UTF8):

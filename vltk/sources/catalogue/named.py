@@ -27,10 +27,19 @@ from vltk.sources.gather import gather
 from vltk.sources.source import TRAIN, Listing, Request, Row, Source, Unreadable
 from vltk.store.splits import resolve_splits
 
+PHOTO_BYTES = 300_000  # on average, in the collection with the largest
 # What reading a file in another layout, or a damaged one, raises.
 NOT_AS_PUBLISHED = (
-    *(LookupError, TypeError, ValueError, ArithmeticError, EOFError, Unreadable, BadGzipFile, ParseError),
-    *(ijson.JSONError, csv.Error, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error),
+    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, EOFError, Unreadable),
+    *(
+        BadGzipFile,
+        ParseError,
+        ijson.JSONError,
+        csv.Error,
+        pickle.UnpicklingError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ),
 )
 
 
@@ -208,16 +217,22 @@ def source_of(editions: Sequence[Named], request: Request) -> Source:
     if dataset.photos and dataset.photos.how_to_obtain:
         raise dataset.no_photos(request)
     names = resolve_splits(request.split, dataset.splits) if request.split else list(dataset.splits)
-    wanted = [dataset.splits[name] for name in names]
-    downloads = {
-        download for split in wanted for download in (split.file.download, *split.archives) if download
-    }
     return Source(
         dataset.name,
         identity,
         open_,
         published_counts={name: split.images for name, split in dataset.splits.items()},
-        download_bytes=int(sum(download.size for download in downloads if not download.path.exists())),
+        download_bytes=_download_bytes([dataset.splits[name] for name in names]),
         collection=dataset.photos.name if dataset.photos else "",
         partial_downloads=True,
     )
+
+
+def _download_bytes(splits: Sequence[Split]) -> int:
+    def still_needed(downloads: Iterable[Download | None]) -> float:
+        return sum(download.size for download in set(downloads) if download and not download.path.exists())
+
+    archives = still_needed(archive for split in splits for archive in split.archives)
+    # An archive is downloaded whole only for at least half of its photos.
+    photos = min(archives, 2 * PHOTO_BYTES * sum(split.images for split in splits))
+    return int(still_needed(split.file.download for split in splits) + photos)

@@ -1,5 +1,6 @@
 """NLVR2 (Suhr et al., 2019) and VCR (Zellers et al., 2019), whose photos are given out on request."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,9 @@ def _vcr_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     for record in files.json_lines(pick.file):
         if not pick.wants(photo := stem(record["img_fn"])):
             continue
-        scene = files.value(files.once(_json_by_stem)[stem(record["metadata_fn"])])
+        with files.open(files.once(_json_by_stem)[stem(record["metadata_fn"])]) as file:
+            scene = json.load(file)
+        files.last_opened = pick.file.name
         size = [scene["width"], scene["height"]]
         example = {
             "id": record["annot_id"],
