@@ -229,7 +229,8 @@ def test_an_example_goes_with_any_of_its_images_even_in_another_shard(tmp_path):
     pairs = [{"0": ["a", "b"], "1": ["b", "c"]}, {"2": ["b", "d"], "3": ["a", "d"], "4": ["d", "c"]}]
     out = Output("dataset", "pairs", {})
     schema = pa.schema(
-        {"key": "string", "status": "string", "split": "string", "width": "int32", "height": "int32"}
+        dict.fromkeys(["key", "status", "split", "failure", "error_message"], "string")
+        | {"width": "int32", "height": "int32"}
     )
     with out.writing():
         for number, keys in enumerate(["ab", "cd"]):
@@ -282,3 +283,5 @@ def test_the_command_pipes_and_counts(tmp_path, vltk):
     result = vltk("filter", "--duplicates", "exact", "--where", "caption != 'c'", piped=f"{source.path}\n")
     assert Artifact.open(result.stdout.strip()).manifest.counts["failures"] == {"duplicate": 1, "where": 1}
     assert "Kept 2 of 4" in result.stderr
+    again = vltk("filter", "--duplicates", "exact", "--where", "caption != 'c'")
+    assert (again.stdout, "already complete" in again.stderr) == (result.stdout, True)

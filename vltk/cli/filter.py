@@ -40,4 +40,17 @@ def command(dataset: tuple[str, ...], **options: Any) -> None:
     rules.check(
         options["model"] is not None, bool(options["exclude"]), options["exclude_split"]
     )  # before any pipe
-    conventions.run_stage(filter_dataset, dataset or conventions.find_input(None, "dataset"), **options)
+    conventions.run_stage(filter_dataset, dataset or _unnamed_input(), **options)
+
+
+def _unnamed_input() -> str:
+    """What this same command made or began, or any filter left unfinished, stands for its own input."""
+    from vltk.stages.adopt import is_foreign
+    from vltk.store.artifact import Artifact
+
+    path = conventions.find_input(None, "dataset")
+    if not is_foreign(path) and (found := Artifact.peek(path)).kind == "dataset" and found.manifest.inputs:
+        is_own = found.manifest.command == click.get_current_context().meta["command"]
+        if is_own or not found.manifest.complete:
+            return str(found.input_path(found.manifest.inputs[0]))
+    return path

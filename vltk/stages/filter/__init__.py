@@ -12,11 +12,11 @@ from vltk.progress import ProgressBar, say
 from vltk.stages.adopt import Names, open_data
 from vltk.stages.adopt.drafts import MEDIA_MEMBER
 from vltk.stages.budget import announce
-from vltk.stages.filter.copies import OWN_HASHES, Excluded
+from vltk.stages.filter.copies import Excluded, own_hashings
 from vltk.stages.filter.judge import judge
 from vltk.stages.filter.notes import Notes
 from vltk.stages.filter.rules import CAPTIONS, DEFAULT_DISTANCE, Rules, Screen, Verdicts
-from vltk.stages.filter.shards import FILTERED, Hashing, Writing, hash_shard, write_shard
+from vltk.stages.filter.shards import FILTERED, Writing, hash_shard, write_shard
 from vltk.stages.tally import Tally
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
@@ -86,10 +86,10 @@ def filter_dataset(
     excluded = [Excluded(other, exclude_split, f"excluded-{n}") for n, other in enumerate(others)]
     verdicts = {shard: screen(shard) for shard in source.shards[out.manifest.details.get("judged", 0) :]}
     waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
-    hashings = [Hashing(shard, None, notes.path(OWN_HASHES, shard)) for shard in source.shards]
+    hashings = list(own_hashings(source, verdicts, notes)) if looks else []
     hashings += [job for other in excluded for job in other.hashings(notes)]
     hashings = [job for job in hashings if looks and verdicts and not job.target.exists()]
-    images = sum(len(job.keys or job.source.stored(["key"])) for job in hashings)
+    images = sum(len(job.keys) for job in hashings)
     samples, size = _most_to_write(source, waiting, verdicts, MEDIA_MEMBER[media])
     seconds = images / HASHES_A_SECOND, size / BYTES_A_SECOND
     scorer = None

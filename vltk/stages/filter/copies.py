@@ -41,6 +41,13 @@ def is_held_out(dataset: Artifact, shard: Shard, splits: Sequence[str] = ()) -> 
     return found
 
 
+def own_hashings(dataset: Artifact, verdicts: dict[Shard, Verdicts], notes: Notes) -> Iterator[Hashing]:
+    """A held-out image is hashed even if it is dropped, so that its copies are found."""
+    for shard, each in verdicts.items():
+        keys = each.keys.filter(each.is_kept | is_held_out(dataset, shard))
+        yield Hashing(shard, keys, notes.path(OWN_HASHES, shard))
+
+
 def _with_hashes(rows: pa.Table, notes: Notes, topic: str, shard: Shard) -> pa.Table:
     path = notes.path(topic, shard)
     hashes = read_parquet(path) if path.exists() else HASHES.empty_table()
@@ -78,7 +85,7 @@ class Excluded:
     def hashings(self, notes: Notes) -> Iterator[Hashing]:
         for shard, rows in self._parts.items():
             if len(rows):
-                yield Hashing(shard, frozenset(rows["key"].to_pylist()), notes.path(self._topic, shard))
+                yield Hashing(shard, rows["key"], notes.path(self._topic, shard))
 
     def rows(self, notes: Notes) -> pa.Table:
         return concat(_with_hashes(rows, notes, self._topic, shard) for shard, rows in self._parts.items())

@@ -41,7 +41,7 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class Hashing:
     source: Shard
-    keys: frozenset[str] | None  # None for all
+    keys: pa.ChunkedArray
     target: Path
 
 
@@ -54,8 +54,8 @@ class Writing:
 
 
 def hash_shard(job: Hashing) -> None:
-    rows = job.source.stored(["key", BORROWED, *place_columns("jpg")]).to_pylist()
-    rows = [row for row in rows if job.keys is None or row["key"] in job.keys]
+    index = job.source.stored(["key", BORROWED, *place_columns("jpg")])
+    rows = index.filter(pc.is_in(index["key"], job.keys)).to_pylist()
     for row, tar in _with_tars(job.source, rows):
         with suppress(BadImage):  # it can still be matched by its content
             row["phash"] = perceptual_hash(read_range(tar, row["jpg_offset"], row["jpg_size"]))
