@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from collections import Counter, namedtuple
@@ -24,9 +25,10 @@ from tests.conftest import VLTK
 from tests.servers import picture, serve
 from vltk.cli import main
 from vltk.errors import UsageError, VltkError
-from vltk.media.images import decode_image
+from vltk.media.images import decode_image, encode_jpeg
 from vltk.sources import flickr8k
 from vltk.stages.fetch import fetch, holdout, pictures
+from vltk.stages.inspect import inspect
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 
@@ -183,6 +185,49 @@ def test_a_full_disk_is_one_sentence_and_leaves_a_folder_that_resumes(tmp_path, 
             fetch(limit=64, output=out)
         assert "--limit" not in str(caught.value)  # a lower one would be refused
     assert shard_files(fetch(limit=64, output=out)) == expected
+
+
+def test_a_disk_that_really_fills_up(tmp_path):
+    """A small tmpfs where the system lets a user mount one, and elsewhere a limit on the size of files."""
+    noise = np.random.default_rng(0).integers(0, 256, (40, 160, 160, 3), np.uint8)
+    small = {f"{n:02d}.jpg": picture(n) for n in range(16)}  # which mislead the estimate
+    folder = make_folder(
+        tmp_path / "in", small | {f"x{n}.jpg": encode_jpeg(pixels) for n, pixels in enumerate(noise)}
+    )
+    (tmp_path / "disk").mkdir()
+    shell, fill = ["unshare", "-Urm", "sh", "-c"], "mount -t tmpfs -o size=700k none disk"
+    can_mount = shutil.which("unshare") and not subprocess.run([*shell, fill], cwd=tmp_path).returncode
+    if not can_mount:
+        shell, fill = ["sh", "-c"], "ulimit -f 250"
+    script = f'{fill}; "$@"; echo $?; cp -R disk/out out'
+    command = [*shell, script, "sh", *VLTK, "fetch", "in", "--workers", "1", "-o", "disk/out"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "1\n" and "Traceback" not in result.stderr
+    assert ("free some space" if can_mount else "File too large") in result.stderr.splitlines()[-1]
+    out = tmp_path / "out"
+    assert (out / "00000.parquet").exists() and "incomplete" in verify(out)[0]
+    assert shard_files(fetch(folder, output=out, workers=1)) == shard_files(fetch(folder, workers=1))
+
+
+def test_a_killed_runs_scratch_file_is_cleared_by_the_next(tmp_path, monkeypatch):
+    code = "import os; from vltk.stages.fetch import fetch, shards\n"
+    code += "shards.Draft.write = lambda *given: os._exit(9); fetch(limit=3)"
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 9 and list(
+        tmp_path.glob("vltk-hosts-*")
+    )
+    fetch(limit=3)
+    assert not list(tmp_path.glob("vltk-hosts-*"))
+
+
+def test_tars_are_indexed_in_place_and_take_no_other_options(tmp_path):
+    tar = shutil.copy(fetch(limit=12) / "00000.tar", tmp_path / "theirs.tar")
+    assert len(index(path := fetch(tar))) == 12 and inspect(tar)["path"] == str(path) and verify(tar) == []
+    with pytest.raises(UsageError, match="indexed as they are"):
+        fetch(tar, image_size=64)
+    tar.unlink()
+    assert "theirs.tar, which is gone" in verify(path)[0]
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,12 @@ def test_a_shared_picture_is_read_and_stored_once(catalogue, capfd, tmp_path):
     assert len(catalogue.reads) == 40
 
 
+def test_a_second_fetch_of_one_source_copies_and_so_outlives_the_first(catalogue):
+    whole, part = fetch("photos"), fetch("photos", limit=5)
+    shutil.rmtree(whole)
+    assert catalogue.reads == [] and len(pictures_of(part)) == 5
+
+
 def test_the_users_own_files_are_borrowed_only_if_their_bytes_are_equal(catalogue, tmp_path):
     fetch("photos")
     catalogue.files = {"21": picture(500)}

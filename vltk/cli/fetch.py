@@ -57,6 +57,7 @@ class Fetch(click.Command):
 @click.option("--max-redirects", type=COUNT, metavar="N", help="For one URL. Default: 20.")
 @click.option("--retries", type=COUNT, metavar="N", help="After a reset or a 5xx. Default: 2.")
 @click.option("--ignore-ssl-certificate", is_flag=True, help="Accept any certificate, even a forged one.")
+@click.option("--engine", metavar="NAME", help="What downloads: vltk (default) or img2dataset, an extra.")
 @click.option("--update", is_flag=True, help="Bring a list's or folder's earlier dataset up to date.")
 @click.option("--self-contained", is_flag=True, help="Copy the images that a dataset nearby could lend.")
 @output_option

@@ -6,13 +6,14 @@ from typing import Any
 
 import pyarrow.compute as pc
 
+from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import METRICS, SCORES
 from vltk.store.shards import read_parquet
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
-    artifact = Artifact.peek(path)
+    artifact = open_data(path) if is_foreign(path) else Artifact.peek(path)
     manifest, folder = artifact.manifest, artifact.path
     summary: dict[str, Any] = {
         "path": str(folder),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from vltk.errors import VltkError
 from vltk.progress import ProgressBar
+from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import sha256_of
 from vltk.store.loans import stamp_of
@@ -14,7 +15,7 @@ from vltk.store.shards import SUCCESS, Shard
 
 def verify(path: PathLike) -> list[str]:
     """What is wrong with an artifact, a sentence each. A sound one gives an empty list."""
-    artifact = Artifact.peek(path)
+    artifact = open_data(path) if is_foreign(path) else Artifact.peek(path)
     problems = [] if artifact.manifest.complete else [f"It is incomplete: {artifact.how_to_finish}"]
     for name in _unsound(artifact.path, artifact.manifest.files):
         problems.append(f"{name}: delete the folder and run its command again.")

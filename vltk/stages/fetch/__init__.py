@@ -9,10 +9,12 @@ from vltk.download.cache import obtain
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import worker_count
 from vltk.progress import say
-from vltk.sources import find_source
+from vltk.sources import DATASETS, find_source
 from vltk.sources.source import TRAIN, Listing, Source
+from vltk.sources.tars import names_shards
 from vltk.stages.fetch.copies import Lenders
 from vltk.stages.fetch.destination import destination
+from vltk.stages.fetch.engines import workers_for
 from vltk.stages.fetch.estimate import announce_fetch, measured_cost, published_cost
 from vltk.stages.fetch.options import Options
 from vltk.stages.fetch.places import Places
@@ -39,7 +41,17 @@ def fetch(
     Calling it again finishes an interrupted run, follows a raised `limit` and retries temporary failures.
     """
     options, workers = Options.of(keywords), worker_count(workers)
-    found = find_source(_names(source), options.request)
+    names = _names(source)
+    if _are_tars(names):
+        from vltk.stages.adopt import adopt  # it builds on this package
+
+        if options != Options.of({}):
+            raise UsageError(
+                "Tars are indexed as they are, with no options but -o and --workers: leave the others out, "
+                "and choose among the samples with `vltk filter`."
+            )
+        return adopt(names, output=output, workers=workers, dry_run=dry_run)
+    found = find_source(names, options.request)
     options = replace(options, limit=options.limit or found.default_limit)
     out = destination(found.name, found.identity | options.identity(), options.limit, output, update)
     return _fetch(found, options, out, workers, dry_run)
@@ -55,7 +67,8 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
         say(f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
 
-    lenders = Lenders(out.path, options.recorder, not options.request.from_, options.self_contained)
+    is_published = options.request.from_ is None
+    lenders = Lenders(out.path, source.name, options.recorder, is_published, options.self_contained)
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
     if source.published_counts:
         _, rows = _select(source.published_counts, options)
@@ -68,6 +81,7 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
     listing = source.open(None if has_moved else limit, obtain)
     splits, rows = _select(listing.counts, options, listing.names_splits)
     options = replace(options, recorder=_recorder_for(listing, options.recorder))
+    workers = workers_for(options.engine, listing, options.policy, workers)
     for note in listing.notes:
         say(note)
     images, places = listing.images(splits), None
@@ -99,6 +113,10 @@ def _names(source: PathLike | Sequence[PathLike]) -> list[str]:
     """A `Path` is never a dataset's name."""
     sources = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
     return [name if isinstance(name, str) else str(Path(name).absolute()) for name in sources]
+
+
+def _are_tars(names: list[str]) -> bool:
+    return bool(names) and all(name not in DATASETS and names_shards(name) for name in names)
 
 
 def _select(

@@ -44,6 +44,7 @@ class _Stock(NamedTuple):
     shard: Shard
     index: pa.Table
     is_certain: bool
+    is_borrowed: bool
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Lenders:
     """
 
     folder: Path
+    source: str
     recorder: Recorder
     is_published: bool  # the files come from their publisher, and are not the user's own, which may differ
     self_contained: bool
@@ -65,12 +67,9 @@ class Lenders:
 
     def could_spare(self, collection: str) -> int:
         """At most how many files need no room, as far as can be told before their rows are known."""
-        alike = (
-            found for found in self._datasets if found.manifest.details[LENDS]["collection"] == collection
-        )
-        return (
-            0 if self.self_contained else max((found.manifest.counts[SUCCESS] for found in alike), default=0)
-        )
+        manifests = [dataset.manifest for dataset in self._datasets if self._may_depend_on(dataset)]
+        alike = [manifest for manifest in manifests if manifest.details[LENDS]["collection"] == collection]
+        return max((manifest.counts[SUCCESS] for manifest in alike), default=0)
 
     def find(self, row: Row) -> Copy | None:
         if not (row.origins and self.recorder.extension) or row.problem or row.blur or row.hash:
@@ -79,7 +78,11 @@ class Lenders:
             return None
         stock, at = found
         [stored] = stock.index.slice(at, 1).to_pylist()
-        return Copy(stock.shard, stored, self.recorder.extension, stock.is_certain, not self.self_contained)
+        return Copy(stock.shard, stored, self.recorder.extension, stock.is_certain, stock.is_borrowed)
+
+    def _may_depend_on(self, dataset: Artifact) -> bool:
+        """Another fetch of the same source is copied from: it is often the one that the user means to delete."""
+        return not self.self_contained and dataset.manifest.options.get("source") != self.source
 
     @cached_property
     def _datasets(self) -> list[Artifact]:
@@ -95,7 +98,7 @@ class Lenders:
     @cached_property
     def _files(self) -> dict[tuple[str, str], tuple[_Stock, int]]:
         files = {}
-        for stock in sorted(self._stocks(), key=lambda stock: stock.is_certain):
+        for stock in sorted(self._stocks(), key=lambda stock: (stock.is_borrowed, stock.is_certain)):
             named = stock.index.select(["origins", "url", BORROWED]).to_pydict().values()
             for at, (origins, location, borrowed) in enumerate(zip(*named, strict=True)):
                 if origins and not borrowed:
@@ -114,4 +117,4 @@ class Lenders:
                         index[BORROWED].is_null()
                     ]
                     if shard.tar_path.is_file() and shard.tar_path.stat().st_size > ends.max(initial=0):
-                        yield _Stock(shard, index, is_certain)
+                        yield _Stock(shard, index, is_certain, self._may_depend_on(dataset))

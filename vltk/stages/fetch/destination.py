@@ -8,7 +8,7 @@ from vltk.stages.fetch.plan import Plan
 from vltk.store import workspace
 from vltk.store.artifact import PathLike, local_path
 from vltk.store.manifest import MANIFEST, Manifest
-from vltk.store.output import Output
+from vltk.store.output import Output, readable
 
 CONTENTS = ("list", "files", "captions", "boxes")  # the options that are fingerprints of a source's files
 
@@ -35,7 +35,7 @@ def _named(name: str, options: dict[str, Any], folder: PathLike, update: bool) -
     if (path / MANIFEST).is_file() and _is_older(earlier := Manifest.read(path).options, options):
         if not update:
             raise UsageError(
-                f"The source has changed since {path} was made from it: pass --update to add what is new, "
+                f"The source has changed since {path} was made from it: pass --update to follow it, "
                 "or choose another -o."
             )
         options = earlier
@@ -44,17 +44,17 @@ def _named(name: str, options: dict[str, Any], folder: PathLike, update: bool) -
 
 def _in_workspace(name: str, options: dict[str, Any], update: bool) -> Output:
     """An updated dataset keeps the folder that its first source named, so it has to be looked for."""
-    home = workspace.home()
-    try:
-        new = Output("dataset", name, options)
-    except UsageError:  # the folder is taken: this is such a first source, wanted again as it was
-        return _in_workspace(f"earlier-{name}", options, update)
-    manifests = home.glob(f"{new.path.name[:-8]}{'?' * 8}/{MANIFEST}")
+    manifests = workspace.home().glob(f"{readable(name) or 'dataset'}-{'?' * 8}/{MANIFEST}")
     latest_first = sorted(manifests, key=lambda path: -path.stat().st_mtime_ns)
     found = {path.parent: Manifest.read(path.parent).options for path in latest_first}
     same = [path for path in found if found[path] == options]
     older = [path for path in found if update and _is_older(found[path], options)]
-    return next((Output("dataset", name, found[path], folder=path) for path in same + older), new)
+    for path in same + older:
+        return Output("dataset", name, found[path], folder=path)
+    try:
+        return Output("dataset", name, options)
+    except UsageError:  # the folder is taken: this is such a first source, wanted again as it was
+        return _in_workspace(f"earlier-{name}", options, update)
 
 
 def _is_older(earlier: dict[str, Any], options: dict[str, Any]) -> bool:

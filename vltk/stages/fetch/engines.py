@@ -1,44 +1,66 @@
 """How the files of a listing reach a worker."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import NamedTemporaryFile, gettempdir
 
 from vltk.download.policy import Body, Crew, Failed, Policy
+from vltk.errors import UsageError, VltkError, unknown
 from vltk.sources.source import Listing, Unreadable
-from vltk.store.files import PARTIAL_SUFFIX
+
+OWN = "vltk"
+ENGINES = {OWN: "vltk.download.many", "img2dataset": "vltk.download.img2dataset"}  # each has `download_all`
 
 Arrivals = Iterator[tuple[int, Body | Failed]]  # each location's number with what came of it, in any order
 Receiver = Callable[[Sequence[str]], Arrivals]  # sent to the workers
+
+
+def check_engine(engine: str) -> None:
+    if engine not in ENGINES:
+        raise unknown("--engine", engine, ENGINES)
+    if engine != OWN and not find_spec(engine):
+        raise VltkError(
+            f"{engine} is not installed: install vltk with its `{engine}` extra, or leave --engine out."
+        )
+
+
+def workers_for(engine: str, listing: Listing, policy: Policy, wanted: int) -> int:
+    """Only vltk's own workers take turns at a host. Another engine's each get a share of the limit."""
+    if engine == OWN:
+        return wanted
+    if not is_downloaded(listing):
+        raise UsageError("--engine is for lists of URLs, and this source has none: leave it out.")
+    return min(wanted, policy.per_host)
 
 
 def is_downloaded(listing: Listing) -> bool:
     return listing.read is None and listing.media != "text"
 
 
+def receiver(listing: Listing, engine: str, policy: Policy, crew: Crew) -> Receiver:
+    if is_downloaded(listing):
+        return partial(_download, engine, policy, crew)
+    return partial(_read_each, listing.read) if listing.read else _read_nothing
+
+
 @contextmanager
-def receiver(listing: Listing, engine: str, policy: Policy, crew: Crew) -> Iterator[Receiver]:
-    if listing.read:
-        yield partial(_read_each, listing.read)
-    elif listing.media == "text":
-        yield _read_nothing
-    else:
-        try:
-            yield partial(_download, policy, crew)
-        finally:
-            crew.file.unlink(missing_ok=True)
+def crew_file(dataset: Path) -> Iterator[Path]:
+    """On a local disk, where locks are quick. A killed run's is cleared by the next to write `dataset`."""
+    prefix = f"vltk-hosts-{hashlib.sha256(bytes(dataset)).hexdigest()[:12]}-"
+    for leftover in Path(gettempdir()).glob(f"{prefix}*"):
+        with suppress(OSError):  # another user's
+            leftover.unlink()
+    with NamedTemporaryFile(prefix=prefix) as file:
+        yield Path(file.name)
 
 
-def crew_file(folder: Path) -> Path:
-    """Named like a part-written file, so that the next run clears away what a killed one leaves."""
-    return folder / f".hosts{PARTIAL_SUFFIX}"
-
-
-def _download(policy: Policy, crew: Crew, urls: Sequence[str]) -> Arrivals:
-    from vltk.download.many import download_all  # aiohttp is slow to import
-
-    return download_all(urls, policy, crew)
+def _download(engine: str, policy: Policy, crew: Crew, urls: Sequence[str]) -> Arrivals:
+    return import_module(ENGINES[engine]).download_all(urls, policy, crew)  # both are slow to import
 
 
 def _read_each(read: Callable[[str], bytes], locations: Sequence[str]) -> Arrivals:

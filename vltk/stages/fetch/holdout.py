@@ -20,7 +20,7 @@ class Holdout:
     share: float = 0.0
     # The share falls as a dataset grows, and what was held out before must stay so.
     also: frozenset[str] = frozenset()
-    trained_on: frozenset[str] = frozenset()  # which `with_one_of` may not choose
+    trained_on: frozenset[str] = frozenset()  # never held out, whatever they draw
 
     @classmethod
     def for_rows(cls, rows: int, held_before: Iterable[str]) -> "Holdout":
@@ -35,4 +35,5 @@ class Holdout:
         return replace(self, also=self.also | {min(new, key=draw)})
 
     def split(self, split: str, identity: str) -> str:
-        return VAL if split == TRAIN and (identity in self.also or draw(identity) < self.share) else split
+        is_drawn = identity not in self.trained_on and draw(identity) < self.share
+        return VAL if split == TRAIN and (identity in self.also or is_drawn) else split

@@ -1,7 +1,7 @@
 """What has become of each row of a fetch, and how that is told to the user."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -56,13 +56,11 @@ class Ledger:
                 self._examples[failure] = "".join(sign if sign.isprintable() else " " for sign in text)
             self._codes[int(key)] = self._classes.index(failure or SUCCESS)
 
-    def identities(self, split: str) -> set[str]:
+    def identities(self, split: str) -> Iterator[str]:
         """Of the images that a split has ever had, as `Holdout` takes them."""
-        found = set()
         for shard in self.finished.values():
             stored = shard.stored(["split", "group", "sha256"]).filter(pc.field("split") == split)
-            found.update(pc.coalesce(stored["group"], stored["sha256"]).to_pylist())
-        return found
+            yield from pc.coalesce(stored["group"], stored["sha256"]).to_pylist()
 
     def served_before_refusal(self) -> list[str]:
         """A URL that was stored, for each host that went on to refuse everything."""
@@ -94,6 +92,10 @@ class Ledger:
         if STORED not in self._codes[positions.start : positions.stop] and not self.replaced:
             return positions
         return [at for at in positions if self._codes[at] != STORED and at not in self.replaced]
+
+    def untried(self, positions: range) -> list[int]:
+        codes = self._codes[positions.start : positions.stop]
+        return [at for at in positions if not self._codes[at]] if 0 in codes else []
 
     def failed_with(self, classes: Collection[str], or_among: Iterable[int]) -> list[int]:
         codes = {code for code, name in enumerate(self._classes) if name in classes}

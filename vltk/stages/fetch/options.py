@@ -10,6 +10,7 @@ from vltk.errors import UsageError, unknown
 from vltk.media.recipe import ENCODE_FORMATS, RESIZE_MODES, SQUARE_MODES, Recipe
 from vltk.sources.cells import HASH_BY_LENGTH
 from vltk.sources.source import Request
+from vltk.stages.fetch.engines import OWN, check_engine
 from vltk.stages.fetch.pictures import PictureRecorder
 from vltk.stages.fetch.records import Recorder
 
@@ -39,7 +40,7 @@ class Options:
         recorder.check_extra_names(request.save_additional_columns or ())
         policy = Policy(verify_tls=not given.pop("ignore_ssl_certificate", False), **_take(given, Policy))
         limit, self_contained = given.pop("limit", None), given.pop("self_contained", False)
-        engine = given.pop("engine", "vltk")
+        check_engine(engine := given.pop("engine", OWN))
         for name in given:
             raise TypeError(f"fetch() got an unexpected keyword argument {name!r}")
         return cls(request, recorder, policy, limit, self_contained, engine)

@@ -36,11 +36,13 @@ class Places:
             "CREATE TABLE taken (key INTEGER PRIMARY KEY, shard, url, failure, row_hash, sha256, name, row)"
         )
         database.execute("CREATE TABLE new (row)")
-        # A key's stored row speaks for it, or else its last.
+        # A key's stored row speaks for it, or else its last. Losing a shard that replaced it can leave it
+        # with two, and the missing hash then has it replaced again.
         database.executemany(
-            "INSERT OR REPLACE INTO taken "
-            "SELECT :key, :shard, :url, :failure, :row_hash, :sha256, :name, NULL "
-            "WHERE NOT EXISTS (SELECT 1 FROM taken WHERE key = :key AND failure IS NULL)",
+            "INSERT INTO taken VALUES (:key, :shard, :url, :failure, :row_hash, :sha256, :name, NULL) "
+            "ON CONFLICT (key) DO UPDATE SET (shard, url, failure, row_hash, sha256, name) = "
+            "(:shard, :url, :failure, iif(failure IS NULL, NULL, :row_hash), :sha256, :name) "
+            "WHERE failure NOT NULL OR :failure IS NULL",
             _current_rows(shards),
         )
         database.execute("CREATE INDEX unmatched ON taken (name) WHERE row IS NULL")

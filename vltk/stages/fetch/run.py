@@ -16,7 +16,7 @@ from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.copies import LENDS, Copy, Lenders
 from vltk.stages.fetch.engines import crew_file, is_downloaded, receiver
 from vltk.stages.fetch.examples import shared_locations
-from vltk.stages.fetch.holdout import VAL, Holdout
+from vltk.stages.fetch.holdout import VAL, Holdout, draw
 from vltk.stages.fetch.ledger import Ledger, stores_any
 from vltk.stages.fetch.options import Options
 from vltk.stages.fetch.places import Change, Places
@@ -82,14 +82,16 @@ class Run:
             details[LENDS] = self.lenders.terms(shared)
 
     def _plan_tries(self, before: Ledger) -> list[Tries]:
-        first_tries = {
-            # A shard that was deleted is made again, without the rows that a second try has stored since.
-            number: before.unsettled(positions)
-            for number, positions in self.plan.first_tries().items()
-            if number not in before.finished
-        }
         mended, changes = self.places.mended() if self.places else (), self._changes(before)
-        again = sorted({*before.failed_with(self.options.policy.worth_retrying, mended), *changes})
+        wanted = {*before.failed_with(self.options.policy.worth_retrying, mended), *changes}
+        first_tries = {}
+        for number, positions in self.plan.first_tries().items():
+            if number in before.finished:
+                wanted.update(before.untried(positions))  # it left them to a shard that has been deleted
+            else:  # it is made again without the rows that later shards have settled
+                first_tries[number] = before.unsettled(positions)
+                wanted.difference_update(first_tries[number])
+        again = sorted(wanted)
         follows = [
             *(change.shard for change in changes.values()),
             *(before.replaced.get(at, -1) for at in again),
@@ -194,11 +196,10 @@ class Run:
                 if not awaited and (ledger := self._ledger()).is_hopeless:
                     raise ledger.error(stopped_early=True)
 
-        options, crew = self.options, Crew(crew_file(self.out.path), workers, before.served_before_refusal())
-        with (
-            receiver(self.listing, options.engine, options.policy, crew) as receive,
-            ProgressBar("Fetching", rows, options.recorder.noun) as bar,
-        ):
+        options = self.options
+        with crew_file(self.out.path) as turns, ProgressBar("Fetching", rows, options.recorder.noun) as bar:
+            crew = Crew(turns, workers, before.served_before_refusal())
+            receive = receiver(self.listing, options.engine, options.policy, crew)
             jobs = (Job(batch, receive, options.recorder, holdout, must_hold_out) for batch in batches)
             for _ in run_jobs(fetch_shards, jobs, workers, advance):
                 advance(0)
@@ -209,10 +210,13 @@ class Run:
             # An update may have brought the validation split, and what was held out before must stay so.
             return Holdout(also=frozenset(before.identities(VAL) if self.places else ())), False
         images = max(min(self.plan.rows, self.listing.images(self.splits)), 1)
-        held_before = before.identities(VAL)
+        held_before = set(before.identities(VAL))
         holdout = Holdout.for_rows(images, held_before)
-        if held_before:
-            return holdout, False
+        if held_before:  # a retouched photo may have stayed in training against its draw
+            kept = before.identities(TRAIN) if before.replaced else ()
+            return replace(
+                holdout, trained_on=frozenset(name for name in kept if draw(name) < holdout.share)
+            ), False
         holdout = replace(holdout, trained_on=frozenset(before.identities(TRAIN)))
         if self.options.request.group_by or any(row.group for row in islice(self._rows(), FEW_ROWS)):
             # From the first block if it can be, so that a resumed run chooses the same whatever its limit.
