@@ -6,17 +6,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 from torchvision.ops import box_convert, roi_align
 from transformers import AutoImageProcessor, DetrForObjectDetection
 
+from tests.features.pictures import CPU, noise, photos_in
 from vltk.errors import UsageError, VltkError
 from vltk.features import layers
 from vltk.features.checkpoint import Checkpoint
+from vltk.features.detectors import DETR_DEFAULTS, plain_detr
 from vltk.features.region import DEFAULT_MODEL, plan
-
-CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +25,7 @@ def detr():
 
 @pytest.fixture(scope="module")
 def photos(test_data):
-    paths = sorted((test_data / "coco-mini/val2017").glob("*.jpg"))
-    return [np.array(Image.open(path).convert("RGB")) for path in paths[:2]]
-
-
-def noise(height, width, seed=0):
-    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
-    return np.array(Image.fromarray(coarse).resize((width, height), Image.Resampling.NEAREST))
+    return photos_in(test_data)
 
 
 @torch.inference_mode()
@@ -114,7 +107,9 @@ def test_an_image_gives_the_same_bits_alone_and_in_any_company(dtype):
 
 def test_the_classes_are_the_80_that_coco_annotates(test_data):
     annotations = json.loads((test_data / "coco-mini/annotations/instances_val2017.json").read_bytes())
-    assert plan().classes == tuple(sorted((each["id"], each["name"]) for each in annotations["categories"]))
+    assert plan().detector.classes == tuple(
+        sorted((each["id"], each["name"]) for each in annotations["categories"])
+    )
 
 
 def edited_model(folder, filename="config.json", **changes):
@@ -131,26 +126,46 @@ def test_a_detector_with_classes_of_its_own_keeps_them_all(tmp_path):
 
 def test_an_older_image_processor_is_read(tmp_path):
     model = edited_model(tmp_path, "preprocessor_config.json", size=600, max_size=1000)
-    assert plan(model).input_size((100, 400)) == (250, 1000)
+    assert plan(model).detector.preprocessing.resized((100, 400)) == (250, 1000)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"backbone": "resnet18"},
+        {"backbone_config": {"model_type": "resnet"}},
+        {"dilation": True},
+        {"position_embedding_type": "learned"},
+        {"filename": "preprocessor_config.json", "do_normalize": False},
+        {"filename": "preprocessor_config.json", "image_mean": [None, 0, 0]},
+    ],
+)
+def test_a_detr_that_would_be_computed_wrongly_is_left_to_transformers(tmp_path, changes):
+    checkpoint = Checkpoint(edited_model(tmp_path, **changes))
+    assert plain_detr(checkpoint, DETR_DEFAULTS | checkpoint.settings("config.json"), None) is None
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["BertModel"], "model_type": "bert"}, "not a DETR object detector .*bert"),
-        ({"backbone": "resnet18"}, "backbone other than"),
-        ({"backbone_config": {"model_type": "resnet"}}, "backbone other than"),
-        ({"dilation": True}, "dilated"),
-        ({"position_embedding_type": "learned"}, "sine positions"),
+        ({"architectures": ["BertModel"], "model_type": "bert"}, "not an object detector .*bert"),
         ({"num_queries": 10}, "proposes 10 regions"),
-        ({"filename": "preprocessor_config.json", "size": {"height": 64, "width": 64}}, "image processor"),
-        ({"filename": "preprocessor_config.json", "do_normalize": False}, "image processor"),
-        ({"filename": "preprocessor_config.json", "image_mean": [None, 0, 0]}, "image processor"),
     ],
 )
-def test_a_model_that_would_be_computed_wrongly_is_refused(tmp_path, changes, cause):
+def test_a_model_that_cannot_give_the_regions_is_refused(tmp_path, changes, cause):
     with pytest.raises(UsageError, match=cause):
         plan(edited_model(tmp_path, **changes), regions=36)
+
+
+def test_a_threshold_keeps_the_confident_regions_within_the_limits(photos):
+    def confidences(**options):
+        [found] = plan(image_size=160, **options).load(CPU, torch.float32)(photos[:1])
+        return found["classes"].max(1).tolist()
+
+    every = confidences(regions=100)
+    assert confidences(threshold=every[6]) == every[:7]
+    assert confidences(threshold=every[6], regions=4) == every[:4]
+    assert confidences(threshold=1, min_regions=10) == every[:10]
 
 
 def test_missing_damaged_and_foreign_weights_are_named(tmp_path):

@@ -9,7 +9,7 @@ STAGE_OPTIONS = ("output", "workers", "device", "precision", "dry_run")
 
 
 @click.command("extract")
-@click.argument("dataset", metavar="[IN]", required=False)
+@click.argument("dataset", metavar="[IN]", nargs=-1)
 @click.option(
     "--features",
     default="region",
@@ -17,22 +17,34 @@ STAGE_OPTIONS = ("output", "workers", "device", "precision", "dry_run")
     metavar="KIND",
     help=f"One of: {', '.join(EXTRACTORS)}.",
 )
-@click.option("--model", metavar="NAME_OR_PATH", help="The detector. Default: facebook/detr-resnet-50.")
+@click.option("--model", metavar="NAME_OR_PATH", help="The detector or backbone. Each kind has a default.")
 @click.option(
     "--image-size", type=int, metavar="N", help="The short side that the model sees. Default: its own."
 )
-@click.option("--regions", type=int, metavar="N", help="Regions an image. Default: 36, or with --boxes all.")
-@click.option("--boxes", is_flag=True, help="Pool the boxes in the dataset's boxes table, and detect none.")
+@click.option("--regions", type=int, metavar="N", help="region: how many. Default: 36, or with --boxes all.")
+@click.option("--threshold", type=float, metavar="P", help="region: keep those this confident, up to 100.")
+@click.option("--min-regions", type=int, metavar="N", help="region: the fewest with --threshold. Default: 1.")
+@click.option("--boxes", is_flag=True, help="region: pool the dataset's boxes table, and detect none.")
+@click.option("--backbone", metavar="NAME_OR_PATH", help="region: pool this network's map instead.")
+@click.option("--grid", metavar="N|RxC", help="grid: pool the map to this many cells; 1 gives one vector.")
+@click.option("--crops", is_flag=True, help="region, grid: run the backbone on each box's own pixels.")
+@click.option("--patch-size", type=int, metavar="N", help="patch, codes: pixels a side. Default: 32, and 8.")
+@click.option("--over", metavar="KIND", help="codes: pixels, or the kind of features to quantise.")
+@click.option("--vocabulary", type=int, metavar="N", help="codes: how many there are. Default: 1024.")
+@click.option("--levels", type=int, metavar="N", help="codes: the depth of the k-means tree. Default: 2.")
+@click.option("--steps", type=int, metavar="N", help="codes: the autoencoder's training. Default: 2000.")
+@click.option("--seed", type=int, metavar="S", help="codes: for the fitting. Default: 0.")
+@click.option("--codebook", metavar="DIR", help="codes: use the codebook of these codes, and fit none.")
 @conventions.output_option
 @conventions.workers_option
 @conventions.device_option
 @conventions.precision_option
 @conventions.dry_run_option
-def command(dataset: str | None, **options: Any) -> None:
-    """Turn a dataset's images into features."""
+def command(dataset: tuple[str, ...], **options: Any) -> None:
+    """Turn a dataset's images or videos into features."""
     from vltk.stages.extract import extract
 
-    if dataset is None:  # report a mistake before waiting on a pipe
+    # Report a mistake before waiting on a pipe. What codes are over may depend on what the pipe brings.
+    if not dataset and (options["features"] != "codes" or options["over"]):
         make_plan(**{name: value for name, value in options.items() if name not in STAGE_OPTIONS})
-    dataset = conventions.find_input(dataset, "dataset")
-    conventions.run_stage(extract, dataset, **options)
+    conventions.run_stage(extract, dataset or conventions.find_input(None, "dataset"), **options)

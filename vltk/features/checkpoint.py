@@ -85,6 +85,11 @@ class Checkpoint:
         except errors.RemoteEntryNotFoundError as error:
             raise self._lacks(filename) from error
         except (OSError, errors.HTTPError) as error:
+            if (
+                isinstance(answer := error.__cause__, errors.HfHubHTTPError)
+                and answer.response.status_code == 404
+            ):
+                raise self._lacks(filename) from error  # as a mirror of the Hub says it
             raise VltkError(
                 f"Could not download {self.name} from Hugging Face: check the name, the connection "
                 "and the free space, or give --model a local folder."

@@ -63,7 +63,7 @@ class Layer:
         states = self.self_attention(states, placed, placed, states)
         if image:
             states = self.cross_attention(states, states + positions, *image)
-        return self.norm(states + self.contract(self.expand(states, relu=True)))
+        return self.norm(states + self.contract(self.expand(states, "relu")))
 
 
 class Detr:
@@ -94,7 +94,7 @@ class Detr:
 
         objects = self.norm(objects)
         first, second, last = self.locate
-        logits = last(second(first(objects, relu=True), relu=True))
+        logits = last(second(first(objects, "relu"), "relu"))
         # Image by image, because sigmoid rounds a tensor's last few values differently from the rest.
         centre, size = torch.stack([each.sigmoid() for each in logits]).chunk(2, -1)
         boxes = torch.cat([centre - size / 2, centre + size / 2], -1).clamp(0, 1)

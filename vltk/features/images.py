@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -32,16 +33,27 @@ class ImageExtractor(Extractor):
                 yield waiting.pop(size)
         yield from waiting.values()
 
-    def extract(self, samples: Sequence[Sample]) -> list[Arrays | BadSample]:
-        decoded = [decode(sample) for sample in samples]
-        sound = [pair for pair in zip(samples, decoded, strict=True) if isinstance(pair[1], np.ndarray)]
-        boxes = [sample.boxes for sample, _ in sound if sample.boxes is not None]
-        computed = iter(self([image for image in decoded if isinstance(image, np.ndarray)], boxes))
-        return [image if isinstance(image, BadSample) else next(computed) for image in decoded]
+    def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
+        try:
+            images = [decode_image(sample.read()) for sample in samples]
+            return self(images, [sample.boxes for sample in samples if sample.boxes is not None])
+        except (BadImage, BadSample) as error:
+            if len(samples) == 1:
+                return [BadSample(str(error))]
+        return [result for sample in samples for result in self.extract([sample])]
 
 
-def decode(sample: Sample) -> np.ndarray | BadSample:
-    try:
-        return decode_image(sample.read())
-    except BadImage as error:
-        return BadSample(str(error))
+class OneByOne(ImageExtractor):
+    """For a model that would pad the images of a batch."""
+
+    @abstractmethod
+    def one(self, image: np.ndarray, given: np.ndarray | None) -> Arrays: ...
+
+    def input_size(self, size: Size) -> Size:
+        return size
+
+    def batch_size(self, size: Size) -> int:
+        return 1
+
+    def __call__(self, images: Sequence[np.ndarray], boxes: Sequence[np.ndarray] = ()) -> list[Arrays]:
+        return [self.one(image, given) for image, given in zip_longest(images, boxes)]

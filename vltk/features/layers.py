@@ -1,9 +1,11 @@
-"""Frozen convolutions and projections, each one call with its bias and ReLU.
+"""Frozen convolutions and projections, each one call with its bias and activation.
 
 On x86 the call is a fused oneDNN kernel, on weights laid out for it beforehand. Elsewhere it is
 plain torch. Both give the same values, up to rounding. Channels always come last.
 Biases arrive in fp32, and stay so where the kernel allows.
 """
+
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -51,21 +53,23 @@ class Convolution:
 
 
 class ResidualConvolution:
-    """relu(shortcut + a 1x1 convolution), written over the shortcut.
+    """relu(shortcut + a padded convolution), written over the shortcut.
 
     One pass over a ResNet's widest maps instead of three is worth laying these weights out at every call.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         self.fused = can_fuse(weight)
-        self.weight, self.bias = weight, bias.to(weight.dtype)
+        self.weight, self.bias = weight.contiguous(memory_format=torch.channels_last), bias.to(weight.dtype)
+        self.padding = [weight.shape[-1] // 2] * 2
 
     def __call__(self, maps: Tensor, shortcut: Tensor) -> Tensor:
-        if not self.fused:
-            return shortcut.add_(functional.linear(maps, self.weight.flatten(1), self.bias)).relu_()
         target, maps = shortcut.permute(0, 3, 1, 2), maps.permute(0, 3, 1, 2)
+        if not self.fused:
+            target.add_(functional.conv2d(maps, self.weight, self.bias, padding=self.padding)).relu_()
+            return shortcut
         return onednn._convolution_pointwise_.binary(
-            target, maps, self.weight, self.bias, [0, 0], [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
+            target, maps, self.weight, self.bias, self.padding, [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
         ).permute(0, 2, 3, 1)
 
 
@@ -82,10 +86,12 @@ class Projection:
         self.weight = onednn._reorder_linear_weight(weight, 128) if self.fused else weight
         self.bias = bias if self.fused else bias.to(weight.dtype)
 
-    def __call__(self, states: Tensor, *, relu: bool = False) -> Tensor:
+    def __call__(self, states: Tensor, activation: Literal["none", "relu", "gelu"] = "none") -> Tensor:
         states = states.to(self.dtype)
         if self.fused:
-            activation = "relu" if relu else "none"
-            return onednn._linear_pointwise(states, self.weight, self.bias, activation, [], "")
+            approximation = "none" if activation == "gelu" else ""
+            return onednn._linear_pointwise(states, self.weight, self.bias, activation, [], approximation)
         states = functional.linear(states, self.weight, self.bias)
-        return states.relu_() if relu else states
+        if activation == "gelu":
+            return functional.gelu(states)
+        return states.relu_() if activation == "relu" else states

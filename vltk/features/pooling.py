@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from vltk.features.interface import Size
+
 BINS = 7  # RoIAlign's output is BINS x BINS
 
 
@@ -26,7 +28,17 @@ def cell_shares(start: Tensor, end: Tensor, cells: int) -> Tensor:
     """[..., cells]: each cell's share in the mean of evenly spaced samples along one axis."""
     start, length = start[..., None], (end - start)[..., None]
     samples = BINS * (length / BINS).ceil().clamp(min=1)  # at least one to a cell
-    steps = torch.arange(BINS * math.ceil(cells / BINS), device=start.device) + 0.5
+    # A box can overhang the map by part of a cell, where a network rounds its sides down.
+    steps = torch.arange(BINS * math.ceil((cells + 1) / BINS), device=start.device) + 0.5
     points = (start + steps * length / samples - 0.5).clamp(0, cells - 1)
     distances = (points[..., None] - torch.arange(cells, device=start.device)).abs()
     return ((1 - distances).relu() * ((steps < samples) / samples)[..., None]).sum(-2)
+
+
+def stride_of(size: Size, cells: Size) -> tuple[float, float]:
+    """Pixels to a cell, down and across: a power of two, if halving and rounding the sides gives `cells`."""
+    stride = 2 ** round(math.log2(max(size) / max(cells)))
+    for candidate in (stride, 2 * stride):
+        if all(abs(side / candidate - count) < 1 for side, count in zip(size, cells, strict=True)):
+            return candidate, candidate
+    return size[0] / cells[0], size[1] / cells[1]

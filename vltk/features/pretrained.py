@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
 from vltk.errors import UsageError, VltkError
-from vltk.features.checkpoint import Checkpoint
+from vltk.features.checkpoint import WEIGHTS, Checkpoint
+from vltk.features.interface import Size
 
 # Left at random, these would not touch the states that vltk reads.
 UNREAD = ("pooler.", "masked_spec_embed", "mask_token", "num_batches_tracked")
@@ -42,10 +43,40 @@ def load_transformers(
     return model.to(device).eval().requires_grad_(False)
 
 
+def load_timm(checkpoint: Checkpoint, size: Size, device: torch.device) -> torch.nn.Module:
+    """In fp32, built for inputs of `size`."""
+    import timm
+
+    config = checkpoint.settings("config.json")
+    settings = config.get("pretrained_cfg", config)
+    is_resized = settings.get("fixed_input_size") and tuple(settings["input_size"][1:]) != size
+    file = checkpoint.file(WEIGHTS)  # timm prefers this file to any pickle beside it
+    try:
+        model = timm.create_model(
+            f"local-dir:{file.parent}", pretrained=True, **({"img_size": size} if is_resized else {})
+        )
+    except SafetensorError as error:
+        raise VltkError(f"{file} is damaged ({error}): save or download the model again.") from error
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+        raise refusal(checkpoint, error) from error
+    return model.to(device).eval().requires_grad_(False)
+
+
+def in_precision(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Products in `dtype`, for a library's model whose weights and norms stay in fp32."""
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def counting_flops() -> Any:
+    from torch.utils.flop_counter import FlopCounterMode
+
+    return FlopCounterMode(display=False)
+
+
 def refusal(checkpoint: Checkpoint, error: Exception) -> UsageError:
     if "trust_remote_code" in str(error):
         return UsageError(f"{checkpoint.name} needs code of its own, which vltk never runs: choose another.")
-    cause = str(error).strip().splitlines()[0].rstrip(".")
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     return UsageError(f"{checkpoint.name} cannot be used for these features ({cause}): choose another model.")
 
 

@@ -1,126 +1,131 @@
-"""`--features region`: which detector, which classes, and what it will cost."""
+"""`--features region`: which boxes are kept, and what describes them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vltk.errors import UsageError
-from vltk.features.checkpoint import WEIGHTS, Checkpoint
-from vltk.features.interface import Cost, Extent, Extractor, Plan, Size
-from vltk.features.preprocessing import Preprocessing
-from vltk.store.files import sha256_of
+from vltk.features.backbone import Backbone
+from vltk.features.checkpoint import joint_hash
+from vltk.features.detectors import Detector, Selection, find_detector
+from vltk.features.grid import DEFAULT_MODEL as DEFAULT_BACKBONE
+from vltk.features.images import ImageExtractor
+from vltk.features.interface import Cost, Extent, Plan
 
 if TYPE_CHECKING:
     import torch
 
 DEFAULT_MODEL = "facebook/detr-resnet-50"
 DEFAULT_REGIONS = 36
-FEATURE_WIDTH = 2048
-FLOPS_PER_PIXEL = {"resnet50": 165e3, "resnet101": 310e3, "resnet152": 460e3}
-# COCO numbers its 80 classes from 1 to 90. No box has one of these ids, though some checkpoints name them.
-UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-CONFIG_DEFAULTS: dict[str, Any] = {  # what transformers assumes where config.json is silent
-    "num_queries": 100,
-    "encoder_attention_heads": 8,
-    "decoder_attention_heads": 8,
-    "position_embedding_type": "sine",
-    "activation_function": "relu",
-    "id2label": {"0": "LABEL_0", "1": "LABEL_1"},
-}
+MOST_ABOVE_THRESHOLD = 100
+POOLED_IMAGE_SIZE = 800  # for a backbone that has no detector to follow
 
 
 @dataclass(frozen=True)
 class RegionPlan(Plan):
-    checkpoint: Checkpoint
-    preprocessing: Preprocessing
-    backbone: str
-    attention_heads: tuple[int, int]  # of the encoder and the decoder
-    classes: tuple[tuple[int, str], ...]  # the detector's output and the name, for each class that is kept
+    detector: Detector | None  # None if the boxes are given and the backbone describes them
+    selection: Selection | None  # None if the boxes are given
     regions: int | None  # with given boxes, None keeps them all
-    given_boxes: bool
+    backbone: Backbone | None = None  # describes the boxes in the detector's place
+    crops: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
-        return {
-            "model": self.checkpoint.name,
-            "image_size": self.preprocessing.short_side,
-            "regions": self.regions,
-            "boxes": self.given_boxes,
-        }
+        options: dict[str, Any] = {"regions": self.regions, "boxes": not self.selection}
+        if self.backbone:
+            options |= {
+                "backbone": self.backbone.checkpoint.name,
+                "image_size": self.backbone.preprocessing.side,
+            }
+        if self.detector:
+            options |= {"model": self.detector.name, "image_size": self.detector.image_size}
+        if self.selection and self.selection.threshold is not None:
+            options |= {"threshold": self.selection.threshold, "min_regions": self.selection.least}
+        return options | ({"crops": True} if self.crops else {})
 
     @property
     def details(self) -> dict[str, Any]:
-        return {
-            "widths": {"features": FEATURE_WIDTH, "boxes": 4, "classes": len(self.classes)},
-            "classes": [name for _, name in self.classes],
-            "attributes": [],
-            "preprocessing": asdict(self.preprocessing),
-        }
-
-    @property
-    def rows(self) -> int:
-        return self.regions or DEFAULT_REGIONS
+        classes = [name for _, name in self.detector.classes] if self.detector else []
+        width = self.backbone.width if self.backbone else self.detector and self.detector.width
+        details = {"widths": {"features": width, "boxes": 4, "classes": len(classes)}, "classes": classes}
+        return (
+            details
+            | {"attributes": []}
+            | ({"preprocessing": self.detector.described_preprocessing()} if self.detector else {})
+            | ({"backbone_preprocessing": self.backbone.preprocessing.described()} if self.backbone else {})
+        )
 
     def weights_hash(self) -> str:
-        return sha256_of(self.checkpoint.file(WEIGHTS))
-
-    def input_size(self, size: Size) -> Size:
-        return self.preprocessing.resized(size)
+        models = (self.detector, self.backbone and self.backbone.checkpoint)
+        return joint_hash([model.weights_hash() for model in models if model])
 
     def cost(self, extent: Extent) -> Cost:
-        size = self.input_size(extent[:2])
-        pixels = size[0] * size[1]
-        transformer = 0 if self.given_boxes else 2e9 + 25e3 * pixels
-        return Cost(self.rows, FLOPS_PER_PIXEL[self.backbone] * pixels + transformer)
+        rows = self.regions or DEFAULT_REGIONS
+        flops = self.detector.flops(extent[:2], detects=bool(self.selection)) if self.detector else 0
+        if self.backbone:
+            flops += self.backbone.flops(extent[:2]) * (rows if self.crops else 1)
+        return Cost(rows, flops)
 
-    def load(self, device: "torch.device", dtype: "torch.dtype") -> Extractor:
-        from vltk.features.region_extractor import RegionExtractor
+    def load(self, device: "torch.device", dtype: "torch.dtype") -> ImageExtractor:
+        finder = self.detector.load(self.selection, device, dtype) if self.detector else None
+        if not self.backbone:
+            assert finder
+            return finder
+        from vltk.features.region_backbone import DescribedRegions
 
-        return RegionExtractor(self, device, dtype)
+        return DescribedRegions(finder, self.backbone.load(device, dtype), self.crops)
 
 
 def plan(
-    model: str | None = None, image_size: int | None = None, regions: int | None = None, boxes: bool = False
+    model: str | None = None,
+    image_size: int | None = None,
+    regions: int | None = None,
+    threshold: float | None = None,
+    min_regions: int | None = None,
+    boxes: bool = False,
+    backbone: str | None = None,
+    crops: bool = False,
 ) -> RegionPlan:
-    if regions is not None and regions < 1:
-        raise UsageError(f"--regions must be at least 1, not {regions}.")
-    checkpoint = Checkpoint.named(model or DEFAULT_MODEL)
-    config = CONFIG_DEFAULTS | checkpoint.settings("config.json")
-    backbone = backbone_of(checkpoint, config)
+    check_numbers(regions, threshold, min_regions, boxes)
+    backbone = backbone or (DEFAULT_BACKBONE if crops else None)
+    if boxes and backbone:
+        if model:
+            raise UsageError(
+                "--model does not apply with --boxes and a backbone, which leave it nothing to do."
+            )
+        return RegionPlan(None, None, regions, describer(backbone, image_size, crops), crops)
+
+    detector, selection = find_detector(model or DEFAULT_MODEL, image_size), None
     if not boxes:
-        queries = config["num_queries"]
-        regions = regions or min(DEFAULT_REGIONS, queries)
-        if regions > queries:
-            raise UsageError(f"{checkpoint.name} proposes {queries} regions an image: lower --regions.")
-    preprocessing = Preprocessing.published_with(checkpoint)
-    return RegionPlan(
-        checkpoint,
-        preprocessing.with_short_side(image_size or preprocessing.short_side),
-        backbone,
-        (config["encoder_attention_heads"], config["decoder_attention_heads"]),
-        trained_classes(config),
-        regions,
-        boxes,
-    )
+        regions = regions or min(
+            DEFAULT_REGIONS if threshold is None else MOST_ABOVE_THRESHOLD, detector.proposals
+        )
+        if regions > detector.proposals:
+            raise UsageError(
+                f"{detector.name} proposes {detector.proposals} regions an image: lower --regions."
+            )
+        selection = Selection(regions, threshold, min_regions or 1)
+        if selection.least > regions:
+            raise UsageError(f"--min-regions must be at most --regions, {regions}, not {min_regions}.")
+    if not backbone and not detector.width:
+        raise UsageError(f"{detector.name} has no map that vltk can pool: add --backbone {DEFAULT_BACKBONE}.")
+    network = describer(backbone, None if crops else detector.image_size, crops) if backbone else None
+    return RegionPlan(detector, selection, regions, network, crops)
 
 
-def backbone_of(checkpoint: Checkpoint, config: dict[str, Any]) -> str:
-    """The ResNet of a DETR that `RegionExtractor` computes exactly. Any other model is refused."""
-    backbone = config.get("backbone_config") or config
-    if config.get("architectures") != ["DetrForObjectDetection"]:
-        fault = f"is not a DETR object detector (its type is {config.get('model_type', 'not stated')})"
-    elif backbone.get("backbone") not in FLOPS_PER_PIXEL or config.get("use_timm_backbone") is False:
-        fault = f"has a backbone other than timm's {', '.join(FLOPS_PER_PIXEL)}"
-    elif config.get("dilation") or backbone.get("output_stride") not in (None, 32):
-        fault = "has a dilated backbone"
-    elif (config["position_embedding_type"], config["activation_function"]) != ("sine", "relu"):
-        fault = "departs from DETR's sine positions and ReLU"
-    else:
-        return backbone["backbone"]
-    raise UsageError(f"{checkpoint.name} {fault}: region features need a model like {DEFAULT_MODEL}.")
+def describer(name: str, image_size: int | None, crops: bool) -> Backbone:
+    if crops:
+        return Backbone.named(name, image_size)
+    return Backbone.named(name).seeing_all(image_size or POOLED_IMAGE_SIZE)
 
 
-def trained_classes(config: dict[str, Any]) -> tuple[tuple[int, str], ...]:
-    names = {int(output): name for output, name in config["id2label"].items()}
-    is_coco = len(names) == 91 and (names.get(1), names.get(90)) == ("person", "toothbrush")
-    unused = UNUSED_COCO_IDS if is_coco else ()
-    return tuple((output, name) for output, name in sorted(names.items()) if output not in unused)
+def check_numbers(regions: int | None, threshold: float | None, min_regions: int | None, boxes: bool) -> None:
+    for option, count in (("--regions", regions), ("--min-regions", min_regions)):
+        if count is not None and count < 1:
+            raise UsageError(f"{option} must be at least 1, not {count}.")
+    if threshold is None:
+        if min_regions is not None:
+            raise UsageError("--min-regions applies only with --threshold.")
+    elif boxes:
+        raise UsageError("--threshold does not apply with --boxes, which have no confidence.")
+    elif not 0 <= threshold <= 1:
+        raise UsageError(f"--threshold must be from 0 to 1, not {threshold}.")

@@ -1,7 +1,8 @@
 """Turning one shard of a dataset into one shard of features."""
 
+import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -24,6 +25,8 @@ INDEX = pa.schema(
         ("status", pa.string()),
         ("error_message", pa.string()),
         ("rows", pa.int32()),
+        ("tags", pa.list_(pa.string())),
+        (BORROWED, pa.string()),
     ]
 )
 
@@ -36,7 +39,9 @@ class ShardJob:
     target: Shard
     plan: Plan
     details: dict[str, Any]
+    recipe: str  # all that decides a sample's arrays
     given: GivenBoxes | None
+    borrowed: pa.Table  # the index rows of the samples whose features lie in another artifact
     device: torch.device
     dtype: torch.dtype
     cores: int
@@ -49,9 +54,9 @@ def load_extractor(plan: Plan, device: torch.device, dtype: torch.dtype) -> Extr
     return extractor
 
 
-def samples_of(shard: Shard, media: str) -> Iterator[Sample]:
+def samples_in(shard: Shard, rows: Iterable[Row], media: str) -> Iterator[Sample]:
     offset, size = place_columns(MEMBERS[media])
-    for row in shard.index().to_pylist():
+    for row in rows:
         if row["status"] == SUCCESS:
             yield Sample(row, shard.tar_of(row.get(BORROWED)), row[offset], row[size])
 
@@ -62,12 +67,19 @@ def extract_shard(job: ShardJob) -> None:
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # or CUDA's fp32 keeps only 10 bits
         job.target.writer(INDEX, extensions, job.source) as writer,
     ):
-        for row, members in entries(job, list(samples_of(job.source, job.plan.media))):
+        # The shard is then the same input to a model whether it borrows its features or holds them.
+        writer.recipe = hashlib.sha256((job.recipe + job.source.digest()).encode()).hexdigest()
+        for row in job.borrowed.to_pylist():
+            writer.add(row)
+        report_progress(len(job.borrowed))
+        lent = set(job.borrowed["key"].to_pylist())
+        rows = (row for row in job.source.index().to_pylist() if row["key"] not in lent)
+        for row, members in entries(job, samples_in(job.source, rows, job.plan.media)):
             writer.add(row, members)
             report_progress()
 
 
-def entries(job: ShardJob, samples: list[Sample]) -> Iterator[Entry]:
+def entries(job: ShardJob, samples: Iterable[Sample]) -> Iterator[Entry]:
     box_rows = job.given.rows_by_image() if job.given else {}
     annotations: dict[str, Arrays] = {}
     usable = []
@@ -106,7 +118,11 @@ def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:
         file = io.BytesIO()
         np.save(file, np.ascontiguousarray(array, dtype))
         members[f"{member}.npy"] = file.getvalue()
-    return {"key": row["key"], "sha256": row.get("sha256"), "status": SUCCESS, "rows": len(array)}, members
+    entry = {"key": row["key"], "sha256": row.get("sha256"), "status": SUCCESS, "rows": len(array)}
+    if "classes" in details["widths"]:
+        names, classes = details["classes"], arrays["classes"]
+        entry["tags"] = [names[scores.argmax()] if scores.any() else "" for scores in classes]
+    return entry, members
 
 
 def failed(row: Row, error: BadSample) -> Entry:

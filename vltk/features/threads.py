@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -21,22 +22,33 @@ Result = TypeVar("Result")
 LARGEST_REUSED_MAP_BYTES = 12 << 20
 
 
-def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], cores: int) -> Iterator[Result]:
-    """Yield `function(task)` for each task, in order. Tasks are drawn only as they are needed."""
+@contextmanager
+def core_pool(cores: int) -> Iterator[ThreadPoolExecutor]:
     reuse_freed_memory(LARGEST_REUSED_MAP_BYTES)
     use_huge_pages()
     usual_threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores, initializer=torch.set_num_threads, initargs=(1,))
-    running: deque[Future[Result]] = deque()
+    pool = ThreadPoolExecutor(cores, initializer=use_one_core)
     try:
         # Threads that silence warnings at overlapping times can leave them silenced; this undoes that.
         with warnings.catch_warnings():
-            for task in tasks:
-                running.append(pool.submit(function, task))
-                if len(running) > 2 * cores:
-                    yield running.popleft().result()
-            while running:
-                yield running.popleft().result()
+            yield pool
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(usual_threads)
+
+
+def use_one_core() -> None:
+    torch.get_num_threads()  # a thread's first call sets it up, and would undo what follows
+    torch.set_num_threads(1)
+
+
+def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], cores: int) -> Iterator[Result]:
+    """Yield `function(task)` for each task, in order. Tasks are drawn only as they are needed."""
+    running: deque[Future[Result]] = deque()
+    with core_pool(cores) as pool:
+        for task in tasks:
+            running.append(pool.submit(function, task))
+            if len(running) > 2 * cores:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

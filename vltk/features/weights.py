@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vltk.errors import VltkError
+from vltk.features.checkpoint import Checkpoint
 from vltk.features.layers import Convolution, Projection
 
 NORM_EPSILON = 1e-5
@@ -21,23 +21,26 @@ NORM_EPSILON = 1e-5
 class Weights:
     """The tensors under one prefix, and the device and type that their layers will run in."""
 
-    path: Path
+    name: str
     tensors: Mapping[str, Tensor]
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
 
     @classmethod
-    def load(cls, path: Path, device: torch.device, dtype: torch.dtype) -> "Weights":
-        try:
-            return cls(path, load_file(path), device, dtype)
-        except SafetensorError as error:
-            raise VltkError(f"{path} is damaged ({error}): save or download the model again.") from error
+    def load(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> "Weights":
+        tensors: dict[str, Tensor] = {}
+        for path in checkpoint.weight_files():
+            try:
+                tensors |= load_file(path)
+            except SafetensorError as error:
+                raise VltkError(f"{path} is damaged ({error}): save or download the model again.") from error
+        return cls(checkpoint.name, tensors, device, dtype)
 
     def __getitem__(self, name: str) -> Tensor:
         if self.prefix + name not in self.tensors:
             raise VltkError(
-                f"{self.path} has no {self.prefix}{name}: it is not the model that its config names."
+                f"{self.name} has no {self.prefix}{name}: it is not the model that its config names."
             )
         return self.tensors[self.prefix + name].to(self.device, torch.float32)
 
@@ -70,6 +73,8 @@ class Weights:
         weight, bias = self.affine(name, batch_norm)
         return Projection(weight.flatten(1), bias)
 
-    def layer_norm(self, name: str) -> Callable[[Tensor], Tensor]:
+    def layer_norm(self, name: str, epsilon: float = NORM_EPSILON) -> Callable[[Tensor], Tensor]:
         weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
-        return partial(functional.layer_norm, normalized_shape=bias.shape, weight=weight, bias=bias)
+        return partial(
+            functional.layer_norm, normalized_shape=bias.shape, weight=weight, bias=bias, eps=epsilon
+        )

@@ -1,31 +1,40 @@
-"""The extract stage: a dataset's images become features, shard for shard."""
+"""The extract stage: a dataset's images or videos become features, shard for shard."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from vltk.errors import UsageError, VltkError
 from vltk.features import make_plan
+from vltk.features.codebook import CODEBOOK, Codebook
+from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import GivenBoxes
 from vltk.features.interface import Extent, Plan, member_types
+from vltk.features.sharing import Lenders, meaning_of, siblings
 from vltk.jobs.local import run_jobs, worker_count
 from vltk.progress import ProgressBar, say
+from vltk.stages.adopt import Names, open_data
 from vltk.stages.budget import announce, flop_rate
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
 from vltk.store.shards import SUCCESS, Shard
 
 CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
-# Enough to keep a GPU fed, each with a batch in its memory. MPS is not safe to call from several threads.
-ACCELERATOR_THREADS = {"cuda": 4, "mps": 1}
+# Enough to keep a GPU fed: images take turns on it, while each video's thread has a batch in its memory.
+CUDA_THREADS = {"image": 16, "video": 4}
 START_SECONDS = 1
+DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
+KINDS_FOR = {"image": "region, grid, patch or codes", "video": "frame, audio or codes"}
 
 
 def extract(
-    dataset: PathLike,
+    dataset: Names,
     *,
     features: str = "region",
     output: PathLike | None = None,
@@ -35,75 +44,120 @@ def extract(
     dry_run: bool = False,
     **settings: Any,
 ) -> Path:
-    """Extract features from a dataset's images, and return the folder that holds them.
+    """Extract features from a dataset, and return the folder that holds them.
 
-    The keywords are the options of `vltk extract`. Calling it again finishes an interrupted run, and
-    computes only the shards that the dataset has gained.
+    The keywords are the options of `vltk extract`; `settings` are those of the kind of features. Calling it
+    again finishes an interrupted run, and computes only the shards that the dataset has gained.
     """
     cores = worker_count(workers)
-    source = Artifact.open(dataset, "dataset")
-    plan = make_plan(features, **settings)
-    check_media(source, features, plan)
+    source = open_data(dataset, "dataset", workers=workers)
+    plan = plan_for(source, features, settings)
     given = GivenBoxes.read(source, settings.get("regions")) if settings.get("boxes") else None
     details = json.loads(json.dumps(given.describe(plan.details) if given else plan.details))
-    options = {"features": features, **plan.options, "precision": precision}
+    options = json.loads(json.dumps({"features": features, **plan.options, "precision": precision}))
     out = Output("features", f"{stem(source)}-{features}", options, [source], output)
+    if isinstance(plan, CodesPlan) and not plan.is_given:
+        plan = replace(plan, codebook=Codebook(out.path / CODEBOOK))
+    files = [CODEBOOK] if isinstance(plan, CodesPlan) else []
 
     waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
     finished = set(source.shards) - set(waiting)
     if finished:
         refuse_to_mix(out, details | {"weights": plan.weights_hash()})
+    if finished or (files and out.manifest.details):
         precision = out.manifest.details["precision"]
     if out.is_complete:
         say(f"extract: {out.path} is already complete.")
-        return out.path if dry_run else out.reuse()
+        return out.path if dry_run else out.reuse(*files)
 
     from vltk.devices import PRECISIONS, choose_device, choose_precision
     from vltk.features.shard import ShardJob, extract_shard, load_extractor
+    from vltk.stages.codebooks import Fitting, keep_codebook
 
     hardware = choose_device(device)
-    precision = choose_precision(precision, hardware)
-    sizes = extents(waiting)
-    images, images_done = sizes.total(), extents(finished).total()
-    costs = [(count, plan.cost(size)) for size, count in sizes.items()]
-    rows = images * given.mean_count() if given else sum(count * cost.rows for count, cost in costs)
-    row_bytes = sum(details["widths"][name] * dtype.itemsize for name, dtype in member_types(details).items())
-    flops = sum(count * cost.flops for count, cost in costs)
+    details["precision"] = precision = choose_precision(precision, hardware)
+    fitting = Fitting(plan, source) if isinstance(plan, CodesPlan) and not plan.book.file.is_file() else None
+    alike = [] if given or fitting else list(siblings(source, out.path, options))
+    if alike:
+        details["weights"] = plan.weights_hash()
+    lenders = Lenders([each for each in alike if each.manifest.details == details], plan.media)
+    borrowed = {shard: lenders.rows_for(shard, out.shard(shard.number)) for shard in waiting}
+    if shared := sum(map(len, borrowed.values())):
+        say(f"extract: {shared:,} {plan.media}s are shared with another dataset, whose features they borrow.")
+
+    extents = extents_left(borrowed)
+    done = sum(len(shard.stored(["key"])) for shard in finished)
+    disk_bytes, flops, pixels = needs(plan, details, given, extents)
+    flops += fitting.flops() if fitting else 0
     announce(
-        f"extract: {features} features of {images:,} {plan.media}s ({hardware}, {precision})",
+        f"extract: {features} features of {extents.total():,} {plan.media}s ({hardware}, {precision})",
         out.path,
-        disk_bytes=rows * row_bytes + images * len(details["widths"]) * MEMBER_OVERHEAD_BYTES,
-        seconds=START_SECONDS + flops / flop_rate(hardware.type, precision, cores),
-        rows=images,
-        rows_done=images_done,
+        disk_bytes=disk_bytes,
+        seconds=START_SECONDS
+        + flops / flop_rate(hardware.type, precision, cores)
+        + pixels * DECODING_SECONDS_PER_PIXEL / cores,
+        rows=extents.total(),
+        rows_done=done + shared,
     )
     if dry_run:
         return out.path
 
-    details |= {"weights": plan.weights_hash(), "precision": precision}
+    details["weights"] = details.get("weights") or plan.weights_hash()
+    processes, threads = share_cores(cores, hardware.type, plan.media, len(waiting))
     with out.writing():
         out.manifest.details = details
         out.save()
-        processes, threads = share_cores(cores, hardware.type, len(waiting))
-        jobs = (
-            ShardJob(
-                shard,
-                out.shard(shard.number),
-                plan,
-                details,
-                given and given.only(shard.index(["key"])["key"]),
-                hardware,
-                PRECISIONS[precision],
-                threads,
-            )
-            for shard in waiting
-        )
         try:
-            with ProgressBar("extract", images_done + images, f"{plan.media}s", images_done) as bar:
+            if fitting:
+                fitting.run(hardware, PRECISIONS[precision], processes * threads)
+                details["weights"] = plan.weights_hash()
+                out.save()
+            if isinstance(plan, CodesPlan):
+                keep_codebook(plan, out.path / CODEBOOK)
+            jobs = (
+                ShardJob(
+                    shard,
+                    out.shard(shard.number),
+                    plan,
+                    details,
+                    json.dumps([meaning_of(options), details], sort_keys=True),
+                    given and given.only(shard.index(["key"])["key"]),
+                    borrowed[shard],
+                    hardware,
+                    PRECISIONS[precision],
+                    threads,
+                )
+                for shard in waiting
+            )
+            with ProgressBar("extract", done + shared + extents.total(), f"{plan.media}s", done) as bar:
                 list(run_jobs(extract_shard, jobs, processes, bar.advance))
         finally:
             load_extractor.cache_clear()
-        return out.finish(count_rows(out, len(source.shards)), shards=len(source.shards))
+        counts = count_rows(out.with_shards(len(source.shards)), plan.media)
+        return out.finish(counts, shards=len(source.shards), files=files)
+
+
+def options_like(features: Artifact) -> dict[str, Any]:
+    """The keywords of `extract` that give another dataset features that mean the same as these."""
+    has_codebook = CODEBOOK in features.manifest.files
+    return features.manifest.options | ({"codebook": str(features.path)} if has_codebook else {})
+
+
+def plan_for(source: Artifact, features: str, settings: dict[str, Any]) -> Plan:
+    media = source.manifest.details.get("media", "image")
+    if media not in KINDS_FOR:
+        raise UsageError(
+            f"{source.path} holds {media}, which needs no extraction: give it to `vltk pretrain`."
+        )
+    if (features, media) == ("codes", "video") and not (settings.get("over") or settings.get("codebook")):
+        settings = settings | {"over": "frame"}
+    plan = make_plan(features, **settings)
+    if plan.media != media:
+        raise UsageError(
+            f"These {features} features are made from {plan.media}s, but {source.path} holds {media}s: "
+            f"choose --features {KINDS_FOR[media]}."
+        )
+    return plan
 
 
 def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
@@ -116,40 +170,50 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
         )
 
 
-def extents(shards: Iterable[Shard]) -> Counter[Extent]:
+def extents_left(borrowed: dict[Shard, pa.Table]) -> Counter[Extent]:
+    """Of the samples in these shards that borrow no features."""
     found: Counter[Extent] = Counter()
-    for shard in shards:
-        found.update(map(Extent.of, shard.stored(Extent._fields).to_pylist()))
+    for shard, lent in borrowed.items():
+        shard.require_loans()
+        stored = shard.stored(["key", *Extent._fields]).filter(
+            ~pc.field("key").isin(lent["key"].combine_chunks())
+        )
+        found.update(map(Extent.of, stored.to_pylist()))
     return found
 
 
-def check_media(source: Artifact, features: str, plan: Plan) -> None:
-    media = source.manifest.details.get("media", "image")
-    if media != plan.media:
-        cure = {"image": "region, grid, patch or codes", "video": "frame, audio or codes"}.get(media)
-        raise UsageError(
-            f"{features} features are made from {plan.media}s, but {source.path} holds "
-            + (f"{media}s: choose --features {cure}." if cure else f"{media}, which needs no extraction.")
-        )
+def needs(
+    plan: Plan, details: dict[str, Any], given: GivenBoxes | None, extents: Counter[Extent]
+) -> tuple[float, float, float]:
+    """The bytes to write, the FLOPs to compute, and the pixels to decode."""
+    costs = [(count, plan.cost(extent)) for extent, count in extents.items()]
+    rows = extents.total() * given.mean_count() if given else sum(count * cost.rows for count, cost in costs)
+    row_bytes = sum(details["widths"][name] * dtype.itemsize for name, dtype in member_types(details).items())
+    return (
+        rows * row_bytes + extents.total() * len(details["widths"]) * MEMBER_OVERHEAD_BYTES,
+        sum(count * cost.flops for count, cost in costs),
+        sum(count * extent.height * extent.width for extent, count in extents.items()),
+    )
 
 
-def share_cores(cores: int, device_type: str, shards: int) -> tuple[int, int]:
+def share_cores(cores: int, device_type: str, media: str, shards: int) -> tuple[int, int]:
     """How many processes to run, and how many threads in each."""
-    if device_type != "cpu":
-        return 1, min(cores, ACCELERATOR_THREADS[device_type])
+    if device_type == "mps":  # which is not safe to call from several threads
+        return 1, 1
+    if device_type == "cuda":
+        return 1, min(cores, CUDA_THREADS[media])
     processes = max(min(cores // CORES_PER_PROCESS, shards), 1)
     return processes, cores // processes
 
 
-def count_rows(out: Output, shards: int) -> dict[str, int]:
+def count_rows(features: Artifact, media: str) -> dict[str, int]:
     """The manifest's counts. Failures are reported, and are an error if nothing else is left."""
-    messages: Counter[str | None] = Counter()
-    for number in range(shards):
-        messages.update(out.shard(number).index(["error_message"])["error_message"].to_pylist())
+    tally = features.index(["error_message"])["error_message"].value_counts().to_pylist()
+    messages = Counter({each["values"]: each["counts"] for each in tally})
     successes, failures = messages.pop(None, 0), messages.total()
     cause = messages.most_common(1)[0][0] if failures else "the dataset holds none"
     if not successes:
-        raise VltkError(f"No image gave features ({cause}): check the dataset with `vltk inspect`.")
+        raise VltkError(f"No {media} gave features ({cause}): check the dataset with `vltk inspect`.")
     if failures:
-        say(f"extract: {failures:,} of {successes + failures:,} images failed, most often with: {cause}.")
+        say(f"extract: {failures:,} of {successes + failures:,} {media}s failed, most often with: {cause}.")
     return {"rows": successes + failures, SUCCESS: successes, "failed": failures}
