@@ -135,7 +135,8 @@ class VideoFile:
         if self.head.startswith((*HEIF_BRANDS, b"ftypavif"), 4):
             raise BadVideo("not_video", "a still picture, not a video")
         limits = {"format_whitelist": ",".join(EXTENSIONS), "protocol_whitelist": "none"}
-        options = {"threads": "1", "max_pixels": str(MAX_PIXELS)}
+        # For the frames that FFmpeg decodes while it opens a file, and throws away.
+        options = {"threads": "1", "max_pixels": str(MAX_PIXELS), "skip_loop_filter": "all"}
         if trust_header and (self.head.startswith(b"ftyp", 4) or self.head.startswith(MATROSKA)):
             limits |= {"probesize": "2048", "codec_whitelist": "none"}
         self.seek(0)

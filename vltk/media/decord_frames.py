@@ -22,13 +22,11 @@ from vltk.media.videos import Frame, Video
 
 READER = """
 import json, sys, decord
-address, numbers, can_skip = json.load(sys.stdin)
+address, numbers = json.load(sys.stdin)
 reader, position = decord.VideoReader(address, num_threads=1), 0
 for number in numbers:
-    if can_skip and number > position:
-        reader.skip_frames(number - position)
-    for _ in range(0 if can_skip else number - position):
-        reader.next()
+    for _ in range(number - position):
+        reader.next()  # `skip_frames` seeks
     pixels, position = reader.next().asnumpy(), number + 1
     sys.stdout.buffer.write(b"%d %d\\n" % pixels.shape[:2] + pixels.tobytes())
     sys.stdout.buffer.flush()
@@ -54,7 +52,7 @@ def decord_frames(video: Video, times: Sequence[float] | np.ndarray) -> Iterator
         try:
             assert child.stdin
             with child.stdin:
-                child.stdin.write(json.dumps([address, numbers.tolist(), video.timeline.is_stamped]).encode())
+                child.stdin.write(json.dumps([address, numbers.tolist()]).encode())
             for number, count in zip(numbers.tolist(), repeats.tolist(), strict=True):
                 pixels = _as_shown(_receive(child), video)
                 yield from repeat(Frame(float(video.timeline.seconds[number]), pixels), count)
