@@ -186,10 +186,7 @@ class Shard:
             write_parquet(table, path)
             checksums[path.relative_to(self.folder).as_posix()] = sha256_of(path)
         places = [(column, pa.int64()) for extension in extensions for column in place_columns(extension)]
-        borrowed = sorted({name for row in writer.rows if (name := row.get(BORROWED))})
-        known = source.loans() if source and borrowed else {}
-        known |= {self.tar_of(name): loan for name, loan in writer.loans.items()}
-        loans = {name: known.get(tar := self.tar_of(name)) or _loan_of(tar) for name in borrowed}
+        loans = self._loans_of(writer, source)
         replaces = source.replaces() if source else writer.replaces
         metadata = {
             CHECKSUMS_KEY: json.dumps(checksums),
@@ -201,6 +198,15 @@ class Shard:
         schema = pa.schema([*schema, *places], {key: value for key, value in metadata.items() if value})
         rows = sorted(writer.rows, key=lambda row: row["key"])
         write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
+
+    def _loans_of(self, writer: "ShardWriter", source: "Shard | None") -> dict[str, Loan]:
+        tars = {
+            name: self.tar_of(name)
+            for name in sorted({row.get(BORROWED) or "" for row in writer.rows})
+            if name
+        }
+        known = source.loans() if source and tars else {}
+        return {name: writer.loans.get(name) or known.get(tar) or _loan_of(tar) for name, tar in tars.items()}
 
 
 def replaced_by(shards: Iterable[Shard]) -> dict[str, int]:

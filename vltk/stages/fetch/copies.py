@@ -81,7 +81,7 @@ class Lenders:
         return Copy(stock.shard, stored, self.recorder.extension, stock.is_certain, stock.is_borrowed)
 
     def _may_depend_on(self, dataset: Artifact) -> bool:
-        """Another fetch of the same source is copied from: it is often the one that the user means to delete."""
+        """Another fetch of the same source is copied from: the user may well mean to delete it."""
         return not self.self_contained and dataset.manifest.options.get("source") != self.source
 
     @cached_property

@@ -68,19 +68,20 @@ def _column_names(given: str | Sequence[str]) -> list[str]:
 
 def _recipe(given: dict[str, Any]) -> Recipe:
     """A square mode is chosen to get one size, and a quality to have it applied, unless the user objects."""
-    chosen = {"image_size": IMAGE_SIZE} | _take(given, Recipe)
+    chosen: dict[str, Any] = {"image_size": IMAGE_SIZE} | _take(given, Recipe)
     asked = Recipe(**chosen)
     if asked.resize_mode not in RESIZE_MODES:
         raise unknown("--resize-mode", asked.resize_mode, RESIZE_MODES)
     if asked.encode_format not in ENCODE_FORMATS:
         raise unknown("--encode-format", asked.encode_format, ENCODE_FORMATS)
+    # img2dataset gives PNG a compression level there, which changes no pixel.
     if asked.encode_format == "png" and chosen.pop("encode_quality", None) not in (None, *range(10)):
         raise UsageError("--encode-quality does not apply to PNG, which loses nothing: leave it out.")
     if not 1 <= (quality := chosen.get("encode_quality", Recipe.encode_quality)) <= 100:
         raise UsageError(f"--encode-quality must be from 1 to 100, not {quality}.")
     if not asked.max_aspect_ratio >= 1:
         raise UsageError("--max-aspect-ratio is the long side over the short one: give 1 or more.")
-    implied = {
+    implied: dict[str, Any] = {
         "enlarge": asked.resize_mode in SQUARE_MODES,
         "skip_reencode": quality == Recipe.encode_quality,
     }

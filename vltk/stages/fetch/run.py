@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,18 +12,16 @@ from vltk.errors import VltkError
 from vltk.jobs.local import run_jobs
 from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN, Listing, Row
-from vltk.stages.fetch.copies import LENDS, Copy, Lenders
+from vltk.stages.fetch.copies import LENDS, Lenders
 from vltk.stages.fetch.engines import crew_file, is_downloaded, receiver
-from vltk.stages.fetch.examples import shared_locations
 from vltk.stages.fetch.holdout import VAL, Holdout, draw
 from vltk.stages.fetch.ledger import Ledger, stores_any
 from vltk.stages.fetch.options import Options
+from vltk.stages.fetch.orders import Order, Orders
 from vltk.stages.fetch.places import Change, Places
-from vltk.stages.fetch.plan import Plan, ordered_rows, pick_rows
-from vltk.stages.fetch.records import key_of
-from vltk.stages.fetch.shards import Job, Order, fetch_shards
+from vltk.stages.fetch.plan import Plan, ordered_rows
+from vltk.stages.fetch.shards import Job, fetch_shards
 from vltk.store.output import Output
-from vltk.store.shards import SUCCESS
 from vltk.store.splits import validation_split
 
 ROWS_WORTH_A_PROCESS = 50
@@ -106,48 +103,12 @@ class Run:
         return {at: change for at, change in changes.items() if before.replaced.get(at, 0) <= change.shard}
 
     def _orders(self, rounds: list[Tries], before: Ledger) -> Iterator[Order]:
-        changes = self._changes(before)
-        for number, rows in chain.from_iterable(pick_rows(self._rows(), tries) for tries in rounds):
-            order = Order(self.out.shard(number), rows)
-            for position, row in rows.items():
-                if position in changes:
-                    self._order_replacement(order, position)
-                if copy := self.lenders.find(row):
-                    order.copies[position] = copy
-                if row.examples:
-                    order.keys.update(
-                        (at, key_of(self._positions[at]))
-                        for at in shared_locations(row)
-                        if at in self._positions
-                    )
-            yield order
-
-    def _order_replacement(self, order: Order, position: int) -> None:
-        assert self.places
-        (shard, earlier), row = self.places.earlier(position), order.rows[position]
-        request, extension = self.options.request, self.options.recorder.extension
-        # Its hash would choose afresh, and a retouched photo must not cross from one split to the other.
-        is_retouched = self.places.changes[position].has_new_file and self._holds_out and not row.group
-        order.replaces[position] = (
-            earlier["split"]
-            if is_retouched and row.split == TRAIN and earlier["split"] in (TRAIN, VAL)
-            else None
+        request = self.options.request
+        urls_decide_files = is_downloaded(self.listing) and not (request.blur_column or request.verify_hash)
+        orders = Orders(
+            self.out.shard, self._rows, self.lenders, self.places, self._holds_out, urls_decide_files
         )
-        shapes_the_file = request.blur_column or request.verify_hash
-        if extension and is_downloaded(self.listing) and earlier["status"] == SUCCESS and not shapes_the_file:
-            order.copies[position] = Copy(shard, earlier, extension)
-
-    def _to_be_read(self, rounds: list[Tries], before: Ledger) -> Iterator[str]:
-        for order in self._orders(rounds, before):
-            yield from (
-                row.location
-                for at, row in order.rows.items()
-                if not (row.problem or order.known_outcome(at, self.options.recorder))
-            )
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {row.location: position for position, row in enumerate(self._rows())}
+        return orders.of(rounds, self._changes(before))
 
     @property
     def _holds_out(self) -> bool:
@@ -169,7 +130,7 @@ class Run:
 
     def _fetch(self, rounds: list[Tries], before: Ledger, workers: int, may_give_up: bool) -> None:
         sizes = [len(positions) for tries in rounds for positions in tries.values()]
-        rows = sum(sizes)
+        rows, options = sum(sizes), self.options
         holdout, must_hold_out = self._holdout(before)
         workers = max(min(workers, math.ceil(rows / ROWS_WORTH_A_PROCESS)), 1)
         if must_hold_out:
@@ -179,7 +140,8 @@ class Run:
         else:  # every job ends by waiting for its slowest URL, so there are few
             job_count = workers * math.ceil(rows / workers / MOST_URLS_IN_A_JOB)
         if self.listing.before_reading:
-            self.listing.before_reading(self._to_be_read(rounds, before))
+            needs = (order.locations_to_read(options.recorder) for order in self._orders(rounds, before))
+            self.listing.before_reading(chain.from_iterable(needs))
         orders = self._orders(rounds, before)
         batches = iter(lambda: list(islice(orders, math.ceil(len(sizes) / max(job_count, 1)))), [])
 
@@ -196,7 +158,6 @@ class Run:
                 if not awaited and (ledger := self._ledger()).is_hopeless:
                     raise ledger.error(stopped_early=True)
 
-        options = self.options
         with crew_file(self.out.path) as turns, ProgressBar("Fetching", rows, options.recorder.noun) as bar:
             crew = Crew(turns, workers, before.served_before_refusal())
             receive = receiver(self.listing, options.engine, options.policy, crew)
@@ -214,9 +175,8 @@ class Run:
         holdout = Holdout.for_rows(images, held_before)
         if held_before:  # a retouched photo may have stayed in training against its draw
             kept = before.identities(TRAIN) if before.replaced else ()
-            return replace(
-                holdout, trained_on=frozenset(name for name in kept if draw(name) < holdout.share)
-            ), False
+            drawn = frozenset(identity for identity in kept if draw(identity) < holdout.share)
+            return replace(holdout, trained_on=drawn), False
         holdout = replace(holdout, trained_on=frozenset(before.identities(TRAIN)))
         if self.options.request.group_by or any(row.group for row in islice(self._rows(), FEW_ROWS)):
             # From the first block if it can be, so that a resumed run chooses the same whatever its limit.
@@ -231,9 +191,8 @@ class Run:
         """They must not make a revision, which later stages would take for new data."""
         published = max(self.out.manifest.revisions, default=self.plan.shards)
         added = [self.out.shard(number) for number in range(published, self.plan.shards)]
-        if self.plan.blocks[-1].first_shard < published and not any(
-            stores_any(shard) or shard.replaces() for shard in added
-        ):
+        is_fruitful = any(stores_any(shard) or shard.replaces() for shard in added)
+        if self.plan.blocks[-1].first_shard < published and not is_fruitful:
             for shard in added:
                 shard.delete()
             self.plan.shards = published

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -19,26 +19,11 @@ from vltk.stages.fetch.copies import Copy
 from vltk.stages.fetch.engines import Receiver
 from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.holdout import Holdout, draw
+from vltk.stages.fetch.orders import Order
 from vltk.stages.fetch.records import OPTIONAL, Outcome, Recorder, key_of, valid
-from vltk.store.shards import BORROWED, SUCCESS, Shard, ShardWriter, read_range
+from vltk.store.shards import BORROWED, SUCCESS, ShardWriter, read_range
 
 SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
-
-
-@dataclass(frozen=True)
-class Order:
-    """What goes into one shard."""
-
-    shard: Shard
-    rows: dict[int, Row]  # by position, as are the next two
-    copies: dict[int, Copy] = field(default_factory=dict)
-    replaces: dict[int, str | None] = field(default_factory=dict)  # each with a split that it is to keep
-    keys: dict[str, str] = field(default_factory=dict)  # by location, for examples with several images
-
-    def known_outcome(self, position: int, recorder: Recorder) -> Outcome | None:
-        """That of a row whose file need not be read at all."""
-        copy = self.copies.get(position)
-        return recorder.outcome_from(self.rows[position], copy.row) if copy and copy.is_certain else None
 
 
 @dataclass(frozen=True)
