@@ -15,7 +15,7 @@ ENTITIES_HOME = "https://github.com/BryanPlummer/flickr30k_entities/raw/master"
 ENTITIES_ZIP = published(f"{ENTITIES_HOME}/annotations.zip", "flickr30k-entities", 30e6)
 SENTENCES = File("Sentences/*.txt", ENTITIES_ZIP, r"Sentences/\d+\.txt")
 OBJECTS = File("Annotations/*.xml", ENTITIES_ZIP, r"Annotations/\d+\.xml")
-PHRASE = re.compile(r"\[/EN#(\d+)/(\S+) ([^\]]*)\]")
+PHRASE = re.compile(r"\[/EN#(\d+)/(\S+)\s([^\]]*)\]")
 
 SNLI_HOME = "https://storage.googleapis.com/allennlp-public-data/snli-ve"
 MULTI30K_HOME = "https://github.com/multi30k/dataset/raw/master/data/task1"
@@ -46,6 +46,8 @@ def _entity_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
                     "drawn_on": size,
                 }
                 phrases.append(("phrases", phrase))
+        if not captions:
+            raise ValueError("it is empty")
         yield flickr_row(photo, captions=captions, examples=phrases)
 
 

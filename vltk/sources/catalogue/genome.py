@@ -8,6 +8,7 @@ from vltk.errors import VltkError
 from vltk.sources.catalogue.holdings import File, Holdings, published
 from vltk.sources.catalogue.named import Named, Pick, Split
 from vltk.sources.catalogue.photos import GENOME, GENOME_ZIPS, Collection, corners_of, unit_box
+from vltk.sources.cells import as_text
 from vltk.sources.downloads import Download
 from vltk.sources.source import Boxes, Row
 
@@ -59,7 +60,7 @@ def _borrowed_image_data(files: Holdings) -> dict[str, tuple[list[int], list[str
 
 
 def _photo_of(record: dict[str, Any]) -> str:
-    return str(record["image_id"] if "image_id" in record else record["id"])
+    return as_text(record["image_id"] if "image_id" in record else record["id"])
 
 
 def _row(photo: str, known: dict[str, tuple[list[int], list[str]]], **said: Any) -> Row:
@@ -84,7 +85,7 @@ def _regions(record: dict[str, Any], size: list[int]) -> dict[str, Any]:
 def _questions(record: dict[str, Any], size: list[int]) -> dict[str, Any]:
     return {
         "examples": [
-            ("qa", {"id": str(qa["qa_id"]), "question": qa["question"], "answers": [qa["answer"]]})
+            ("qa", {"id": as_text(qa["qa_id"]), "question": qa["question"], "answers": [qa["answer"]]})
             for qa in record["qas"]
         ]
     }
@@ -152,7 +153,7 @@ def _visual7w_images(files: Holdings, pick: Pick) -> Iterator[tuple[str, list[di
 def _shuffled(qa: dict[str, Any]) -> tuple[list[Any], int]:
     """The choices and the answer's place among them, which must not give it away. It is published apart."""
     choices = list(qa["multiple_choices"])
-    place = hashlib.sha256(str(qa["qa_id"]).encode()).digest()[0] % (len(choices) + 1)
+    place = hashlib.sha256(as_text(qa["qa_id"]).encode()).digest()[0] % (len(choices) + 1)
     choices.insert(place, qa["answer"])
     return choices, place
 
@@ -161,7 +162,7 @@ def _telling_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     known = files.once(_borrowed_image_data)
     for photo, pairs in _visual7w_images(files, pick):
         for qa in pairs:
-            asked = {"id": str(qa["qa_id"]), "question": qa["question"], "question_type": qa["type"]}
+            asked = {"id": as_text(qa["qa_id"]), "question": qa["question"], "question_type": qa["type"]}
             choices, answer = _shuffled(qa)
             examples = [
                 ("choices", asked | {"choices": choices, "answer": answer}),
@@ -184,7 +185,7 @@ def _pointing_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
         size = known[photo][0] if photo in known else pick.size_of(photo)
         for qa in pairs:
             choices, target = _shuffled(qa)
-            example = {"id": str(qa["qa_id"]), "text": qa["question"], "target": target, "drawn_on": size}
+            example = {"id": as_text(qa["qa_id"]), "text": qa["question"], "target": target, "drawn_on": size}
             example["boxes"] = [unit_box(boxes[choice], size) for choice in choices]
             yield _row(photo, known, examples=[("referring", example)])
 

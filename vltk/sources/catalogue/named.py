@@ -113,7 +113,7 @@ class Named:
         return source_of([self], request)
 
     def listing(self, request: Request, files: Holdings, limit: int | None) -> Listing:
-        finder = self.photos and Finder(self.photos, files)
+        finder = Finder(self.photos, files) if self.photos else None
         if self.by_url and not (finder and finder.has_own):
             finder = None
         elif request.from_ and not (finder and finder.has_own):
@@ -123,7 +123,7 @@ class Named:
                 name,
                 split.file,
                 limit,
-                finder and self._find(finder, () if request.from_ else split.archives),
+                self._find(finder, split, request) if finder else None,
             )
             for name, split in self._splits_to_read(request, files).items()
         ]
@@ -146,7 +146,8 @@ class Named:
         first = f" (for {example.location}, {example.problem[1]})" if example and example.problem else ""
         return VltkError(f"{request.from_} has none of the photos of {self.name}{first}: {cure}.")
 
-    def _find(self, finder: Finder, archives: Sequence[Download]) -> Callable[[str], list[Entry]]:
+    def _find(self, finder: Finder, split: Split, request: Request) -> Callable[[str], list[Entry]]:
+        archives = () if request.from_ else split.archives
         return lambda photo: finder.find(stem(photo) if self.by_url else photo, archives)
 
     def _splits_to_read(self, request: Request, files: Holdings) -> dict[str, Split]:
@@ -201,7 +202,7 @@ def source_of(editions: Sequence[Named], request: Request) -> Source:
     """The first edition, unless --from has the annotations of another alone."""
     dataset = editions[0]
     identity = request.identity(dataset.name, "from_") | {"source": dataset.name}
-    own = request.from_ and OwnCopy(request.from_)
+    own = OwnCopy(request.from_) if request.from_ else None
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
         files = Holdings(own, obtain, is_limited=limit is not None)
@@ -212,8 +213,9 @@ def source_of(editions: Sequence[Named], request: Request) -> Source:
             )
         return edition.listing(request, files, limit)
 
+    collection = dataset.photos.name if dataset.photos else ""
     if own:
-        return Source(dataset.name, identity | {"files": own.fingerprint()}, open_)
+        return Source(dataset.name, identity | {"files": own.fingerprint()}, open_, collection=collection)
     if dataset.photos and dataset.photos.how_to_obtain:
         raise dataset.no_photos(request)
     names = resolve_splits(request.split, dataset.splits) if request.split else list(dataset.splits)
@@ -223,7 +225,7 @@ def source_of(editions: Sequence[Named], request: Request) -> Source:
         open_,
         published_counts={name: split.images for name, split in dataset.splits.items()},
         download_bytes=_download_bytes([dataset.splits[name] for name in names]),
-        collection=dataset.photos.name if dataset.photos else "",
+        collection=collection,
         partial_downloads=True,
     )
 

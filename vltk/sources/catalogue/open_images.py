@@ -29,7 +29,7 @@ def _row(photo: str, **said: Any) -> Row:
 
 def _box_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     """The photos that have boxes, with the captions of Localized Narratives (Pont-Tuset et al., 2020)."""
-    labels = dict(files.csv_rows(CLASSES))  # type: ignore[arg-type]
+    labels = dict(files.csv_rows(CLASSES))
     lines = files.csv_rows(pick.file, only_start=True)
     header = next(lines, [])
     records = (dict(zip(header, line, strict=True)) for line in lines)

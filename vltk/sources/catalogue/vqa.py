@@ -6,6 +6,7 @@ from functools import partial
 from vltk.sources.catalogue.holdings import File, Holdings, published
 from vltk.sources.catalogue.named import Named, Pick, Split
 from vltk.sources.catalogue.photos import COCO, COCO_ZIPS, coco_row
+from vltk.sources.cells import as_text
 from vltk.sources.downloads import Download
 from vltk.sources.source import Row
 
@@ -33,17 +34,19 @@ def _zip(version: str, kind: str, split: str) -> Download:
 def _rows(version: str, files: Holdings, pick: Pick) -> Iterator[Row]:
     asked = {}
     for question in files.items(pick.file, "questions"):
-        if pick.wants(photo := str(question["image_id"])):
-            asked[question["question_id"]] = photo, question["question"]
+        if pick.wants(photo := as_text(question["image_id"])):
+            asked[as_text(question["question_id"])] = photo, question["question"]
             yield coco_row(photo)
 
-    def row(question_id: int, **columns: object) -> Row:
+    def row(question_id: str, **columns: object) -> Row:
         photo, text = asked.pop(question_id)
-        return Row(photo, examples=[("qa", {"id": str(question_id), "question": text, **columns})])
+        return Row(photo, examples=[("qa", {"id": question_id, "question": text, **columns})])
 
     if pick.split == "test":
         dev = File(pick.file.name.replace("test", "test-dev"), pick.file.download)
-        in_dev = {q["question_id"] for q in files.items(dev, "questions")} if files.has(dev) else set()
+        in_dev = (
+            {as_text(q["question_id"]) for q in files.items(dev, "questions")} if files.has(dev) else set()
+        )
         for question_id in list(asked):
             yield row(question_id, answers=[], subset="test-dev" if question_id in in_dev else None)
         return
@@ -51,9 +54,9 @@ def _rows(version: str, files: Holdings, pick: Pick) -> Iterator[Row]:
     for answered in (
         files.items(File(name, _zip(version, "Annotations", pick.split)), "annotations") if asked else ()
     ):
-        if answered["question_id"] in asked:
+        if (question_id := as_text(answered["question_id"])) in asked:
             types = {column: answered.get(column) for column in ("question_type", "answer_type")}
-            yield row(answered["question_id"], answers=[a["answer"] for a in answered["answers"]], **types)
+            yield row(question_id, answers=[a["answer"] for a in answered["answers"]], **types)
         if not asked:
             return
     if asked:
