@@ -44,7 +44,7 @@ def write_members(path, members):
 
 def captions_by(column, dataset):
     """The captions of each stored sample, by a column of its index."""
-    names = {row["key"]: row[column] for row in dataset.stored(["key", column]).to_pylist()}
+    names = {row["key"]: row[column] for row in dataset.stored(list({"key", column})).to_pylist()}
     found = {name: [] for name in names.values()}
     for example in dataset.table("captions").to_pylist():
         found[names[example["media"][0]]].append(example["caption"])

@@ -1,6 +1,7 @@
 """The files in which region features were published. Each is told by its content."""
 
 import json
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ OVERHANG = 0.1  # of the image's side. A box that is further out was not drawn o
 LONGEST_LINE = 200_000_000
 BLOCK_BYTES, HEAD_BYTES = 2**18, 512
 BYTE_ORDER_MARK, ZIP = b"\xef\xbb\xbf", b"PK\x03\x04"
+NUMBER = re.compile(rb"\d{1,20}(\.\d*)?([eE]\+?\d+)?")
 DAMAGE = (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -170,7 +172,7 @@ def format_of(path: Path) -> str | None:
 
 
 def _is_number(cell: bytes) -> bool:
-    return cell.replace(b".", b"", 1).isdigit()
+    return bool(NUMBER.fullmatch(cell))
 
 
 def entries(path: Path, format_name: str) -> Iterator[Entry]:
@@ -181,7 +183,7 @@ def entries(path: Path, format_name: str) -> Iterator[Entry]:
     size_columns = FORMATS[format_name].size_columns
     for head, offset, size in _lines(path):
         cells = _cells(head.removeprefix(BYTE_ORDER_MARK))
-        if len(cells) < 2 or not (_is_number(cells[1]) or cells[1].startswith(b"{")):
+        if len(cells) < 2 or (size < HEAD_BYTES and not _is_number(cells[1]) and b"{" not in cells[1]):
             continue  # a blank line or a header
         try:
             aspect = float(cells[size_columns[0]]) / float(cells[size_columns[1]]) if size_columns else None

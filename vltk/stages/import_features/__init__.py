@@ -114,8 +114,11 @@ def find_feature_files(files: Names) -> tuple[str, list[Path]]:
         formats |= {file: name for file in (inside if path.is_dir() else [path]) if (name := format_of(file))}
     titles = sorted({FORMATS[name].title for name in formats.values()})
     if not titles:
-        known = ", ".join(form.title for form in FORMATS.values())
-        raise UsageError(f"{named[0]} is in none of the formats that can be imported: give {known}.")
+        raise UsageError(
+            f"{named[0]} is in none of the formats that can be imported: give UNITER's npz files, or lines "
+            "that end in a line feed and have 6 (bottom-up), 10 (LXMERT), 2 or 3 (Oscar, VinVL) "
+            "tab-separated cells."
+        )
     if len(titles) > 1:
         raise UsageError(f"These files mix {' and '.join(titles)}, whose features differ: import each apart.")
     for path in named:
