@@ -47,7 +47,9 @@ class Catalogue:
 
         self.reads.clear()
         self.announced.clear()
-        return Source(names[0], {"source": names[0], "list": repr(self.rows[names[0]])}, open_)
+        return Source(
+            names[0], {"source": names[0], "list": repr(self.rows[names[0]])}, open_, collection="coco"
+        )
 
 
 @pytest.fixture

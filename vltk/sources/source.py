@@ -79,7 +79,9 @@ class Source:
     # Where opening it means downloading, these give the estimate that comes first.
     published_counts: Mapping[str, int] | None = None
     download_bytes: int = 0
-    collection: str = ""  # that its pictures come from, as in its rows' first origin: "coco"
+    collection: str = (
+        ""  # that its pictures come from, if datasets share it. Only then does it lend or borrow
+    )
     partial_downloads: bool = False  # under a limit, it downloads only the part that it needs
 
 

@@ -68,11 +68,11 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
         return out.path if dry_run else out.reuse()
 
     is_published = options.request.from_ is None
-    lenders = Lenders(out.path, source.name, options.recorder, is_published, options.self_contained)
+    lenders = Lenders(out.path, source, options.recorder, is_published, options.self_contained)
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
     if source.published_counts:
         _, rows = _select(source.published_counts, options)
-        cost = published_cost(source, options, rows, lenders.could_spare(source.collection))
+        cost = published_cost(source, options, rows, lenders.could_spare())
         announce_fetch(source.name, out, rows, again, cost, workers)
         if dry_run:
             return out.path

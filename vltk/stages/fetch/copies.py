@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from vltk.errors import VltkError
-from vltk.sources.source import Row
+from vltk.sources.source import Row, Source
 from vltk.stages.fetch.records import Recorder
 from vltk.store.artifact import Artifact
 from vltk.store.manifest import MANIFEST
 from vltk.store.shards import BORROWED, SUCCESS, Shard, open_tar, place_columns, read_range
 
-LENDS = "lends"  # in the details of a dataset whose rows have origins: `Lenders.terms`
+LENDS = "lends"  # in the details of a dataset that draws on a shared collection: `Lenders.terms`
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,28 @@ class Lenders:
     """
 
     folder: Path
-    source: str
+    source: Source
     recorder: Recorder
     is_published: bool  # the files come from their publisher, and are not the user's own, which may differ
     self_contained: bool
 
-    def terms(self, row: Row) -> dict[str, Any]:
-        """On which a dataset with such rows lends them."""
-        collection = row.origins[0].partition(":")[0]
-        return {"collection": collection, "recipe": self.recorder.identity(), "published": self.is_published}
+    @property
+    def terms(self) -> dict[str, Any]:
+        """On which this dataset lends in its turn."""
+        return {
+            "collection": self.source.collection,
+            "recipe": self.recorder.identity(),
+            "published": self.is_published,
+        }
 
-    def could_spare(self, collection: str) -> int:
+    def could_spare(self) -> int:
         """At most how many files need no room, as far as can be told before their rows are known."""
         manifests = [dataset.manifest for dataset in self._datasets if self._may_depend_on(dataset)]
-        alike = [manifest for manifest in manifests if manifest.details[LENDS]["collection"] == collection]
+        alike = [
+            manifest
+            for manifest in manifests
+            if manifest.details[LENDS]["collection"] == self.source.collection
+        ]
         return max((manifest.counts[SUCCESS] for manifest in alike), default=0)
 
     def find(self, row: Row) -> Copy | None:
@@ -82,11 +90,16 @@ class Lenders:
 
     def _may_depend_on(self, dataset: Artifact) -> bool:
         """Another fetch of the same source is copied from: the user may well mean to delete it."""
-        return not self.self_contained and dataset.manifest.options.get("source") != self.source
+        return (
+            not self.self_contained
+            and dataset.manifest.options.get("source") != self.source.identity["source"]
+        )
 
     @cached_property
     def _datasets(self) -> list[Artifact]:
-        found = []
+        found: list[Artifact] = []
+        if not self.source.collection:
+            return found
         for manifest in sorted(self.folder.parent.glob(f"*/{MANIFEST}")):
             with suppress(VltkError, OSError):
                 dataset = Artifact.peek(manifest.parent)

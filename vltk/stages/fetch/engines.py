@@ -1,11 +1,12 @@
 """How the files of a listing reach a worker."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import count, islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile, gettempdir
 
@@ -14,10 +15,12 @@ from vltk.errors import UsageError, VltkError, unknown
 from vltk.sources.source import Listing, Unreadable
 
 OWN = "vltk"
+URLS_A_CALL = 50_000  # of another engine, which ends each by waiting for its slowest
 ENGINES = {OWN: "vltk.download.many", "img2dataset": "vltk.download.img2dataset"}  # each has `download_all`
 
-Arrivals = Iterator[tuple[int, Body | Failed]]  # each location's number with what came of it, in any order
-Receiver = Callable[[Sequence[str]], Arrivals]  # sent to the workers
+# Each location's number with what came of it, in any order.
+Arrivals = Generator[tuple[int, Body | Failed], None, None]
+Receiver = Callable[[Iterator[str]], Arrivals]  # sent to the workers
 
 
 def check_engine(engine: str) -> None:
@@ -59,11 +62,18 @@ def crew_file(dataset: Path) -> Iterator[Path]:
         yield Path(file.name)
 
 
-def _download(engine: str, policy: Policy, crew: Crew, urls: Sequence[str]) -> Arrivals:
-    return import_module(ENGINES[engine]).download_all(urls, policy, crew)  # both are slow to import
+def _download(engine: str, policy: Policy, crew: Crew, urls: Iterator[str]) -> Arrivals:
+    download_all = import_module(ENGINES[engine]).download_all  # both are slow to import
+    if engine == OWN:
+        yield from download_all(urls, policy, crew)
+        return
+    for start in count(0, URLS_A_CALL):
+        if not (batch := list(islice(urls, URLS_A_CALL))):
+            return
+        yield from ((start + at, received) for at, received in download_all(batch, policy, crew))
 
 
-def _read_each(read: Callable[[str], bytes], locations: Sequence[str]) -> Arrivals:
+def _read_each(read: Callable[[str], bytes], locations: Iterator[str]) -> Arrivals:
     for at, location in enumerate(locations):
         try:
             yield at, Body(read(location))
@@ -71,5 +81,5 @@ def _read_each(read: Callable[[str], bytes], locations: Sequence[str]) -> Arriva
             yield at, Failed("unreadable", str(error))
 
 
-def _read_nothing(locations: Sequence[str]) -> Arrivals:
-    return ((at, Body(b"")) for at in range(len(locations)))
+def _read_nothing(locations: Iterator[str]) -> Arrivals:
+    return ((at, Body(b"")) for at, _ in enumerate(locations))

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 from vltk.download.policy import Crew
 from vltk.errors import VltkError
-from vltk.jobs.local import run_jobs
+from vltk.jobs.local import share_jobs
 from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.copies import LENDS, Lenders
@@ -25,7 +26,7 @@ from vltk.store.output import Output
 from vltk.store.splits import validation_split
 
 ROWS_WORTH_A_PROCESS = 50
-MOST_URLS_IN_A_JOB = 50_000
+FIRST_URLS = 5000  # more than a worker draws at once, so that none takes a slower starter's share
 FEW_ROWS = 100  # with more, chance holds something out
 ROWS_TO_JUDGE_BY = 200
 
@@ -75,8 +76,8 @@ class Run:
         details = self.out.manifest.details
         if self.listing.media != "image":
             details["media"] = self.listing.media
-        if shared := next((row for row in islice(self._rows(), FEW_ROWS) if row.origins), None):
-            details[LENDS] = self.lenders.terms(shared)
+        if self.lenders.source.collection:
+            details[LENDS] = self.lenders.terms
 
     def _plan_tries(self, before: Ledger) -> list[Tries]:
         mended, changes = self.places.mended() if self.places else (), self._changes(before)
@@ -132,18 +133,16 @@ class Run:
         sizes = [len(positions) for tries in rounds for positions in tries.values()]
         rows, options = sum(sizes), self.options
         holdout, must_hold_out = self._holdout(before)
-        workers = max(min(workers, math.ceil(rows / ROWS_WORTH_A_PROCESS)), 1)
-        if must_hold_out:
-            workers = job_count = 1
-        elif not is_downloaded(self.listing):
-            job_count = len(sizes)
-        else:  # every job ends by waiting for its slowest URL, so there are few
-            job_count = workers * math.ceil(rows / workers / MOST_URLS_IN_A_JOB)
+        workers = 1 if must_hold_out else max(min(workers, math.ceil(rows / ROWS_WORTH_A_PROCESS)), 1)
+        first_shards = 1
+        if is_downloaded(self.listing) and rows:
+            first_shards = math.ceil(len(sizes) * min(1 / workers, FIRST_URLS / rows))
         if self.listing.before_reading:
             needs = (order.locations_to_read(options.recorder) for order in self._orders(rounds, before))
             self.listing.before_reading(chain.from_iterable(needs))
         orders = self._orders(rounds, before)
-        batches = iter(lambda: list(islice(orders, math.ceil(len(sizes) / max(job_count, 1)))), [])
+        sizes_of_batches = chain([first_shards] * workers, repeat(1))
+        batches = iter(lambda: list(islice(orders, next(sizes_of_batches))), [])
 
         # Failures arrive sooner than images, so a run is judged only once its first shards are whole.
         judged = may_give_up and rows >= ROWS_TO_JUDGE_BY
@@ -161,9 +160,8 @@ class Run:
         with crew_file(self.out.path) as turns, ProgressBar("Fetching", rows, options.recorder.noun) as bar:
             crew = Crew(turns, workers, before.served_before_refusal())
             receive = receiver(self.listing, options.engine, options.policy, crew)
-            jobs = (Job(batch, receive, options.recorder, holdout, must_hold_out) for batch in batches)
-            for _ in run_jobs(fetch_shards, jobs, workers, advance):
-                advance(0)
+            job = Job(receive, options.recorder, holdout, must_hold_out)
+            share_jobs(partial(fetch_shards, job), batches, workers, advance)
 
     def _holdout(self, before: Ledger) -> tuple[Holdout, bool]:
         """How to hold images out, and whether one job must see them all to be sure of holding out any."""

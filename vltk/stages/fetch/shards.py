@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -28,46 +29,51 @@ SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
 
 @dataclass(frozen=True)
 class Job:
-    """Several shards download side by side, so that one slow URL holds up its own shard and nothing else."""
+    """What holds for all the shards of a run."""
 
-    orders: list[Order]
     receive: Receiver
     recorder: Recorder
     holdout: Holdout
     must_hold_out: bool
 
 
-def fetch_shards(job: Job) -> None:
-    drafts = _drafts(job)
-    with closing(drafts):
-        if not job.must_hold_out:
-            for draft in drafts:
-                draft.write(job.holdout)
-            return
-        # The shard with the image that is held out goes first: a run that resumes then finds it there.
-        whole = sorted(drafts, key=lambda draft: min(map(draw, draft.training_identities()), default=1))
-        holdout = job.holdout.with_one_of(name for draft in whole for name in draft.training_identities())
-        for draft in whole:
-            draft.write(holdout)
+def fetch_shards(job: Job, batches: Iterator[list[Order]]) -> None:
+    orders = chain.from_iterable(batches)
+    if not job.must_hold_out:
+        _fill(job, orders, lambda draft: draft.write(job.holdout))
+        return
+    whole: list[Draft] = []
+    _fill(job, orders, whole.append)
+    # The shard with the image that is held out goes first: a run that resumes then finds it there.
+    whole.sort(key=lambda draft: min(map(draw, draft.training_identities()), default=1))
+    holdout = job.holdout.with_one_of(name for draft in whole for name in draft.training_identities())
+    for draft in whole:
+        draft.write(holdout)
 
 
-def _drafts(job: Job) -> Generator["Draft", None, None]:
-    """Each shard, as soon as its last row has come."""
-    wanted: list[tuple[Draft, int]] = []
-    for order in job.orders:
-        draft = Draft(order, job.recorder)
-        missing = [position for position in order.rows if not draft.settle(position)]
-        wanted += [(draft, position) for position in missing]
-        report_progress(len(order.rows) - len(missing))
-        if not missing:
-            yield draft
-    locations = [draft.rows[position].location for draft, position in wanted]
-    for at, received in job.receive(locations) if locations else ():
-        draft, position = wanted[at]
-        draft.add(position, received)
-        if draft.is_whole():
-            yield draft
-        report_progress()
+def _fill(job: Job, orders: Iterable[Order], on_whole: Callable[["Draft"], None]) -> None:
+    """Several shards download side by side, so that one slow URL holds up its own shard and nothing else."""
+    wanted: dict[int, tuple[Draft, int]] = {}
+    numbers = count()
+
+    def locations() -> Iterator[str]:
+        for order in orders:
+            draft = Draft(order, job.recorder)
+            missing = [position for position in order.rows if not draft.settle(position)]
+            if not missing:
+                on_whole(draft)
+            report_progress(len(order.rows) - len(missing))
+            for position in missing:
+                wanted[next(numbers)] = draft, position
+                yield order.rows[position].location
+
+    with closing(job.receive(locations())) as arrivals:
+        for at, received in arrivals:
+            draft, position = wanted.pop(at)
+            draft.add(position, received)
+            if draft.is_whole():
+                on_whole(draft)
+            report_progress()
 
 
 class Draft:
