@@ -8,10 +8,11 @@ are padded only to their longest caption and are corrupted before its clock star
 """
 
 import argparse
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -26,16 +27,20 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.devices import choose_device
+from vltk.nn.encoders import set_execution
 from vltk.nn.layers import initialise
+from vltk.stages.hardware import Hardware, forward_flops
 from vltk.systems.lxmert import PRESETS, Lxmert
 from vltk.systems.system import DataShape
-from vltk.train.loop import update
+from vltk.train.loop import Trainer
 from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import ALONE
 
 PRESET = PRESETS["base"]
 DATA = DataShape({"features": 2048, "boxes": 4, "classes": 1600, "attributes": 400}, 9500 * ["answer"])
 REGIONS = 36
 IGNORED = -100
+DISTINCT_BATCHES = 12
 
 
 def make_batch(captions, tokenizer, size, step, device):
@@ -51,7 +56,9 @@ def make_batch(captions, tokenizer, size, step, device):
 
     text = tokenizer.encode([captions[i] for i in rng.choice(len(captions), size)], PRESET.max_tokens)
     answers = rng.integers(len(DATA.answers), size=size)
-    return Batch(Draws(0, step), text.to(device), places, answers, places, images(size), images(2))
+    return Batch(
+        Draws(0, step), text.to(device), text.values.numpy(), places, answers, places, images(size), images(2)
+    )
 
 
 def peer_inputs(model, batch):
@@ -85,17 +92,21 @@ def peer_inputs(model, batch):
     }
 
 
-def vltk_step(tokenizer, device):
+def vltk_step(tokenizer, device, compiled=False):
     model = Lxmert(PRESET, tokenizer, DATA)
     initialise(model, 0.02)
-    optimiser = Optimiser(model.to(device), torch.bfloat16)
-    return lambda batch: batch, lambda batch: update(model, optimiser, batch, PRESET.learning_rate)
+    set_execution(model, recompute=False, compiled=compiled)
+    trainer = Trainer(model, Optimiser(model.to(device), torch.bfloat16), ALONE, micro_batch=10**6)
+    return lambda batch: batch, lambda batch: trainer.update(batch, PRESET.learning_rate)["loss"]
 
 
-def peer_step(tokenizer, device):
+def peer_step(tokenizer, device, compiled=False):
     corrupter = Lxmert(replace(PRESET, width=12), tokenizer, DATA).to(device)
     model = LxmertForPreTraining(LxmertConfig()).to(device).train()
     optimiser = torch.optim.AdamW(model.parameters(), PRESET.learning_rate, fused=True)
+    encoder = model.lxmert.encoder
+    for layer in [*encoder.layer, *encoder.r_layers, *encoder.x_layers] if compiled else ():
+        layer.compile()
 
     def step(inputs):
         with torch.autocast(device.type, torch.bfloat16):
@@ -104,34 +115,51 @@ def peer_step(tokenizer, device):
         torch.nn.utils.clip_grad_norm_(model.parameters(), PRESET.clip_norm, foreach=True)
         optimiser.step()
         optimiser.zero_grad()
-        return loss.item()  # which waits for a GPU, as vltk's step does
+        return loss.detach()
 
     return lambda batch: peer_inputs(corrupter, batch), step
 
 
 # By name: how to make the step, and how its process's allocator is set.
 CONTENDERS = {
-    "vltk": (vltk_step, [reuse_freed_memory]),
-    "transformers": (peer_step, []),
-    "transformers, tuned allocator": (peer_step, [reuse_freed_memory, use_huge_pages]),
+    "cpu": {
+        "vltk": (vltk_step, [reuse_freed_memory]),
+        "transformers": (peer_step, []),
+        "transformers, tuned allocator": (peer_step, [reuse_freed_memory, use_huge_pages]),
+    },
+    "cuda": {
+        "vltk": (vltk_step, []),
+        "vltk --compile": (partial(vltk_step, compiled=True), []),
+        "transformers": (peer_step, []),
+        "transformers, compiled": (partial(peer_step, compiled=True), []),
+    },
 }
 
 
-def pairs_per_second(name, arguments):
-    make_step, allocator_settings = CONTENDERS[name]
+def measure(name, arguments):
+    """Pairs a second and, for vltk, the share of the measured matrix rate that its weights' products reach."""
+    device = choose_device()
+    make_step, allocator_settings = CONTENDERS[device.type][name]
     for setting in allocator_settings:
         setting()
     lines = (arguments.flickr8k / "Flickr8k.token.txt").read_text(encoding="utf-8").splitlines()
-    captions = [line.split("\t")[1] for line in lines]
-    device, tokenizer = choose_device(), Tokenizer.load(PRESET.tokenizer)
+    captions, tokenizer = [line.split("\t")[1] for line in lines], Tokenizer.load(PRESET.tokenizer)
     prepare, step = make_step(tokenizer, device)
-    seconds = []
-    for number in range(arguments.warm_up + arguments.steps):
-        inputs = prepare(make_batch(captions, tokenizer, arguments.batch_size, number, device))
-        started = time.perf_counter()
-        step(inputs)
-        seconds.append(time.perf_counter() - started)
-    return arguments.batch_size / statistics.median(seconds[arguments.warm_up :])
+    numbers = range(min(arguments.warm_up + arguments.steps, DISTINCT_BATCHES))
+    batches = [make_batch(captions, tokenizer, arguments.batch_size, number, device) for number in numbers]
+    inputs = cycle(map(prepare, batches))
+    for steps in (arguments.warm_up, arguments.steps):
+        ready, started = list(islice(inputs, steps)), time.perf_counter()
+        if not torch.stack(list(map(step, ready))).isfinite().all():  # which waits for a GPU
+            raise SystemExit(f"{name}: a loss is not finite")
+    step_seconds = (time.perf_counter() - started) / arguments.steps
+    if not name.startswith("vltk"):
+        return arguments.batch_size / step_seconds, None
+    model = Lxmert(PRESET, tokenizer, DATA).to(device)
+    flops = 3 * forward_flops(model, partial(model, batches[0]))
+    return arguments.batch_size / step_seconds, flops / step_seconds / Hardware(
+        device, "bf16", 1
+    ).matrix_rate()
 
 
 def main():
@@ -140,16 +168,22 @@ def main():
     parser.add_argument("--batch-size", type=int, default=PRESET.batch_size)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--warm-up", type=int, default=2)
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER")
     arguments = parser.parse_args()
 
-    print(f"batch {arguments.batch_size}, {choose_device()}, {torch.get_num_threads()} threads")
-    rates = {}
-    for name in CONTENDERS:
+    device, rates = choose_device(), {}
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"batch {arguments.batch_size}, {machine}, torch {torch.__version__}")
+    for name in arguments.only or CONTENDERS[device.type]:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:  # allocator settings cannot be undone
-            rates[name] = process.submit(pairs_per_second, name, arguments).result()
+            rate, share = process.submit(measure, name, arguments).result()
+        ratios = ", ".join(f"{ours} is {own / rate:.2f}x" for ours, own in rates.items())
         print(
-            f"{name:45} {rates[name]:7.1f} pairs/s   vltk is {rates['vltk'] / rates[name]:.2f}x", flush=True
+            f"{name:32} {rate:9,.1f} pairs/s  ",
+            f"{share:.0%} of the matrix rate" if share else ratios,
+            flush=True,
         )
+        rates |= {name: rate} if share else {}
 
 
 if __name__ == "__main__":

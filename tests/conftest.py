@@ -63,10 +63,18 @@ def shapes(tmp_path_factory):
     )
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """Where everything is meant to be installed, a skip would hide a missing part."""
     report = yield
-    if report.skipped and os.environ.get("VLTK_TEST_NO_SKIPS"):
+    if report.skipped and not item.get_closest_marker("gpu") and os.environ.get("VLTK_TEST_NO_SKIPS"):
         report.outcome = "failed"
     return report

@@ -1,5 +1,12 @@
 """Where a model runs, and in which precision."""
 
+import os
+import shutil
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
 import torch
 
 from vltk.errors import UsageError, unknown
@@ -30,3 +37,15 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+@cache
+def can_run_triton(device: torch.device) -> bool:
+    """It builds a small C extension, and many compute nodes have nothing to build that with."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and find_spec("triton") is not None
+        and Path(sysconfig.get_path("include"), "Python.h").exists()
+        and bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+    )

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltk.batches.order import BLOCK, WINDOW, batch_examples, steps_per_epoch
+from vltk.batches.order import BLOCK, WINDOW, Order, batch_examples, steps_per_epoch
 
 
 def epoch(examples, batch_size, seed=0, number=0):
@@ -31,3 +31,23 @@ def test_a_window_reads_runs_of_neighbours_from_all_over_a_large_dataset():
     window = np.sort(batch_examples(10_000_000, WINDOW, 0, 3))
     assert (np.diff(window) > 1).sum() <= WINDOW // BLOCK
     assert np.histogram(window, 10, (0, 10_000_000))[0].min() > WINDOW / 20
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(2, 200), st.floats(0.1, 10), st.sampled_from(["pairs", "texts"])),
+        min_size=2,
+        max_size=4,
+    ),
+    st.integers(2, 40),
+)
+def test_a_mixture_keeps_its_proportions_and_each_input_its_epochs(inputs, batch_size):
+    sizes, weights, modalities = zip(*inputs, strict=True)
+    order, firsts = Order(sizes, weights, modalities, batch_size, 0), np.cumsum([0, *sizes])
+    batches = np.stack([order.batch(step) for step in range(100)])
+    owners = firsts.searchsorted(batches, "right") - 1
+    assert all(len({modalities[at] for at in batch}) == 1 for batch in owners)
+    for at, size in enumerate(sizes):
+        drawn = batches[owners == at]
+        assert abs(len(drawn) - batches.size * weights[at] / sum(weights)) <= batch_size + len(sizes)
+        assert all(len(set(own)) == len(own) for own in np.split(drawn, range(size, len(drawn), size)))

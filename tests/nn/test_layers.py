@@ -42,7 +42,7 @@ def test_flat_attention_equals_torchs_on_each_sequence_alone(sequences):
     attention, grid = Attention(Shape(8, 2)), Grid(layout, 2, torch.device("cpu"))
     initialise(attention, 0.5)
     values = torch.randn(len(spans), 8, requires_grad=True)
-    mixed = attention.mix(*attention.project(round_rows(values), grid), grid, grid)[: len(spans)]
+    mixed = attention.mix(*2 * [attention.project(round_rows(values), grid)])[: len(spans)]
 
     expected = []
     for (length, prefix), part in zip(sequences, values.split(layout.lengths.tolist()), strict=True):

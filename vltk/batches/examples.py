@@ -1,7 +1,7 @@
 """A dataset's examples: its captions and questions, each joined to its stored image, or else what it has."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from vltk.batches.identity import image_ids
 from vltk.errors import VltkError
 from vltk.store.artifact import Artifact
+from vltk.store.shards import Shard
 from vltk.store.splits import resolve_splits
 
 Modality = Literal["pairs", "images", "texts"]
@@ -28,6 +29,8 @@ SCHEMA = pa.schema(
         "image": pa.int32(),  # equal for one picture
     }
 )
+KEYED = ["id", "split", "text", "answers", "key"]  # before the join
+HAS_IMAGE = pc.field("sample").is_valid() & pc.field("image").is_valid()
 HAS_TEXT = pc.utf8_trim_whitespace(pc.field("text")) != ""
 
 
@@ -51,46 +54,60 @@ class Examples:
 
         `ids` are the dataset's `image_ids`, where they must agree with those of other datasets.
         """
-        parts = []
-        for name in sorted(TEXT_COLUMNS.keys() & dataset.table_names()):
-            table = dataset.table(name, ["id", "split", "media", TEXT_COLUMNS[name], "answers"])
-            answers = table["answers"].cast(SCHEMA.field("answers").type)
-            columns = table.select(["id", "split"]).append_column("text", table[TEXT_COLUMNS[name]])
-            columns = columns.append_column("answers", answers.fill_null([]) if name == "qa" else answers)
-            parts.append(columns.append_column("key", pc.list_element(table["media"], 0)).filter(HAS_TEXT))
-        if not parts or not (examples := cls._joined(pa.concat_tables(parts), dataset, visuals, ids)):
+
+        def with_text(shard: Shard) -> Iterator[pa.Table]:
+            for name in sorted(TEXT_COLUMNS.keys() & shard.table_names()):
+                table = dataset.table_in(shard, name, ["id", "split", "media", TEXT_COLUMNS[name], "answers"])
+                identifiers, splits, media, texts, answers = table.columns
+                answers = answers.cast(SCHEMA.field("answers").type)
+                columns = identifiers, splits, texts, answers.fill_null([]) if name == "qa" else answers
+                yield pa.table([*columns, pc.list_element(media, 0)], KEYED).filter(HAS_TEXT)
+
+        if not (examples := cls._joined(with_text, dataset, visuals, ids)):
             raise no_pairs(dataset)
         return examples
 
     @classmethod
     def read_images(cls, dataset: Artifact, visuals: Artifact, ids: np.ndarray) -> "Examples":
         """An example with no text for each image."""
-        stored = dataset.stored(["key", "split"])
-        blank = {"id": stored["key"], "text": pa.repeat("", len(stored)), "answers": pa.nulls(len(stored))}
-        return cls._joined(
-            pa.table(blank | {name: stored[name] for name in ("key", "split")}), dataset, visuals, ids
-        )
+
+        def without_text(shard: Shard) -> Iterator[pa.Table]:
+            keys, splits = dataset.stored_in(shard, ["key", "split"]).columns
+            yield pa.table([keys, splits, pa.repeat("", len(keys)), pa.nulls(len(keys)), keys], KEYED)
+
+        return cls._joined(without_text, dataset, visuals, ids)
 
     @classmethod
     def read_texts(cls, corpus: Artifact) -> "Examples":
         table = corpus.table("text", ["id", "split", "text", "answers"]).filter(HAS_TEXT)
         for name in ("sample", "image"):
             table = table.append_column(name, pa.repeat(NO_SAMPLE, len(table)))
-        return cls(table.cast(SCHEMA).combine_chunks())
+        return cls(table.cast(SCHEMA))
 
     @classmethod
     def _joined(
-        cls, table: pa.Table, dataset: Artifact, visuals: Artifact, ids: np.ndarray | None
+        cls,
+        read: Callable[[Shard], Iterable[pa.Table]],
+        dataset: Artifact,
+        visuals: Artifact,
+        ids: np.ndarray | None,
     ) -> "Examples":
+        """A shard at a time, which bounds the memory: an example lies in the shard of its image."""
         ids = image_ids([dataset])[0] if ids is None else ids
-        keys = visuals.stored(["key"])["key"]
-        if visuals.kind == "features":  # which may lack a few of the images
-            sources = pc.index_in(keys, value_set=dataset.stored(["key"])["key"])
-        sample = pc.index_in(table["key"], value_set=keys)
-        image = pa.array(ids).take(sources.take(sample) if visuals.kind == "features" else sample)
-        table = table.append_column("sample", sample).append_column("image", image)
-        table = table.select(SCHEMA.names).cast(SCHEMA).filter(pc.field("image").is_valid())
-        return cls(table.sort_by("sample").combine_chunks())
+        parts, images_before, samples_before = [SCHEMA.empty_table()], 0, 0
+        for shard, its_visuals in zip(dataset.shards, visuals.shards, strict=True):
+            keys = seen = dataset.stored_in(shard, ["key"])["key"]
+            if visuals.kind == "features":  # which may lack a few of the images
+                seen = visuals.stored_in(its_visuals, ["key"])["key"]
+            own_ids, found = pa.array(ids[images_before : images_before + len(keys)]), []
+            for table in read(shard):
+                table = table.append_column("sample", pc.add(pc.index_in(table["key"], seen), samples_before))
+                table = table.append_column("image", own_ids.take(pc.index_in(table["key"], keys)))
+                found.append(table.select(SCHEMA.names).cast(SCHEMA))
+            if found:
+                parts.append(pa.concat_tables(found).filter(HAS_IMAGE).sort_by("sample"))
+            images_before, samples_before = images_before + len(keys), samples_before + len(seen)
+        return cls(pa.concat_tables(parts))
 
     @classmethod
     def concat(cls, parts: Iterable["Examples"]) -> "Examples":
@@ -113,10 +130,11 @@ class Examples:
         return pc.unique(self.table["split"]).to_pylist()
 
     def take(self, numbers: np.ndarray) -> "Examples":
+        """It is quick only after `concat`, which puts the shards' parts end to end."""
         return Examples(self.table.take(numbers))
 
     def where(self, chosen: np.ndarray) -> "Examples":
-        return self if chosen.all() else self.take(np.flatnonzero(chosen))
+        return self if chosen.all() else Examples(self.table.filter(chosen))
 
     def after(self, samples: int) -> "Examples":
         """The same, where that many samples of other artifacts are numbered before its own."""
@@ -127,7 +145,7 @@ class Examples:
         return Examples(self.table.filter(pc.field("answers").is_null()))
 
     def in_splits(self, names: str) -> "Examples":
-        return self.where(self.are_in(resolve_splits(names, self.splits())))
+        return self.concat([self.where(self.are_in(resolve_splits(names, self.splits())))])
 
     def are_in(self, splits: Collection[str]) -> np.ndarray:
         return pc.is_in(self.table["split"], pa.array(list(splits), pa.string())).to_numpy()

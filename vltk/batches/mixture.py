@@ -1,6 +1,8 @@
 """The inputs of a run, split into what is trained on and what is held out from all of them."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,11 +56,13 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
         read, own_ids = Examples.read if modality == "pairs" else Examples.read_images, next(ids)
         examples.append(read(dataset, artifact, own_ids).after(first_samples[-1]))
         images.append(_images_by_split(dataset, own_ids))
-        first_samples.append(first_samples[-1] + len(artifact.stored(["key"])))
+        first_samples.append(
+            first_samples[-1] + sum(len(artifact.stored_in(one, [])) for one in artifact.shards)
+        )
 
     names = [part.splits() for part in examples]
-    trained = _resolve(train_split, names)
-    asked = _resolve(val_split, names) if val_split else [[] for _ in names]
+    trained = _resolve(train_split, names, by_any_name=False)
+    asked = _resolve(val_split, names, by_any_name=True) if val_split else [[] for _ in names]
     validated = [
         chosen or list(filter(None, [validation_split({*own, *by_split} - set(train))]))
         for chosen, own, by_split, train in zip(asked, names, images, trained, strict=True)
@@ -100,38 +104,52 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
     return ingredients
 
 
-def _resolve(wanted: str, names: Sequence[Collection[str]]) -> list[list[str]]:
-    """For each input, its own names for those of the wanted splits that it has."""
+def _resolve(wanted: str, names: Sequence[Collection[str]], by_any_name: bool) -> list[list[str]]:
+    """For each input, its own names for those of the wanted splits that it has.
+
+    Training on one input's `val` must not take in another's `minival`, which may stand for it elsewhere.
+    """
     found: list[list[str]] = [[] for _ in names]
     for split in wanted.split("+"):
-        refusals = 0
+        is_exact = not by_any_name and any(split in own for own in names)
+        known = False
         for own, resolved in zip(names, found, strict=True):
-            try:
-                resolved += resolve_splits(split, own)
-            except UsageError:
-                refusals += 1
-        if refusals == len(names):
+            with suppress(UsageError):
+                resolved += resolve_splits(split, {split} & {*own} if is_exact else own)
+                known = True
+        if not known:
             raise unknown("split", split, sorted({name for own in names for name in own}))
     return found
 
 
 def _images_by_split(dataset: Artifact, ids: np.ndarray) -> dict[str, np.ndarray]:
     """An image is in the splits of its examples, in whatever table, or in its own if it has none."""
-    stored = dataset.stored(["key", "split"])
-    samples, splits = [], []
-    for name in dataset.table_names():
-        table = dataset.table(name, ["media", "split"])
-        samples += pc.index_in(pc.list_flatten(table["media"]), value_set=stored["key"]).chunks
-        splits += table["split"].take(pc.list_parent_indices(table["media"])).chunks
-    used = pa.table(
-        {"sample": pa.chunked_array(samples, pa.int32()), "split": pa.chunked_array(splits, pa.string())}
-    )
-    used = used.drop_null()
-    unused = np.ones(len(stored), bool)
-    unused[used["sample"].to_numpy()] = False
-    alone = np.flatnonzero(unused).astype(np.int32)
-    used = pa.concat_tables([used, pa.table({"sample": alone, "split": stored["split"].take(alone)})])
-    return {
-        split: ids[used.filter(pc.field("split") == split)["sample"].to_numpy()]
-        for split in pc.unique(used["split"]).to_pylist()
-    }
+    found: dict[str, list[np.ndarray]] = defaultdict(list)
+    strays = []  # the second image of a pair may lie in another shard
+
+    def note(uses: pa.Table, keys: pa.ChunkedArray, own_ids: np.ndarray) -> pa.Table:
+        """Return the uses whose key is not among these."""
+        images = pa.array(own_ids).take(pc.index_in(uses["key"], keys))
+        for split in pc.unique(uses["split"]).to_pylist():
+            found[split].append(images.filter(pc.equal(uses["split"], split)).drop_null().to_numpy())
+        return uses.filter(images.is_null())
+
+    before, idle = 0, []
+    for shard in dataset.shards:
+        stored = dataset.stored_in(shard, ["key", "split"])
+        own_ids, before = ids[before : before + len(stored)], before + len(stored)
+        unused = stored.append_column("image", pa.array(own_ids))
+        for name in shard.table_names():
+            media, splits = dataset.table_in(shard, name, ["media", "split"]).columns
+            uses = pa.table(
+                {"key": pc.list_flatten(media), "split": splits.take(pc.list_parent_indices(media))}
+            )
+            strays.append(note(uses, stored["key"], own_ids))
+            unused = unused.filter(pc.invert(pc.is_in(unused["key"], uses["key"])))
+        idle.append(unused)
+    alone = pa.concat_tables(idle)
+    if any(strays):
+        note(elsewhere := pa.concat_tables(strays), dataset.stored(["key"])["key"], ids)
+        alone = alone.filter(pc.invert(pc.is_in(alone["key"], elsewhere["key"])))
+    note(alone, alone["key"], alone["image"].to_numpy())
+    return {split: np.concatenate(parts) for split, parts in found.items()}

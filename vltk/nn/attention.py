@@ -1,15 +1,26 @@
 """Multi-head attention over flat streams: the only place where anything is padded."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vltk.batches.streams import CAUSAL, Layout
+from vltk.batches.streams import CAUSAL, Layout, send
+from vltk.devices import can_run_triton
 from vltk.nn.layers import Dropout, Linear, Shape
+
+if TYPE_CHECKING:
+    from vltk.nn.short_attention import Side
+
+LONGEST_SHORT, SHORT_HEAD_SIZES = 64, (16, 32, 64)
+# Not cuDNN's, which builds a plan for every new shape.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def round_rows(values: Tensor) -> Tensor:
@@ -25,31 +36,53 @@ class _Pad(torch.autograd.Function):
     """[tokens, parts * heads * size] to [parts, sequences, heads, longest, size], by one gather each way."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, grid: "Grid", parts: int) -> Tensor:
-        ctx.grid, ctx.parts = grid, parts
-        return grid.spread(values, parts)
+    def forward(ctx: Any, values: Tensor, padding: "Padding", parts: int) -> Tensor:
+        ctx.padding, ctx.parts = padding, parts
+        return padding.spread(values, parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.grid.collect(gradient, ctx.parts), None, None
+        return ctx.padding.collect(gradient, ctx.parts), None, None
 
 
 class _Unpad(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, padded: Tensor, grid: "Grid") -> Tensor:
-        ctx.grid = grid
-        return grid.collect(padded, 1)
+    def forward(ctx: Any, padded: Tensor, padding: "Padding") -> Tensor:
+        ctx.padding = padding
+        return padding.collect(padded, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.grid.spread(gradient, 1, zero_padding=True)[0], None
+        return ctx.padding.spread(gradient, 1, zero_padding=True)[0], None
 
 
 class Grid:
-    """A layout's padded form and attention mask, worked out once for all the layers that use it.
+    """A layout in the forms that attention needs, each worked out once for all the layers that use it.
 
     The flat tensors that it takes and gives have been through `round_rows`.
     """
+
+    def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
+        self.layout, self.heads, self.device = layout, heads, device
+        self.tokens, self.longest = int(layout.offsets[-1]), int(layout.lengths.max())
+
+    @cached_property
+    def padding(self) -> "Padding":
+        return Padding(self.layout, self.heads, self.device)
+
+    @cached_property
+    def side(self) -> "Side":
+        from vltk.nn.short_attention import Side
+
+        offsets, causal = (
+            torch.from_numpy(one) for one in (self.layout.offsets, self.layout.spans == CAUSAL)
+        )
+        marks = send(causal, self.device) if causal.any() else None
+        return Side(send(offsets, self.device), marks, self.tokens, self.longest)
+
+
+class Padding:
+    """Every sequence as long as the longest, with the mask that hides what was added."""
 
     def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
         self.heads, self.device = heads, device
@@ -58,18 +91,18 @@ class Grid:
         filled = steps < layout.lengths[:, None]  # [sequences, longest]
         # Padding repeats the sequence's last token: it is masked as a key, and dropped as a query.
         tokens = np.minimum(layout.firsts[:, None] + steps, layout.lasts[:, None])
-        self._tokens = torch.from_numpy(tokens).to(device)
+        self._tokens = send(torch.from_numpy(tokens), device)
         slots = torch.from_numpy(layout.owners * heads * self.longest + layout.positions)
-        self.tokens, self._slots = len(slots), round_rows(slots[:, None]).to(device)
+        self.tokens, self._slots = len(slots), send(round_rows(slots[:, None]), device)
         empty = np.broadcast_to(~filled[:, None], (self.sequences, heads, self.longest))
-        self._empty = torch.from_numpy(np.flatnonzero(empty)).to(device)
+        self._empty = send(torch.from_numpy(np.flatnonzero(empty)), device)
         self._indices: dict[int, tuple[Tensor, Tensor]] = {}
 
         visible = filled[:, None, :]  # [sequences, 1 or queries, keys]
         if (causal := layout.spans[tokens] == CAUSAL).any():
             visible = visible & (~causal[:, None, :] | (steps <= steps[:, None]))
         bias = torch.from_numpy(np.where(visible[:, None], np.float32(0), np.float32(-np.inf)))
-        self.bias = None if visible.all() else bias.to(device)
+        self.bias = None if visible.all() else send(bias, device)
 
     def spread(self, values: Tensor, parts: int, zero_padding: bool = False) -> Tensor:
         rows = values.reshape(len(values) * parts * self.heads, -1).index_select(0, self._index(parts)[0])
@@ -94,25 +127,53 @@ class Grid:
         return self._indices[parts]
 
 
+@dataclass
+class Projected:
+    values: Tensor  # [rows, 3 * width]: each token's query, key and value
+    grid: Grid
+
+    @cached_property
+    def padded(self) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [sequences, heads, longest, head size]."""
+        return _Pad.apply(self.values, self.grid.padding, 3).unbind()
+
+    def is_short(self) -> bool:
+        """Whether `short_attention` can take it."""
+        return (
+            self.values.is_cuda
+            and self.values.dtype == torch.bfloat16
+            and self.grid.longest <= LONGEST_SHORT
+            and self.values.shape[1] // (3 * self.grid.heads) in SHORT_HEAD_SIZES
+            and can_run_triton(self.values.device)
+        )
+
+
 class Attention(nn.Module):
     """The projections and the mixing. Callers put them together, as self-attention or across streams."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.qkv = Linear(shape.width, 3 * shape.width)
-        self.out = Linear(shape.width, shape.width)
+        self.out = shape.output(shape.width)
         self.dropout = Dropout(shape.dropout)
 
-    def project(self, values: Tensor, grid: Grid) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [sequences, heads, longest, head size]."""
-        return _Pad.apply(self.qkv(values), grid, 3).unbind()
+    def project(self, values: Tensor, grid: Grid) -> Projected:
+        return Projected(self.qkv(values), grid)
 
-    def mix(self, query: Tensor, key: Tensor, value: Tensor, queries: Grid, keys: Grid) -> Tensor:
+    def mix(self, queries: Projected, keys: Projected) -> Tensor:
         """[query tokens, width], before the output projection."""
-        bias = None if keys.bias is None else keys.bias.to(query.dtype)
+        rate = self.dropout.rate * self.training
+        if queries.is_short() and keys.is_short():
+            from vltk.nn.short_attention import ShortAttention
+
+            sides, read = (queries.grid.side, keys.grid.side), None if keys is queries else keys.values
+            return ShortAttention.apply(queries.values, read, *sides, queries.grid.heads, rate)
+        (query, _, _), (_, key, value), bias = queries.padded, keys.padded, keys.grid.padding.bias
+        bias = None if bias is None else bias.to(query.dtype)
         if query.is_cpu:  # the fused CPU kernel has no dropout, and its bf16 backward is ten times slower
             scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]))
             mixed = self.dropout((scores if bias is None else scores.add_(bias)).softmax(-1)) @ value
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout.rate * self.training)
-        return _Unpad.apply(mixed, queries)
+            with sdpa_kernel(KERNELS):
+                mixed = F.scaled_dot_product_attention(query, key, value, bias, rate)
+        return _Unpad.apply(mixed, queries.grid.padding)

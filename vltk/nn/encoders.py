@@ -59,12 +59,12 @@ class Layer(nn.Module):
         super().__init__()
         self.activation = shape.activation
         self.attention, self.around_attention = Attention(shape), Residual(shape)
-        self.widen, self.narrow = Linear(shape.width, 4 * shape.width), Linear(4 * shape.width, shape.width)
+        self.widen, self.narrow = Linear(shape.width, shape.inner), shape.output(shape.inner)
         self.around_network = Residual(shape)
 
     def forward(self, states: Tensor, grid: Grid, keep: np.ndarray | None = None) -> Tensor:
-        query, key, value = self.attention.project(self.around_attention.enter(states), grid)
-        mixed = self.attention.mix(query, key, value, grid, grid)
+        projected = self.attention.project(self.around_attention.enter(states), grid)
+        mixed = self.attention.mix(projected, projected)
         if keep is not None:
             states, mixed = round_rows(take(states, keep)), round_rows(take(mixed, keep))
         is_worth_it = self.is_compiled and self.training and len(states) > 1
@@ -85,6 +85,10 @@ def _compiled_finish() -> Any:
 class Stage(nn.Module):
     layers: nn.ModuleList
     recomputes = False
+
+    @property
+    def is_skipped(self) -> bool:
+        return _are_layers_skipped.get()
 
     def run(self, layer: nn.Module, *inputs: Any) -> Any:
         if self.recomputes and torch.is_grad_enabled():
@@ -109,7 +113,7 @@ class Stack(Stage):
 
     def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
         """The states of the tokens in `keep`, or of all."""
-        if _are_layers_skipped.get():
+        if self.is_skipped:
             return self.final_norm(_kept(stream, keep))
         states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
         for layer in self.layers:
@@ -132,8 +136,7 @@ class CoAttentionLayer(nn.Module):
             if keep[this] is UNREAD:
                 results.append(states[this][:0])
                 continue
-            (query, _, _), (_, key, value) = projected[this], projected[other]
-            mixed = self.cross.mix(query, key, value, grids[this], grids[other])
+            mixed = self.cross.mix(projected[this], projected[other])
             informed = self.around_cross.leave(states[this], self.cross.out(mixed))
             results.append(self.own[this](informed, grids[this], keep[this]))
         return results
@@ -149,7 +152,7 @@ class CoAttention(Stage):
         self, text: Stream, vision: Stream, keep_text: np.ndarray | None, keep_vision: np.ndarray | None
     ) -> list[Tensor]:
         """Sequence i of `text` meets sequence i of `vision`. Returns the kept states of each."""
-        if _are_layers_skipped.get():
+        if self.is_skipped:
             return [_kept(text, keep_text), _kept(vision, keep_vision)]
         states = [round_rows(text.values), round_rows(vision.values)]
         grids = [Grid(stream.layout, self.heads, stream.values.device) for stream in (text, vision)]

@@ -32,7 +32,7 @@ def choose_words(batch: Batch, tokenizer: Tokenizer, rate: float, whole_words: b
     layout = batch.text.layout
     deciding = np.arange(len(layout.positions))
     if whole_words:
-        continues = tokenizer.continues_word[batch.tokens]
+        continues = tokenizer.continues(batch.tokens)
         deciding = np.maximum.accumulate(np.where(continues, 0, deciding))
     chosen = batch.draws.uniform("word", layout.owners, layout.positions[deciding]) < rate
     chosen[layout.firsts] = chosen[layout.lasts] = False

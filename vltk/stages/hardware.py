@@ -1,24 +1,20 @@
 """The device that runs a model, and what a piece of work will ask of it."""
 
 import os
-import shutil
-import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vltk.allocator import reuse_freed_memory
 from vltk.devices import PRECISIONS, choose_device, choose_precision
 from vltk.errors import UsageError
 from vltk.jobs.local import worker_count
 from vltk.nn.heads import WordHead
-from vltk.nn.layers import Linear
 from vltk.stages.budget import flop_rate
 from vltk.systems.system import System
 from vltk.train.ranks import ALONE, Team
@@ -81,13 +77,6 @@ class Hardware:
             seconds.append(time.perf_counter() - started)
         return repeats * 2 * side**3 / min(seconds)
 
-    def can_compile(self) -> bool:
-        """Triton builds a small C extension, and many compute nodes have nothing to build it with."""
-        has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-        has_compiler = bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
-        is_recent = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        return is_recent and has_headers and has_compiler and find_spec("triton") is not None
-
     def memory_bytes(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
@@ -102,9 +91,10 @@ def forward_flops(model: System, work: Callable[[], object]) -> int:
 
     def count(layer: Any, inputs: Any, output: Tensor) -> None:
         nonlocal flops
-        flops += 2 * output.numel() * inputs[0].shape[-1]
+        terms = layer.weight[0].numel() if isinstance(layer, nn.Conv2d) else inputs[0].shape[-1]
+        flops += 2 * output.numel() * terms
 
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear | WordHead)]
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | WordHead)]
     hooks = [layer.register_forward_hook(count) for layer in layers]
     with torch.no_grad():
         work()

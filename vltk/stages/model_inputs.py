@@ -58,8 +58,4 @@ def visual_source(artifacts: Sequence[Artifact], model: System, cores: int) -> V
         return StoredFeatures(artifacts)
     preset = cast(PixelPreset, model.preset)
     augmentation = Augmentation(preset.crop_share, preset.flip_share, preset.jitter_share)
-    return Patches(artifacts, model.fit_image, preset.image_size, preset.patch_size, augmentation, cores)
-
-
-def options_like(features: Artifact) -> dict[str, Any]:
-    return {name: value for name, value in features.manifest.options.items() if name != "precision"}
+    return Patches(artifacts, model.fit_image, model.decoded_size, preset.patch_size, augmentation, cores)

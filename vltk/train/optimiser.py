@@ -61,6 +61,7 @@ class Optimiser:
 
         self._families: dict[Rule, list[Slot]] = defaultdict(list)
         matrices = {module.weight for module in model.modules() if isinstance(module, Linear)}
+        matrices -= model.pretrained_parameters()  # made by AdamW, and too large for Muon on a laptop
         for slot in self._slots.values():
             shape = slot.parameter.shape
             for_muon = preset.muon and slot.parameter in matrices and min(shape) >= NARROWEST_FOR_MUON
@@ -225,7 +226,7 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 def _paces(model: System) -> dict[str, float]:
     """Each parameter's factor on the learning rate: that of the longest part named in `rates` that has it."""
     paces = dict.fromkeys((name for name, _ in model.named_parameters()), 1.0)
-    for part, pace in sorted(model.preset.part_rates.items(), key=lambda item: len(item[0])):
+    for part, pace in sorted(model.part_rates.items(), key=lambda item: len(item[0])):
         if not (inside := [name for name in paces if f"{name}.".startswith(f"{part}.")]):
             raise unknown("part", part, dict.fromkeys(name.partition(".")[0] for name in paces))
         paces |= dict.fromkeys(inside, pace)

@@ -9,7 +9,8 @@ from vltk.batches.mixture import Ingredient, dataset_of, with_images
 from vltk.errors import UsageError
 from vltk.progress import say, show_table
 from vltk.stages.adopt import open_data
-from vltk.stages.model_inputs import artifact_for, extractor_differences, extractor_of, options_like
+from vltk.stages.extract import options_like
+from vltk.stages.model_inputs import artifact_for, extractor_differences, extractor_of
 from vltk.stages.pretrain.request import Request
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem

@@ -13,7 +13,7 @@ from vltk.batches.examples import Examples
 from vltk.batches.loader import Loader
 from vltk.batches.mixture import Ingredient, read_mixture
 from vltk.batches.order import Order
-from vltk.devices import PRECISIONS
+from vltk.devices import PRECISIONS, can_run_triton
 from vltk.errors import UsageError
 from vltk.nn.encoders import set_execution
 from vltk.progress import say
@@ -78,6 +78,7 @@ def _train(
     order = _order(mixture, request, team)
     request = replace(request, preset=replace(request.preset, batch_size=order.batch_size))
     training, (held_out, scored) = Examples.concat(part.training for part in mixture), _held_out(mixture)
+    del mixture  # its copy of the text
     model, config, visuals = start_model(request, inputs, training, out.path, hardware.cores)
     check_objectives(model, order.modalities)
     preset, budget = model.preset, request.budget(len(training), order.batch_size)
@@ -92,10 +93,12 @@ def _train(
     optimiser = Optimiser(model, PRECISIONS[hardware.precision], team, execution.fsdp)
     if dry_run:
         return
-    is_long = hardware.can_compile() and needs.seconds > SECONDS_WORTH_COMPILING
+    is_long = can_run_triton(hardware.device) and needs.seconds > SECONDS_WORTH_COMPILING
     set_execution(
         model, execution.recompute, compiled=is_long if execution.compile is None else execution.compile
     )
+
+    trainer = Trainer(model, optimiser, team, needs.micro_batch)
 
     team.wait()  # until every rank has seen the folder as it was
     with ExitStack() as stack:
@@ -117,7 +120,7 @@ def _train(
             else execution.loader_workers
         )
         train(
-            Trainer(model, optimiser, team, needs.micro_batch),
+            trainer,
             run,
             stack.enter_context(closing(loader.training(order, run.step, workers, team.rank, team.size))),
             replace(loader, examples=held_out) if held_out else None,
