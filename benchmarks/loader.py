@@ -4,8 +4,8 @@
     python benchmarks/loader.py scale [--rows 1000000 10000000]
 
 speed: both read the same shards from the page cache, shuffle, tokenise the caption and give batches of
-tensors: 36 x 2048 features with their boxes and class scores, or CLIP's 224-pixel squares. Each side runs with
-the number of workers that suits it best, and no start-up is timed. Features are random, in the real shapes.
+tensors: 36 x 2048 features with their boxes and class scores, or CLIP's 224-pixel squares. Each side has the
+number of workers that suits it best, and no start-up is timed. Features are random, in the real shapes.
 
 scale: the time and peak memory of a new process up to its first batch. The dataset's rows have distinct keys,
 hashes and captions, but their pictures are one small file, so that it fits a disk.

@@ -74,12 +74,13 @@ def peer_inputs(model, batch):
         return pad_sequence(stream.values.split(stream.layout.lengths.tolist()), True, fill)
 
     def by_image(values):
-        return values.float().view(size, REGIONS, -1)
+        return values.float().view(size, -1, values.shape[1])
 
     labels = {"feat": (by_image(regions.original), tensor(regions.chosen).float())}
     for key, name in {"obj": "classes", "attr": "attributes"}.items():
-        confidence, label = by_image(batch.visual[name].values).max(2)
-        labels[key] = label, confidence
+        if name in batch.visual:
+            confidence, label = by_image(batch.visual[name].values).max(2)
+            labels[key] = label, confidence
     return {
         "input_ids": padded(words.stream.values, 0),
         "attention_mask": padded(torch.ones_like(words.original), 0),
@@ -137,7 +138,7 @@ CONTENDERS = {
 
 
 def measure(name, arguments):
-    """Pairs a second and, for vltk, the share of the measured matrix rate that its weights' products reach."""
+    """Pairs a second and, for vltk, the share of the measured matrix rate that its products reach."""
     device = choose_device()
     make_step, allocator_settings = CONTENDERS[device.type][name]
     for setting in allocator_settings:

@@ -85,7 +85,8 @@ def test_a_model_resumes_learns_and_scores_as_it_does_on_the_cpu(arch):
     train = partial(pretrain, data, arch=arch, size="tiny", steps=400, settings=settings, device="cuda")
     with pytest.raises(Stopped):
         train(stop_after="25steps")
-    assert metrics(model := train())["step"] == list(range(1, 401))
+    model = train()
+    assert metrics(model)["step"] == list(range(1, 401))
     ours, cpu = (
         json.loads((evaluate(model, device=device, precision=precision) / "scores.json").read_text())[
             "scores"

@@ -67,8 +67,8 @@ def check_dropout(device, dtype):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
 def test_the_kernel_in_the_interpreter():
-    checks = "t.check_against_the_padded_path('cpu', t.torch.float32, 1e-5); t.check_dropout('cpu', t.torch.float32)"
-    program = f"import tests.nn.test_short_attention as t; {checks}"
+    checks = "t.check_against_the_padded_path(*on, 1e-5); t.check_dropout(*on)"
+    program = f"import tests.nn.test_short_attention as t; on = 'cpu', t.torch.float32; {checks}"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
