@@ -1,112 +1,106 @@
-"""Region extraction beside transformers' DETR, on the same photos at the same resolution.
+"""The regions that vltk stores, beside those of transformers' DETR in fp32 and the annotated objects.
 
-    python benchmarks/regions.py [PHOTO_FOLDER] [--images N] [--image-size N]
+    python benchmarks/regions.py [COCO_FOLDER] [--images N] [--image-size N] [--device D] [--precision P]
 
-The folder defaults to $VLTK_TEST_DATA/coco-mini/val2017. Every contender decodes the JPEGs, detects and
-pools 36 regions, on the CPU with all its cores. vltk's time is the whole stage, from loading the weights to
-writing the shards; a peer's clock starts once its model is loaded and warm, and it writes nothing.
+The folder, $VLTK_TEST_DATA/coco-mini by default, holds val2017/ and annotations/instances_val2017.json.
+`benchmarks/features.py region` measures the speed.
 """
 
 import argparse
 import io
+import json
 import os
 import shutil
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
-from torchvision.ops import box_convert, roi_align
+from torchvision.ops import box_convert, box_iou, roi_align
 
-from vltk.allocator import reuse_freed_memory, use_huge_pages
-from vltk.features.region import DEFAULT_MODEL, DEFAULT_REGIONS, plan
-from vltk.jobs.local import worker_count
+from vltk.features.region import DEFAULT_MODEL, DEFAULT_REGIONS
 from vltk.progress import show_table
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
 from vltk.store.artifact import Artifact
 
 
-@dataclass
-class Run:
-    seconds: float
-    features: list[np.ndarray]  # for each image, most confident first
-    boxes: list[np.ndarray]
-    pooling_seconds: float = 0
+class Regions(NamedTuple):
+    """One image's, most confident first."""
+
+    features: torch.Tensor
+    boxes: torch.Tensor
+    classes: torch.Tensor
 
 
 @torch.inference_mode()
-def run_transformers(dataset, image_size, dtype=torch.float32, tuned=False):
-    """The model card's loop, with RoIAlign added."""
-    if tuned:
-        reuse_freed_memory()
-        use_huge_pages()
-    layout = torch.channels_last if tuned else torch.contiguous_format
+def by_transformers(arguments, paths, class_ids):
+    """All the queries."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    size = {"shortest_edge": image_size, "longest_edge": round(image_size * 1333 / 800)}
-    processor = transformers.AutoImageProcessor.from_pretrained(DEFAULT_MODEL, size=size)
-    model = transformers.DetrForObjectDetection.from_pretrained(DEFAULT_MODEL, dtype=dtype)
-    model.to(memory_format=layout)
-    maps = []
-    model.model.backbone.register_forward_hook(lambda _, __, output: maps.append(output[-1][0].float()))
-    kept_classes = [output for output, _ in plan().classes]
-
-    def detect(jpeg):
-        inputs = processor(Image.open(io.BytesIO(jpeg)).convert("RGB"), return_tensors="pt")
-        pixels = inputs["pixel_values"].to(dtype, memory_format=layout)
-        output = model(pixel_values=pixels, pixel_mask=inputs["pixel_mask"])
-        order = output.logits[0].float().softmax(-1)[:, kept_classes].amax(1).argsort(descending=True)
-        boxes = box_convert(output.pred_boxes[0, order].float(), "cxcywh", "xyxy").clamp(0, 1)
-        height, width = pixels.shape[2:]
-        return maps.pop(), boxes, boxes * torch.tensor([width, height, width, height])
-
-    def pool(last_map, boxes):
-        return roi_align(last_map, [boxes], 7, spatial_scale=1 / 32, aligned=True).mean((2, 3))
-
-    jpegs, run = stored(Artifact.open(dataset), "jpg"), Run(0, [], [])
-    detect(jpegs[0])
-    for jpeg in jpegs:
-        start = time.perf_counter()
-        last_map, boxes, in_pixels = detect(jpeg)
-        detected = time.perf_counter()
-        features = pool(last_map, in_pixels[:DEFAULT_REGIONS])
-        run.seconds += time.perf_counter() - start
-        run.pooling_seconds += time.perf_counter() - detected
-        if dtype == torch.float32:  # the reference, for which `agreement` needs the other queries too
-            features = torch.cat([features, pool(last_map, in_pixels[DEFAULT_REGIONS:])])
-        run.features.append(features.numpy())
-        run.boxes.append(boxes.numpy())
-    return run
+    torch.backends.cudnn.allow_tf32 = False
+    size = {"shortest_edge": arguments.image_size, "longest_edge": round(arguments.image_size * 1333 / 800)}
+    processor = transformers.AutoImageProcessor.from_pretrained(arguments.model, size=size)
+    model = transformers.DetrForObjectDetection.from_pretrained(arguments.model).to(arguments.device)
+    maps, found = [], []
+    model.model.backbone.register_forward_hook(lambda _, __, output: maps.append(output[-1][0]))
+    for path in paths:
+        inputs = processor(Image.open(path).convert("RGB"), return_tensors="pt").to(arguments.device)
+        output = model(**inputs)
+        classes = output.logits[0].softmax(-1)[:, class_ids]
+        order = classes.amax(1).argsort(descending=True)
+        boxes = box_convert(output.pred_boxes[0, order], "cxcywh", "xyxy").clamp(0, 1)
+        in_pixels = boxes * boxes.new_tensor(inputs["pixel_values"].shape[:1:-1] * 2)
+        features = roi_align(maps.pop(), [in_pixels], 7, spatial_scale=1 / 32, aligned=True).mean((2, 3))
+        found.append(Regions(features.cpu(), boxes.cpu(), classes[order].cpu()))
+    return found
 
 
-def run_vltk(dataset, image_size, precision=None):
-    start = time.perf_counter()
-    features = Artifact.open(extract(dataset, image_size=image_size, device="cpu", precision=precision))
-    seconds = time.perf_counter() - start
-    members = (stored(features, f"{name}.npy") for name in ("features", "boxes"))
-    return Run(
-        seconds, *([np.load(io.BytesIO(data)).astype(np.float32) for data in each] for each in members)
-    )
+def by_vltk(arguments, paths):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["VLTK_HOME"] = scratch
+        (folder := Path(scratch, "photos")).mkdir()
+        for path in paths:
+            shutil.copy(path, folder)
+        dataset = fetch(folder, image_size=800)
+        options = {name: getattr(arguments, name) for name in ("model", "image_size", "device", "precision")}
+        shards = Artifact.open(extract(dataset, **options)).shards
+        members = [
+            {
+                row["key"]: np.load(io.BytesIO(data))
+                for shard in shards
+                for row, data in shard.members(f"{name}.npy")
+            }
+            for name in Regions._fields
+        ]
+        keys = Artifact.open(dataset).stored(["url", "key"]).sort_by("url")["key"].to_pylist()
+    return [Regions(*(torch.tensor(arrays[key]).float() for arrays in members)) for key in keys]
 
 
-CONTENDERS = {
-    "transformers, default": run_transformers,
-    "transformers, bf16": partial(run_transformers, dtype=torch.bfloat16),
-    "transformers, bf16, tuned": partial(run_transformers, dtype=torch.bfloat16, tuned=True),
-    "vltk, default": run_vltk,
-    "vltk, fp32": partial(run_vltk, precision="fp32"),
-}
+def annotated(coco, path, class_ids):
+    """The boxes, in 0..1, and the classes of an image's objects."""
+    [image] = (each for each in coco["images"] if each["file_name"] == path.name)
+    objects = [
+        each for each in coco["annotations"] if each["image_id"] == image["id"] and not each["iscrowd"]
+    ]
+    boxes = box_convert(torch.tensor([each["bbox"] for each in objects]).view(-1, 4), "xywh", "xyxy")
+    classes = torch.tensor([class_ids.index(each["category_id"]) for each in objects])
+    return boxes / torch.tensor([image["width"], image["height"]] * 2), classes
 
 
-def stored(artifact, extension):
-    return [data for shard in artifact.shards for _, data in shard.members(extension)]
+def recall(found, truth):
+    """The shares of objects that a region covers at an IoU of 0.5, of 0.75, and of 0.5 with the right class."""
+    hits = []
+    for regions, (boxes, classes) in zip(found, truth, strict=True):
+        overlaps = box_iou(boxes, regions.boxes[:DEFAULT_REGIONS])
+        same_class = classes[:, None] == regions.classes[:DEFAULT_REGIONS].argmax(1)
+        hits.append(
+            torch.stack([overlaps >= 0.5, overlaps >= 0.75, (overlaps >= 0.5) & same_class], 1).any(2)
+        )
+    return [f"{share:.1%}" for share in torch.cat(hits).float().mean(0)]
 
 
 def pair_up(boxes, reference_boxes):
@@ -120,64 +114,46 @@ def pair_up(boxes, reference_boxes):
     return partners
 
 
-def agreement(run, reference):
-    """The table's last four columns, as means over all the regions."""
+def agreement(found, reference):
     rows = []
-    for arrays in zip(run.features, run.boxes, reference.features, reference.boxes, strict=True):
-        features, boxes = (torch.tensor(array[:DEFAULT_REGIONS]) for array in arrays[:2])
-        true_features, true_boxes = map(torch.tensor, arrays[2:])
-        among_all, among_chosen = pair_up(boxes, true_boxes), pair_up(boxes, true_boxes[:DEFAULT_REGIONS])
-        pairings = (among_all, among_chosen, torch.arange(DEFAULT_REGIONS))
-        cosines = [torch.cosine_similarity(features, true_features[pairs]).mean() for pairs in pairings]
-        rows.append([*cosines, (among_all >= DEFAULT_REGIONS).float().mean()])
-    *cosines, differing = np.mean(rows, 0)
-    return [*(f"{cosine:.4f}" for cosine in cosines), f"{differing:.1%}"]
-
-
-LEGEND = """
-Speed: "alone" leaves a peer's RoIAlign out of its time, and the ratios use that higher figure.
-"tuned" adds channels-last memory and vltk's allocator settings.
-Cosines are to the first row's fp32 features. Regions are paired one to one, closest boxes first:
-  same box    with any of fp32's 100 queries, which isolates the error in the arithmetic
-  chosen      with fp32's 36 chosen regions, so that choosing another region counts as an error
-  same rank   by position alone, so that two all but equally confident regions swapping counts too
-"differ" is the share of regions whose partner among the 100 is not one of fp32's chosen 36."""
+    for ours, theirs in zip(found, reference, strict=True):
+        pairings = pair_up(ours.boxes, theirs.boxes), pair_up(ours.boxes, theirs.boxes[:DEFAULT_REGIONS])
+        cosines = [
+            torch.cosine_similarity(ours.features, theirs.features[pairs]).mean() for pairs in pairings
+        ]
+        rows.append([*cosines, (pairings[0] >= DEFAULT_REGIONS).float().mean()])
+    same_box, chosen, differing = np.mean(rows, 0)
+    return (
+        f"Mean cosine, with regions paired one to one by their boxes: {same_box:.4f} among all of fp32's queries, "
+        f"and {chosen:.4f} among its chosen {DEFAULT_REGIONS}, from which {differing:.1%} of vltk's differ."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("photos", nargs="?", type=Path)
+    parser.add_argument("coco", nargs="?", type=Path)
     parser.add_argument("--images", type=int, help="use only the first N photos")
     parser.add_argument("--image-size", type=int, default=800)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     arguments = parser.parse_args()
-    if not arguments.photos and "VLTK_TEST_DATA" not in os.environ:
-        parser.error("name a folder of JPEG photos, or set VLTK_TEST_DATA")
-    photos = arguments.photos or Path(os.environ["VLTK_TEST_DATA"], "coco-mini/val2017")
+    if not arguments.coco and "VLTK_TEST_DATA" not in os.environ:
+        parser.error("name a COCO folder, or set VLTK_TEST_DATA")
+    folder = arguments.coco or Path(os.environ["VLTK_TEST_DATA"], "coco-mini")
+    coco = json.loads((folder / "annotations/instances_val2017.json").read_bytes())
+    class_ids = sorted(each["id"] for each in coco["categories"])
+    paths = sorted((folder / "val2017").glob("*.jpg"))[: arguments.images]
 
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["VLTK_HOME"] = scratch
-        folder = Path(scratch, "photos")
-        folder.mkdir()
-        for path in sorted(photos.glob("*.jpg"))[: arguments.images]:
-            shutil.copy(path, folder)
-        dataset = fetch(str(folder), image_size=800)
-        # A process each, so that none inherits another's kernels or allocator settings.
-        with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-            runs = {
-                name: pool.submit(contender, dataset, arguments.image_size).result()
-                for name, contender in CONTENDERS.items()
-            }
+    ours, theirs = by_vltk(arguments, paths), by_transformers(arguments, paths, class_ids)
 
-    reference, ours = runs["transformers, default"], runs["vltk, default"]
-    images, rows = len(reference.boxes), []
-    for name, run in runs.items():
-        detecting = run.seconds - run.pooling_seconds
-        rates = (f"{images / seconds:.2f}" for seconds in (run.seconds, detecting))
-        rows.append([name, *rates, f"{detecting / ours.seconds:.2f}x", *agreement(run, reference)])
-    print(f"{images} photos at a short side of {arguments.image_size}, on {worker_count()} cores")
-    header = ["", "images/s", "alone", "vltk's default is", "same box", "chosen", "same rank", "differ"]
-    show_table(header, rows, stdout=True)
-    print(LEGEND)
+    truth = [annotated(coco, path, class_ids) for path in paths]
+    print(
+        f"{sum(len(boxes) for boxes, _ in truth)} objects in {len(paths)} photos, at {arguments.image_size} px"
+    )
+    rows = [["transformers, fp32", *recall(theirs, truth)], ["vltk", *recall(ours, truth)]]
+    show_table(["Objects found", "IoU 0.5", "IoU 0.75", "IoU 0.5 and class"], rows, stdout=True)
+    print(agreement(ours, theirs))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,9 @@ from torch.nn import functional
 from tests.features.pictures import CPU, assert_close, mean_cosine, noise, photos_in
 from vltk.errors import UsageError
 from vltk.features import layers, make_plan
+from vltk.features.checkpoint import Checkpoint
+from vltk.features.vit import VisionTransformer
+from vltk.features.weights import Weights
 
 RESNET18, RESNET50 = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 VIT, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
@@ -130,6 +133,23 @@ def test_another_size_stretches_the_positions(tmp_path, family):
         model, image, {"interpolate_pos_encoding": True}, size={"height": 96, "width": 96}
     )
     assert_close(extracted("patch", [image], model=model, image_size=96)[0]["features"], expected)
+
+
+@pytest.mark.parametrize("family", [hf.ViTConfig, hf.Dinov2Config])
+@torch.no_grad()
+def test_the_transformer_that_runs_in_bf16_is_exact_in_fp32(tmp_path, family):
+    torch.manual_seed(0)
+    model, pixels = hf.AutoModel.from_config(family(**PATCHES)).eval(), torch.randn(2, 48, 80, 3)
+    for weight in model.parameters():
+        weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    checkpoint = Checkpoint(str(tmp_path))
+    own = VisionTransformer(
+        Weights.load(checkpoint, CPU, torch.float32), checkpoint.settings("config.json"), (3, 5)
+    )
+    assert_close(
+        own(pixels), model(pixels.permute(0, 3, 1, 2), interpolate_pos_encoding=True).last_hidden_state
+    )
 
 
 def test_a_masked_autoencoder_shows_every_patch_in_its_place(tmp_path):

@@ -106,6 +106,8 @@ def test_every_key_gets_its_own_image_s_regions(tmp_path):
             stored = sample[f"{member}.npy"]
             assert (stored.shape, stored.dtype) == ((5, width), np.float16)
             np.testing.assert_allclose(stored, expected[member], atol=1e-4, rtol=1e-3)
+        tags = index["tags"][index["key"].index(sample["__key__"])]
+        assert tags == [details["classes"][best] for best in expected["classes"].argmax(1)]
 
 
 def test_workers_and_processes_change_no_byte(dataset, tmp_path, monkeypatch):
@@ -244,6 +246,11 @@ def test_no_usable_image_is_an_error(tmp_path):
         ({"image_size": 0}, "--image-size must be from 32 to 2048"),
         ({"regions": 0}, "--regions must be at least 1"),
         ({"regions": 101}, "proposes 100 regions"),
+        ({"grid": 2}, "--grid does not apply to region features"),
+        ({"threshold": 20}, "--threshold must be from 0 to 1"),
+        ({"min_regions": 3}, "applies only with --threshold"),
+        ({"model": "fasterrcnn_resnet50"}, "did you mean 'fasterrcnn_resnet50_fpn'"),
+        ({"features": "frame"}, "made from videos, but .* holds images"),
         ({"boxes": True}, "has no boxes table"),
         ({"model": "./no/such/folder"}, "neither a folder nor a Hugging Face model"),
         ({"model": __file__}, "is a file"),

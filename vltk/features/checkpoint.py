@@ -31,7 +31,7 @@ class Checkpoint:
     def named(cls, name: str) -> Self:
         path = Path(name).expanduser()
         if path.is_file():
-            raise UsageError(f"{name} is a file: give --model the folder with config.json and {WEIGHTS}.")
+            raise UsageError(f"{name} is a file: name the folder with config.json and {WEIGHTS}.")
         return cls(str(path.resolve()) if path.is_dir() else name)
 
     def settings(self, filename: str) -> dict[str, Any]:
@@ -92,14 +92,14 @@ class Checkpoint:
                 raise self._lacks(filename) from error  # as a mirror of the Hub says it
             raise VltkError(
                 f"Could not download {self.name} from Hugging Face: check the name, the connection "
-                "and the free space, or give --model a local folder."
+                "and the free space, or name a local folder."
             ) from error
 
     def _lacks(self, filename: str) -> Lacking:
         unsafe = " (pickled weights can run code, so vltk never opens them)" if filename == WEIGHTS else ""
         return Lacking(
             f"The model {self.name} has no {filename}{unsafe}: save it and its processor with "
-            "`save_pretrained`, and give --model that folder."
+            "`save_pretrained`, and name that folder."
         )
 
 

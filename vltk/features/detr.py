@@ -11,19 +11,12 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from vltk.features.layers import attend
 from vltk.features.weights import Weights
 
-# With heads this narrow, two plain bf16 products take half the time of torch's fused CPU attention. They
-# round the scores, which the decoder's few queries would feel, and hold them all, which many cannot afford.
-QUERIES_FOR_PLAIN_PRODUCTS = range(301, 1500)
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    if keys.is_cpu and keys.dtype == torch.bfloat16 and queries.shape[-2] in QUERIES_FOR_PLAIN_PRODUCTS:
-        return ((queries * keys.shape[-1] ** -0.5) @ keys.mT).softmax(-1) @ values
-    return functional.scaled_dot_product_attention(queries, keys, values)
+# The decoder's few queries would feel the rounding of their scores.
+FEWEST_QUERIES_TO_ROUND = 301
 
 
 class Attention:
@@ -41,7 +34,7 @@ class Attention:
             projected.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [batch, heads, tokens, 32]
             for projected in (self.query(queries), self.key(keys), self.value(values))
         )
-        attended = attend(queries, keys, values)
+        attended = attend(queries, keys, values, may_round=queries.shape[-2] >= FEWEST_QUERIES_TO_ROUND)
         return self.norm(states + self.output(attended.transpose(1, 2).flatten(2)))
 
 

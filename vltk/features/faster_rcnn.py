@@ -1,25 +1,22 @@
 """Regions from torchvision's Faster R-CNN: a proposal's best class, refined box and box head output."""
 
-import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from torchvision import models
 from torchvision.ops import batched_nms, clip_boxes_to_image, remove_small_boxes
 
-from vltk.errors import UsageError, VltkError, unknown
+from vltk.errors import UsageError, unknown
 from vltk.features.detectors import Detector, Selection, trained_classes
 from vltk.features.images import OneByOne
 from vltk.features.interface import Arrays, BadSample, Size
 from vltk.features.pixels import turn_on
 from vltk.features.pretrained import in_precision
-from vltk.progress import say
+from vltk.features.torchvision_files import published_weights, read_state_dict
 from vltk.store.files import sha256_of
 
 FLOPS_AT_800 = {  # for the estimate of time
@@ -121,6 +118,8 @@ def find_faster_rcnn(name: str, image_size: int | None) -> FasterRcnn:
     """By torchvision's name for it, or from the file of its state dict."""
     path = Path(name).expanduser()
     is_local = path.is_file()
+    if not is_local and name not in FLOPS_AT_800:
+        raise unknown("Faster R-CNN", name, FLOPS_AT_800)
     file = path.resolve() if is_local else published_weights(name)
     tensors = read_tensors(file)
     architecture = architecture_of(tensors, file) if is_local else name
@@ -139,50 +138,13 @@ def find_faster_rcnn(name: str, image_size: int | None) -> FasterRcnn:
     return replace(detector, long_side_limit=round(model.transform.max_size * detector.image_size / own))
 
 
-def published_weights(name: str) -> Path:
-    """In torch's own cache, where torchvision would put them."""
-    if name not in FLOPS_AT_800:
-        raise unknown("Faster R-CNN", name, FLOPS_AT_800)
-    url = models.get_model_weights(name).DEFAULT.url
-    file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
-    if not file.is_file():
-        say(f"Downloading {name}.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(file), file.stem.rpartition("-")[2], progress=False)
-        except (OSError, RuntimeError) as error:
-            raise VltkError(
-                f"Could not download {url}: check the connection, or give --model a copy of that file."
-            ) from error
-    return file
-
-
 def read_tensors(file: Path) -> dict[str, Tensor]:
-    """torch's restricted reader builds tensors and plain containers, and refuses anything else."""
-    try:
-        saved = (
-            load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-        )
-    except (
-        pickle.UnpicklingError,
-        SafetensorError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-    ) as error:
-        raise UsageError(
-            f"{file} is a file that is damaged or holds more than tensors, and vltk never runs pickled code: "
-            "give --model a Faster R-CNN's saved `state_dict()`, or a transformers model's folder."
-        ) from error
-    if isinstance(saved, dict) and isinstance(saved.get("model"), dict):  # as torchvision's trainer saves it
-        saved = saved["model"]
-    if not isinstance(saved, dict) or CLASS_SCORES not in saved:
+    if CLASS_SCORES not in (tensors := read_state_dict(file)):
         raise UsageError(
             f"{file} is a file, but not a torchvision Faster R-CNN's: "
             "give --model a transformers model's folder."
         )
-    return saved
+    return tensors
 
 
 def architecture_of(tensors: dict[str, Tensor], file: Path) -> str:

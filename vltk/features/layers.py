@@ -1,4 +1,4 @@
-"""Frozen convolutions and projections, each one call with its bias and activation.
+"""Attention, and frozen convolutions and projections that are each one call with bias and activation.
 
 On x86 the call is a fused oneDNN kernel, on weights laid out for it beforehand. Elsewhere it is
 plain torch. Both give the same values, up to rounding. Channels always come last.
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 onednn = torch.ops.mkldnn
+
+MOST_QUERIES_FOR_PLAIN_PRODUCTS = 1499
 
 
 def can_fuse(weight: Tensor) -> bool:
@@ -95,3 +97,15 @@ class Projection:
         if activation == "gelu":
             return functional.gelu(states)
         return states.relu_() if activation == "relu" else states
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, may_round: bool = True) -> Tensor:
+    """Over [batch, heads, tokens, width].
+
+    Two plain bf16 products take half the time of torch's fused CPU attention. They round the scores, and
+    hold them all, which many queries cannot afford.
+    """
+    is_few = queries.shape[-2] <= MOST_QUERIES_FOR_PLAIN_PRODUCTS
+    if may_round and is_few and keys.is_cpu and keys.dtype == torch.bfloat16:
+        return ((queries * keys.shape[-1] ** -0.5) @ keys.mT).softmax(-1) @ values
+    return functional.scaled_dot_product_attention(queries, keys, values)

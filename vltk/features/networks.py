@@ -20,7 +20,7 @@ from vltk.features.vit import VisionTransformer
 from vltk.features.weights import Weights
 
 # How many pixels a core takes at once. A library's kernels may round by an image's place in the batch.
-CPU_BATCH_PIXELS = {"resnet": 4 * 224 * 224, "vit": 2 * 224 * 224, "timm": 1, "transformers": 1}
+CPU_BATCH_PIXELS = {"resnet": 4 * 224 * 224, "vit": 224 * 224, "timm": 1, "transformers": 1}
 MOST_LEADING_TOKENS = 16
 PYRAMID_STRIDES = (32, 16, 64, 8)  # of transformers such as Swin, whose last tokens are not its patches
 
@@ -34,6 +34,9 @@ class States(NamedTuple):
 class Network:
     def __init__(self, backbone: Backbone, device: torch.device, dtype: torch.dtype) -> None:
         self.forward: Callable[[Tensor], States]
+        if backbone.runner == "vit" and dtype == torch.float32:
+            # A few of a ViT's tokens magnify rounding a thousandfold, so only the same kernels agree to 1e-4.
+            backbone = replace(backbone, runner="transformers")
         if backbone.runner == "resnet":
             resnet = ResNet(Weights.load(backbone.checkpoint, device, dtype))
             self.forward = lambda pixels: States(resnet(pixels), None, (RESNET_STRIDE, RESNET_STRIDE))
@@ -84,7 +87,7 @@ class LibraryModel:
             self.model = getattr(whole, "vision_model", whole)  # CLIP and its kin have a text tower too
             config = self.model.config
             patch = getattr(config, "patch_size", None)
-            resized = getattr(config, "image_size", None) != backbone.preprocessing.side
+            resized = backbone.usual_size != (getattr(config, "image_size", None),) * 2
             if resized and "interpolate_pos_encoding" in signature(self.model.forward).parameters:
                 self.options["interpolate_pos_encoding"] = True
             if config.model_type == "vit_mae":  # which would hide and shuffle patches at random

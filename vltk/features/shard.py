@@ -110,11 +110,13 @@ def entries(job: ShardJob, samples: Iterable[Sample]) -> Iterator[Entry]:
 def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:
     members = {}
     for member, dtype in member_types(details).items():
-        array = arrays[member]
+        if not len(array := arrays[member]):
+            return failed(row, BadSample("the model gave no rows"))
         if dtype == np.float16:
-            if not np.abs(array).max(initial=0) <= np.finfo(np.float16).max:  # false for NaN as well
+            halves = torch.from_numpy(array).half()  # torch converts several times faster
+            if not all(limit.isfinite() for limit in halves.aminmax()):
                 return failed(row, BadSample(f"the model gave {member} that half precision cannot hold"))
-            array = torch.from_numpy(array).half().numpy()  # torch converts several times faster
+            array = halves.numpy()
         file = io.BytesIO()
         np.save(file, np.ascontiguousarray(array, dtype))
         members[f"{member}.npy"] = file.getvalue()

@@ -45,9 +45,8 @@ class Lenders:
 
     def __init__(self, artifacts: Iterable[Artifact], media: str) -> None:
         self.media_columns = ["key", BORROWED, *place_columns(MEMBERS[media]), "sha256"]
-        self.by_tar: dict[Path, list[tuple[Shard, Shard]]] = defaultdict(
-            list
-        )  # a dataset's shard, and its features
+        # Pairs of a dataset's shard and its features.
+        self.by_tar: dict[Path, list[tuple[Shard, Shard]]] = defaultdict(list)
         for features in artifacts:
             with suppress(VltkError):  # its dataset is gone, or is no longer the one that it read
                 [dataset] = features.inputs()

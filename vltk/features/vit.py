@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vltk.features.interface import Size
-from vltk.features.layers import Projection
+from vltk.features.layers import Projection, attend
 from vltk.features.weights import Weights
 
 # A layer's norms and its feed-forward pair.
@@ -28,14 +28,14 @@ class Layer:
         self.first_norm = weights.layer_norm(first_norm, config["layer_norm_eps"])
         self.second_norm = weights.layer_norm(second_norm, config["layer_norm_eps"])
         parts = [weights.affine(f"attention.attention.{part}") for part in ("query", "key", "value")]
-        self.attend = Projection(*map(torch.cat, zip(*parts, strict=True)))
+        self.project = Projection(*map(torch.cat, zip(*parts, strict=True)))
         self.mix = scaled_projection(weights, "attention.output.dense", "layer_scale1")
         self.expand = weights.projection(expand)
         self.contract = scaled_projection(weights, contract, "layer_scale2")
 
     def __call__(self, states: Tensor) -> Tensor:
-        projected = self.attend(self.first_norm(states)).unflatten(-1, (3, self.heads, -1))
-        attended = functional.scaled_dot_product_attention(*projected.permute(2, 0, 3, 1, 4))
+        projected = self.project(self.first_norm(states)).unflatten(-1, (3, self.heads, -1))
+        attended = attend(*projected.permute(2, 0, 3, 1, 4).contiguous().unbind())
         states += self.mix(attended.transpose(1, 2).flatten(2))
         states += self.contract(self.expand(self.second_norm(states), "gelu"))
         return states
