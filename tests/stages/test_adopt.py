@@ -1,8 +1,11 @@
 import gzip
 import hashlib
+import json
 import os
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -237,6 +240,17 @@ def test_an_interrupted_index_resumes_to_the_same(tmp_path, monkeypatch, step):
     assert a.fingerprint == b.fingerprint
 
 
+def test_ranks_that_come_at_once_share_one_index(tmp_path, monkeypatch):
+    tar, real = write_photos(tmp_path / "a.tar", range(3)), adopt_module.write_draft
+    calls = []
+    monkeypatch.setattr(
+        adopt_module, "write_draft", lambda draft: (calls.append(1), time.sleep(1.2), real(draft))
+    )
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(open_data, [tar, tar])
+    assert (first.fingerprint, calls) == (second.fingerprint, [1])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "encoding"), [("webdataset", "webp"), ("files", "jpg")])
 def test_the_output_of_img2dataset(tmp_path, form, encoding):
@@ -293,3 +307,14 @@ def test_the_output_of_video2dataset(test_data, tmp_path):
     videos = dataset.stored(["url", "split"]).group_by("url").aggregate([("split", "count_distinct")])
     assert videos["split_count_distinct"].to_pylist() == [1] * 5
     assert "val" in dataset.manifest.counts["splits"]
+
+
+def test_a_model_trains_on_tars_and_is_scored_on_others(tmp_path):
+    from vltk.stages.evaluate import evaluate
+    from vltk.stages.pretrain import pretrain
+
+    samples = {str(n): {"webp": photo(n, format="WEBP"), "txt": f"photo number {n}"} for n in range(12)}
+    tar = write_samples(tmp_path / "train.tar", samples)
+    model = pretrain(tar, arch="clip", size="tiny", steps=2, batch_size=4, workers=1)
+    scores = evaluate(model, data=write_photos(tmp_path / "val.tar", range(20, 25)), workers=1)
+    assert json.loads((scores / "scores.json").read_text())["protocol"]["images"] == 5

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -59,7 +59,7 @@ def _read(sample: Sample, *endings: str) -> str:
         raise BadCell(f"{fitting[0].name} is not UTF-8") from None
 
 
-def first_of(fields: dict[str, Any], names: Iterable[str]) -> Any:
+def first_of(fields: Mapping[str, Any], names: Iterable[str]) -> Any:
     respelt = {_plain(name): value for name, value in fields.items()}
     return next((respelt[name] for name in names if respelt.get(name) not in (None, "")), None)
 

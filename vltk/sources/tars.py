@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from vltk.errors import UsageError, VltkError
 from vltk.store.loans import stamp_of
@@ -73,7 +73,7 @@ def find_shards(names: Sequence[str]) -> list[Path]:
             f"{missing[0]} does not exist ({len(missing):,} of the {len(paths):,} named do not): "
             "check the name or the pattern."
         )
-    shards = set()
+    shards: set[Path] = set()
     for path in paths:
         if not (found := _shards_in(path) if path.is_dir() else [path]):
             raise UsageError(f"{path} holds no tars: name only tars, or folders of them.")
@@ -88,7 +88,7 @@ def _expand(pattern: Path) -> list[Path]:
         return [pattern]
     try:
         words = list(braceexpand(str(pattern)))
-    except UnbalancedBracesError:
+    except ValueError:  # unbalanced braces
         return [pattern]
     return [Path(path) for word in words for path in glob.glob(word) or [word]]  # noqa: PTH207
 

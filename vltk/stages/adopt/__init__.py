@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from filelock import FileLock
 
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import run_jobs, worker_count
@@ -65,16 +66,30 @@ def adopt(
     names = _as_names(source)
     found = tars.find_shards(names)
     out = _destination(names, found, output)
-    stamps = _indexed(out)
-    added = [shard for shard in found if shard not in stamps]
-    if out.is_complete and not added:
+    if _covers(out, found):
         say(f"Using the index of these tars in {out.path}" if quiet else f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
+    command = shlex.join(["vltk", "fetch", *names, *(["-o", str(output)] if output else [])])
+    if dry_run or not quiet:
+        return _index(out, found, command, workers, dry_run)
+    # The ranks of one training run all come here at once. One indexes, and the others wait for it.
+    with FileLock(out.path.with_name(f".{out.path.name}.lock")):
+        out = _destination(names, found, output)
+        return out.reuse() if _covers(out, found) else _index(out, found, command, workers, dry_run)
 
-    for shard in added:
+
+def _covers(out: Output, found: list[Path]) -> bool:
+    return out.is_complete and _indexed(out).keys() >= set(found)
+
+
+def _index(out: Output, found: list[Path], command: str, workers: int | None, dry_run: bool) -> Path:
+    stamps = _indexed(out)
+    if out.manifest.options["edition"] > 1 and not stamps:
+        say("Some of these tars have changed or gone since they were indexed, so they get a new index.")
+    for shard in [shard for shard in found if shard not in stamps]:
         tars.refuse_compressed(shard)
         stamps[shard] = tars.stamp(shard) or ""
-    details = (out.manifest.details or _learn(found)) | {
+    details: dict[str, Any] = (out.manifest.details or _learn(found)) | {
         "tars": [[_relative(shard, out.path), stamp] for shard, stamp in stamps.items()]
     }
     drafts = [
@@ -92,7 +107,7 @@ def adopt(
 
     with out.writing():
         out.manifest.details = details
-        out.manifest.command = shlex.join(["vltk", "fetch", *names, *(["-o", str(output)] if output else [])])
+        out.manifest.command = command
         out.save()
         with ProgressBar("Indexing", None, "samples") as bar:
             list(run_jobs(write_draft, unread, processes, bar.advance))
@@ -103,13 +118,17 @@ def adopt(
 
         tally = Tally(out.with_shards(len(drafts)))
         if not tally.stored:
-            raise VltkError(f"No sample in {names[0]} can be used ({tally.commonest}): check these tars.")
+            raise VltkError(
+                f"No sample in {found[0].parent} can be used ({tally.commonest}): check these tars."
+            )
         tally.summarise("Indexed", "Failure")
         return out.finish(tally.counts, shards=len(drafts))
 
 
 def _as_names(source: Names) -> list[str]:
-    return [os.fspath(source)] if isinstance(source, str | os.PathLike) else list(map(os.fspath, source))
+    return (
+        [os.fspath(source)] if isinstance(source, str | os.PathLike) else [os.fspath(one) for one in source]
+    )
 
 
 def _relative(path: Path, folder: Path) -> str:
@@ -128,18 +147,16 @@ def _destination(names: list[str], found: list[Path], output: PathLike | None) -
     base = local_path(output) if output is not None else workspace.home() / "any"
     paths = os.fsencode("\0".join(_relative(path, base) for path in named))
     options = {"source": "tars", "tars": hashlib.sha256(paths).hexdigest()[:16]}
-    name, edition, changed = Path(os.path.commonpath(named)).name.removesuffix(".tar"), 1, None
-    while now_changed := _first_changed(
+    name, edition = Path(os.path.commonpath(named)).name.removesuffix(".tar"), 1
+    while changed := _first_changed(
         out := Output("dataset", name, options | {"edition": edition}, (), output)
     ):
         if output is not None:
             raise UsageError(
-                f"{now_changed} has changed or gone since {out.path} indexed it: "
+                f"{changed} has changed or gone since {out.path} indexed it: "
                 "delete that, or choose another -o."
             )
-        edition, changed = edition + 1, now_changed
-    if changed and not out.manifest.details:
-        say(f"{changed} has changed or gone since it was indexed, so these tars get a new index.")
+        edition += 1
     return out
 
 

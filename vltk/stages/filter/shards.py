@@ -134,7 +134,7 @@ def _captions_left(shard: Shard, tables: dict[str, pa.Table], dropped: list[int]
 
 def _members(row: Row, tar: BinaryIO, placed: list[str]) -> dict[str, bytes]:
     """By their own extensions, which the index's columns do not tell. The picture or video comes first."""
-    members = {}
+    members: dict[str, bytes] = {}
     for member in row.get("members") or ():
         extension, offset = member["extension"], member["offset"]
         # Only a loose file starts at 0, and its fellows lie beside it.
