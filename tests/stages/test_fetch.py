@@ -200,13 +200,27 @@ def test_a_disk_that_really_fills_up(tmp_path):
     if not can_mount:
         shell, fill = ["sh", "-c"], "ulimit -f 250"
     script = f'{fill}; "$@"; echo $?; cp -R disk/out out'
-    command = [*shell, script, "sh", *VLTK, "fetch", "in", "--workers", "1", "-o", "disk/out"]
+    command = [
+        *shell,
+        script,
+        "sh",
+        *VLTK,
+        "fetch",
+        "in",
+        "--split",
+        "val",
+        "--workers",
+        "1",
+        "-o",
+        "disk/out",
+    ]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout == "1\n" and "Traceback" not in result.stderr
     assert ("free some space" if can_mount else "File too large") in result.stderr.splitlines()[-1]
     out = tmp_path / "out"
     assert (out / "00000.parquet").exists() and "incomplete" in verify(out)[0]
-    assert shard_files(fetch(folder, output=out, workers=1)) == shard_files(fetch(folder, workers=1))
+    resumed, whole = (fetch(folder, split="val", output=path, workers=1) for path in (out, None))
+    assert shard_files(resumed) == shard_files(whole)
 
 
 def test_a_killed_runs_scratch_file_is_cleared_by_the_next(tmp_path, monkeypatch):

@@ -146,7 +146,7 @@ def test_a_shared_picture_is_read_and_stored_once(catalogue, capfd, tmp_path):
     alone = fetch("questions", output=tmp_path / "elsewhere" / "questions")
     lender, path = fetch("photos"), fetch("questions")
     assert catalogue.reads == catalogue.announced == [str(n) for n in range(40, 60)]
-    assert f"20 are borrowed from ../{lender.name}" in capfd.readouterr().err
+    assert f"Borrowed 20 from ../{lender.name}" in capfd.readouterr().err
     assert pictures_of(path) == pictures_of(alone) and table(path, "qa") == table(alone, "qa")
     assert (path / "00000.tar").stat().st_size == 1024
     assert inspect(path)["borrows_from"] == [str(lender)] and verify(path) == []

@@ -125,7 +125,7 @@ def test_changed_and_removed_rows_cost_no_download_and_leave_earlier_revisions(s
     before, files = contents(Artifact.open(path)), shard_files(path)
     urls = write_list([f"new words\t{server.url}/3.jpg", *range(5, 41)])
     assert fetch(urls, update=True, **OPTIONS) == path and server.paths == ["/40.jpg"]
-    assert "4 more have gone from the source" in capfd.readouterr().err
+    assert "in earlier revisions only: 4." in capfd.readouterr().err
     dataset = Artifact.open(path)
     now = contents(dataset)
     assert now.pop("3.jpg") == (*before["3.jpg"][:2], ["new words"], before["3.jpg"][3])

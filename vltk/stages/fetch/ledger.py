@@ -130,11 +130,9 @@ class Ledger:
         )
         say(f"Stored {self.stored:,} of {self.tried:,} {noun} ({splits}). Tables: {tables or 'none'}.")
         for lender, count in counts.get("borrowed", {}).items():
-            say(
-                f"{count:,} are borrowed from {lender}, which must stay there. --self-contained makes a copy."
-            )
+            say(f"Borrowed {count:,} from {lender}, which must stay there. --self-contained makes a copy.")
         if self.removed:
-            say(f"{self.removed:,} more have gone from the source, and are in earlier revisions only.")
+            say(f"Gone from the source, and now in earlier revisions only: {self.removed:,}.")
         if self.failures:
             rows = [(name, f"{count:,}", self._examples[name]) for name, count in self.failures.items()]
             show_table(("Failure", "Rows", "Example"), rows)
