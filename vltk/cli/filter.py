@@ -18,7 +18,7 @@ from vltk.cli import conventions
 @click.option("--max-words", type=int, metavar="N", help="Drop longer captions.")
 @click.option("--duplicates", type=click.Choice(["exact", "near"]), help="Keep one copy of each image.")
 @click.option("--distance", type=int, metavar="BITS", help="Between the hashes of near copies. Default: 4.")
-@click.option("--model", metavar="MODEL", help="A vltk model that scores each caption against its image.")
+@click.option("--model", metavar="MODEL", help="A model, or a Hub name, to score captions with.")
 @click.option("--min-score", type=float, metavar="X", help="Drop captions that --model scores lower.")
 @click.option("--keep-share", type=float, metavar="F", help="Keep this share of captions, the best scored.")
 @click.option("--exclude", multiple=True, metavar="DATASET", help="Drop the images that it holds out.")

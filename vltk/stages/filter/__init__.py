@@ -17,6 +17,7 @@ from vltk.stages.filter.judge import judge
 from vltk.stages.filter.notes import Notes
 from vltk.stages.filter.rules import CAPTIONS, DEFAULT_DISTANCE, Rules, Screen, Verdicts
 from vltk.stages.filter.shards import FILTERED, Writing, hash_shard, write_shard
+from vltk.stages.import_model import open_model
 from vltk.stages.tally import Tally
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
@@ -66,7 +67,7 @@ def filter_dataset(
     cores = worker_count(workers)
     source = open_data(dataset, "dataset", workers=workers)
     others = [open_data(other, "dataset", workers=workers) for other in exclude]
-    trained = None if model is None else Artifact.open(model, "model")
+    trained = None if model is None else open_model(model)
     media = _media_of(source, others, rules, trained)
     looks = media == "image" and (duplicates == "near" or bool(others))
     if looks and distance is None:
