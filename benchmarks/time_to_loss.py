@@ -3,7 +3,7 @@
     python benchmarks/time_to_loss.py FEATURES [--seconds 45] [--share 0.333]
 
 FEATURES are region features of a captioned dataset, as pipelines/02-flickr8k-retrieval.sh makes them.
-Both sides have `tiny`'s dimensions, the published objectives and weights, no dropout, bf16, batches of 64, the
+Both sides have `tiny`'s shape, the published objectives and weights, no dropout, bf16, batches of 64, the
 same tokenizer, standardised features, initial scale and schedule. The peer uses fused AdamW, and vltk its own
 default, Muon. Each tries three learning rates with seed 0, and then runs its best with three other seeds.
 Both are scored on the same corrupted held-out batches. Only vltk's clock includes loading and corrupting.

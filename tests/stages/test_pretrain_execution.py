@@ -17,14 +17,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import made_up
 from tests.conftest import VLTK
 from tests.stages.test_pretrain import QUICK, assert_same_run, metrics
+from vltk.batches.examples import Examples
 from vltk.batches.loader import Loader
+from vltk.batches.order import Order
+from vltk.batches.streams import Stream
 from vltk.errors import UsageError, VltkError
 from vltk.stages.evaluate import evaluate
+from vltk.stages.fetch import fetch
 from vltk.stages.hardware import Hardware
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
+from vltk.store.artifact import Artifact
 from vltk.systems.lxmert import Lxmert
 from vltk.train import loop, run
 from vltk.train.stopping import Allowance, Stopped
@@ -103,6 +109,22 @@ def test_a_killed_rank_is_an_error_a_signal_is_a_checkpoint_and_the_command_then
     assert disturbed(lambda process, ranks: process.send_signal(signal.SIGTERM))[0] == 130
     assert "continuing after step" in vltk(*command).stderr
     assert metrics(folder)["step"] == list(range(1, 61))
+
+
+def test_ranks_share_each_epoch_of_uneven_shards_with_no_sample_repeated():
+    dataset = Artifact.open([fetch("shapes", limit=limit, workers=1) for limit in (7, 12, 13)][-1])
+    assert [len(shard.index(["key"])) for shard in dataset.shards] == [7, 5, 1]
+    examples, source = Examples.concat([Examples.read(dataset, dataset)]), SampleNumbers()
+    loader = Loader(examples, source, made_up.TOKENIZER, 20, [], torch.device("cpu"), with_spare=False)
+    order = Order([65], [1], ["pairs"], batch_size=5, seed=0)
+    ranks = [list(islice(loader.training(order, 0, rank=rank, ranks=2), 13)) for rank in (0, 1)]
+    seen = torch.cat([batch.visual["numbers"].values for batches in ranks for batch in batches])
+    assert seen.bincount().tolist() == 13 * [5]  # once for each caption
+
+
+class SampleNumbers:
+    def load(self, numbers, device, lots):
+        return {"numbers": Stream.pack(numbers[:, None])}
 
 
 @pytest.mark.parametrize("arch", ["lxmert", "clip"])

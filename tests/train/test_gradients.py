@@ -44,6 +44,10 @@ def on_two_ranks(team, store):
             for micro_batch in (BATCH, 2)
             for sharded in (False, True)
         }
+        found |= {
+            ("bf16", 2, sharded): gradients_of("lxmert with contrast", 2, team, sharded, torch.bfloat16)
+            for sharded in (False, True)
+        }
     return {key: {name: value.numpy() for name, value in values.items()} for key, values in found.items()}
 
 
@@ -64,6 +68,14 @@ def test_accumulation_equals_one_large_batch(case, micro_batch):
 def test_two_ranks_equal_one(case, micro_batch, sharded, two_ranks):
     found = {name: torch.from_numpy(value) for name, value in two_ranks[case, micro_batch, sharded].items()}
     torch.testing.assert_close(found, gradients_of(case), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
+def test_two_ranks_in_bf16_are_close_to_one_in_fp32(sharded, two_ranks):
+    expected = gradients_of("lxmert with contrast")
+    found = torch.cat([torch.from_numpy(two_ranks["bf16", 2, sharded][name]).flatten() for name in expected])
+    exact = torch.cat([value.flatten() for value in expected.values()])
+    assert 0 < (found - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)

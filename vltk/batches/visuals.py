@@ -71,7 +71,7 @@ class StoredFeatures:
 
 def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
     """Pillow's bicubic filter, in torch's vectorised form."""
-    image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(image, (height, width), mode="bicubic", antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 

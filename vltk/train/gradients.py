@@ -35,7 +35,8 @@ class Gradients:
         if len(parts) == 1 and team.size == 1:
             losses = _forward(model, batch)
             total = model.total(losses)
-            total.backward()
+            if total.requires_grad:  # not if all that its objectives use is frozen
+                total.backward()
             return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
 
         # Each loss is divided by its count in the whole batch, which must be known before any backward pass.

@@ -31,7 +31,8 @@ def launch(work: Callable[[Team, dist.Store], Result], ranks: int) -> Result:
             processes[ours] = context.Process(target=_run_rank, args=arguments)
             processes[ours].start()
             theirs.close()
-        outcomes, told = {}, False
+        outcomes: dict[Any, Any] = {}
+        told = False
         try:
             while len(outcomes) < ranks:
                 if stop.is_set() and not told:

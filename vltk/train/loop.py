@@ -73,9 +73,9 @@ def train(
             batch = replace(batch, objectives=objectives_for(model, batch, spent))
             run.record(trainer.update(batch, rate), rate)
 
-            is_late = time.monotonic() >= deadline or run.step >= last_step
+            is_over = time.monotonic() >= deadline or run.step >= last_step
             seconds, is_signalled, is_late, is_due = team.largest(
-                run.seconds, signalled.is_set(), is_late, run.is_checkpoint_due
+                run.seconds, signalled.is_set(), is_over, run.is_checkpoint_due
             )
             before, spent = spent, budget.spent(run.step, seconds)
             bar.note = f"loss {run.rows[-1]['loss']:.3f}"

@@ -219,8 +219,8 @@ class Optimiser:
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """With one kernel for each type of source."""
     for dtype in {source.dtype for source in sources}:
-        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[1].dtype == dtype]
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        chosen = [at for at, source in enumerate(sources) if source.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in chosen], [sources[at] for at in chosen])
 
 
 def _paces(model: System) -> dict[str, float]:
