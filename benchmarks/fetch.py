@@ -3,7 +3,7 @@
     python benchmarks/fetch.py DATA --peer PEER_ENV/bin/img2dataset [--https] [--rough]
 
 DATA is the folder of public test files. Both tools store a short side of 256 at JPEG quality 95, and each
-time is a whole command's. The peer gets its best of several thread counts; vltk keeps its defaults.
+time is a whole command's. They take turns, once for each of the peer's thread counts; vltk keeps its defaults.
 
 With --rough every answer takes 200 ms, a tenth of the URLs are dead, and six never end. A tool that never
 finishes is stopped, and timed as if it had finished with the last photo that it was sent.
@@ -20,8 +20,8 @@ import tarfile
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -36,8 +36,7 @@ FAILURES = {"jpg": None, "gone": "not_found", "html": "not_image"} | dict.fromke
 STUCK_SECONDS = 35  # since the last photo: more than either tool's timeout
 
 
-@dataclass
-class Rates:
+class Rates(NamedTuple):
     """In images a second."""
 
     whole: float
@@ -153,20 +152,18 @@ def race(options: argparse.Namespace, scratch: Path) -> None:
     if options.peer:
         run(peer_fetch(options.peer, few, scratch / "warm-peer", 10, 4), web)
 
-    ours = measure("vltk", vltk_fetch(urls, scratch / "vltk", SIDE), scratch / "vltk", web, photos, count)
-    account_for(scratch / "vltk", endings)
-    if not options.peer:
-        return
-    theirs = []
-    for threads in options.threads:
-        output = scratch / f"peer-{threads}"
-        command = peer_fetch(options.peer, urls, output, rows, threads)
-        theirs.append(measure(f"img2dataset, {threads} threads", command, output, web, photos, count))
-    whole, to_last_photo = max(peer.whole for peer in theirs), max(peer.to_last_photo for peer in theirs)
-    print(
-        f"vltk is {ours.whole / whole:.2f}x the peer's best, "
-        f"and {ours.to_last_photo / to_last_photo:.2f}x to the last photo"
-    )
+    ours, theirs = [], []
+    for turn, threads in enumerate(options.threads):
+        output = scratch / f"vltk-{turn}"
+        ours.append(measure("vltk", vltk_fetch(urls, output, SIDE), output, web, photos, count))
+        account_for(output, endings)
+        if options.peer:
+            output = scratch / f"peer-{turn}"
+            command = peer_fetch(options.peer, urls, output, rows, threads)
+            theirs.append(measure(f"img2dataset, {threads} threads", command, output, web, photos, count))
+    if theirs:
+        whole, to_last_photo = np.max(ours, axis=0) / np.max(theirs, axis=0)
+        print(f"Best against best, vltk is {whole:.2f}x the peer, and {to_last_photo:.2f}x to the last photo")
 
 
 if __name__ == "__main__":
@@ -175,7 +172,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("--peer", help="img2dataset's command")
-    parser.add_argument("--threads", type=int, nargs="+", default=[4, 32], help="the peer's, in each process")
+    parser.add_argument("--threads", type=int, nargs="+", default=[2, 4], help="the peer's; --rough needs 64")
     parser.add_argument("--images", type=int, default=8000, help="rows in the list")
     parser.add_argument("--https", action="store_true")
     parser.add_argument("--rough", action="store_true")
