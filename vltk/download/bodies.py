@@ -21,7 +21,9 @@ async def read_body(response: ClientResponse, policy: Policy) -> Body:
         else:
             with ExitStack() as unless_whole:
                 # It has no name, so a run that is killed leaves nothing behind.
-                file = unless_whole.enter_context(SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=policy.spool))
+                file = unless_whole.enter_context(
+                    SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(policy.spool))
+                )
                 if await _copy(response, file.write, most):
                     file.seek(0)
                     unless_whole.pop_all()
