@@ -13,7 +13,7 @@ from vltk.errors import UsageError, unknown
 from vltk.nn.layers import Linear, set_precision
 from vltk.systems.system import System
 from vltk.train.muon import muon
-from vltk.train.parallel import shard
+from vltk.train.sharding import shard
 from vltk.train.ranks import ALONE, Team
 from vltk.train.slots import Slot, local
 

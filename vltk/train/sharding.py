@@ -1,4 +1,4 @@
-"""Spreading a model over a team: a whole copy on each rank (DDP), or a slice of every weight (FSDP2)."""
+"""Giving each rank of a team a slice of every weight, with FSDP2."""
 
 import torch
 from torch import nn
@@ -6,11 +6,6 @@ from torch import nn
 from vltk.nn.encoders import Stage
 from vltk.nn.layers import full_precision_parameters
 from vltk.train.ranks import Team
-
-
-def replicate(model: nn.Module) -> nn.parallel.DistributedDataParallel:
-    # A step may leave out an objective, and with it a head.
-    return nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=True)
 
 
 def shard(model: nn.Module, team: Team, dtype: torch.dtype) -> None:
