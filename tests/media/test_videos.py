@@ -231,3 +231,18 @@ def test_decord_gives_the_same_frames(tmp_path, name, degrees):
         for ours, theirs in zip(video.frames(times), decord_frames(video, times), strict=True):
             assert ours.seconds == pytest.approx(theirs.seconds)
             assert np.abs(ours.pixels.astype(int) - theirs.pixels).max() <= 3  # the rounding of colours
+
+
+def test_frames_that_are_never_shown_do_not_count(test_data, clip, tmp_path):
+    film = test_data / "videos/misc/tears-of-steel-battle-clip-medium.webm"
+    encoding = ["-ss", 20, "-t", 4, "-i", film, "-an", "-vf", "scale=160:64,setsar=1", "-c:v", "libvpx"]
+    encoding += ["-auto-alt-ref", 1, "-lag-in-frames", 16, "-cpu-used", 4, "-passlogfile", tmp_path / "log"]
+    with_references = [run_ffmpeg(*encoding, "-pass", n, tmp_path / "vp8.webm") for n in (1, 2)][-1]
+    trimmed = run_ffmpeg("-ss", 1, "-i", clip, "-c", "copy", tmp_path / "trimmed.mp4")
+    for path in (with_references, trimmed):
+        plain = np.stack(list(map(rgb, in_order(path)))).astype(int)
+        with Video(path) as video:
+            times = video.timeline.seconds
+            assert len(video.timeline.stamps) > len(times) == len(plain)
+            assert np.array_equal([next(video.frames([each])).pixels for each in times], plain)
+            assert np.abs([frame.pixels for frame in decord_frames(video, times)] - plain).max() <= 3

@@ -68,7 +68,7 @@ class AudioExtractor(Extractor):
         return timed_rows(np.add.reduceat(sums, firsts) / np.add.reduceat(counts, firsts)[:, None], spans)
 
     def states(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Each window's new states, fp32 [states, width]. Together they are as many as one pass would give."""
+        """Each window's new states, fp32 [states, width]. In all, as many as one pass would give."""
         rate, stride, field = self.plan.rate, self.plan.stride, self.plan.field
         past, known = np.zeros(0, np.float32), 0
         for block in in_blocks(pieces, WINDOW_SECONDS * rate):

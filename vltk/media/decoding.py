@@ -18,7 +18,6 @@ from vltk.media.timeline import TOLERANCE, Timeline, packets_of
 SEEK_PACKETS = 100  # passing over fewer costs less than a seek
 # A frame that these mark as no reference is needed by no other. HEVC's mark holds only within a layer.
 SKIPS_SAFELY = ("h264",)
-HAS_UNSHOWN_PACKETS = ("vp8", "vp9")  # references that are never shown: the frame before stays on screen
 
 Timed = tuple[float, av.VideoFrame]
 
@@ -107,8 +106,7 @@ class Seeker:
             times = self.timeline.seconds[run].tolist()
             decoded = self._decode(first, set(self.timeline.packet_of[run].tolist()))
             for seconds, timed in zip(times, on_screen(decoded, times), strict=True):
-                is_held = timed[0] < seconds and self.stream.codec_context.name in HAS_UNSHOWN_PACKETS
-                if abs(timed[0] - seconds) > TOLERANCE and not is_held:
+                if abs(timed[0] - seconds) > TOLERANCE:
                     raise Astray
                 yield timed
 

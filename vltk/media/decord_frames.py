@@ -43,6 +43,8 @@ def decord_frames(video: Video, times: Sequence[float] | np.ndarray) -> Iterator
     require_decord()
     if video.info.codec == "av1":
         raise BadVideo("unsupported_codec", "decord cannot decode AV1")
+    if video.info.extension == "ts":
+        raise BadVideo("unsupported_codec", "decord loses the first frames of a transport stream")
     numbers, repeats = np.unique(video.frame_numbers(times), return_counts=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with (

@@ -19,6 +19,7 @@ MARKUP = re.compile(
 VTT_ASIDE = re.compile(r"NOTE(\s.*)?|STYLE|REGION")
 LANGUAGE = re.compile(r"[a-z]{2,3}([-_][a-z0-9]{2,8})*|english")
 VARIANTS = frozenset({"forced", "sdh", "cc", "auto", "default"})  # as in talk.en.sdh.srt
+CURE = "name its encoding (cp1252 and utf-16 are common)"
 ENGLISH = ("en", "eng", "english")
 
 Name = TypeVar("Name", bound=PurePath)
@@ -39,11 +40,9 @@ def read_subtitles(data: bytes, encoding: str | None = None) -> list[Cue]:
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeError:
-        text = "\0"
+        raise BadSubtitles(f"not {encoding or 'UTF-8'} text: {CURE}") from None
     if "\0" in text:
-        raise BadSubtitles(
-            f"not {encoding or 'UTF-8'} text: name its encoding (cp1252 and utf-16 are common)"
-        )
+        raise BadSubtitles(f"it holds NUL bytes: if it is not damaged, {CURE}")
     lines = [line.strip() for line in text.replace("\ufeff", "").rstrip("\x1a").splitlines()]
     return _unrolled(sorted(_screens(lines), key=lambda screen: screen[0]))
 

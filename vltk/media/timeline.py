@@ -18,6 +18,7 @@ MAX_SECONDS = 24 * 3600
 MAX_FRAMES = 60 * MAX_SECONDS
 TOLERANCE = 1e-6  # seconds: 0.1 * 3 must find the frame at 0.3
 USUAL_RATE = 25  # what FFmpeg assumes of a stream that tells nothing
+VP8_SHOWN = 0x10  # in a frame's first byte (RFC 6386, section 9.1)
 DECODING_TIMES_ONLY = ("avi", "asf")  # containers that do not say when a reordered frame is shown
 
 
@@ -55,7 +56,7 @@ def scan(container: InputContainer, video: VideoStream) -> Timeline:
     step = max(round(1 / (video.average_rate or video.guessed_rate or USUAL_RATE) / tick), 1)
     is_stamped = not (format_name(container) in DECODING_TIMES_ONLY and video.codec_context.has_b_frames)
     stamp_list, key_list, hidden = array("q"), array("q"), array("q")
-    sound = sound_stream_of(container)
+    sound, is_vp8 = sound_stream_of(container), video.codec_context.name == "vp8"
     sound_start, last_stamp, last_length = np.inf, -np.inf, 0
     for packet in packets_of(container, [video, sound] if sound else [video]):
         if sound and packet.stream_index == sound.index:
@@ -71,7 +72,8 @@ def scan(container: InputContainer, video: VideoStream) -> Timeline:
         stamp_list.append(stamp)
         if packet.is_keyframe:
             key_list.append(number)
-        if packet.is_discard:  # cut away by an edit list, though later frames may need it
+        # Cut away by an edit list, or made only for other frames to refer to.
+        if packet.is_discard or (is_vp8 and not memoryview(packet)[0] & VP8_SHOWN):
             hidden.append(number)
         elif stamp >= last_stamp:
             last_stamp, last_length = stamp, packet.duration or 0
