@@ -28,7 +28,7 @@ REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"
 BORROWED = "tar"
 # A picture's place is in the `jpg` columns, and a video's in the `mp4` columns, whatever its encoding.
 PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
-    ("webm", "mkv", "mov", "avi"), "mp4"
+    ("webm", "mkv", "mov", "avi", "flv", "ts", "mpg", "ogv", "wmv", "gif"), "mp4"
 )
 
 # Every table starts with these columns, and adds its task's own.
@@ -237,6 +237,14 @@ def read_range(tar: BinaryIO, offset: int, size: int) -> bytes:
     return data
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """A member that is too large to hold in memory."""
+
+    size: int
+    blocks: Iterable[bytes]
+
+
 class ShardWriter:
     def __init__(self, tar: BinaryIO) -> None:
         self.rows: list[dict[str, Any]] = []
@@ -247,7 +255,7 @@ class ShardWriter:
         self.digest = hashlib.sha256()
         self._tar = tar
 
-    def add(self, row: Mapping[str, Any], members: Mapping[str, bytes] | None = None) -> None:
+    def add(self, row: Mapping[str, Any], members: Mapping[str, bytes | Blocks] | None = None) -> None:
         """Add a row, which has at least `key` and `status`, and its members by extension.
 
         A row whose members are in another tar brings its BORROWED and place columns instead.
@@ -255,11 +263,12 @@ class ShardWriter:
         row = dict(row)
         for extension, data in (members or {}).items():
             header = tarfile.TarInfo(f"{row['key']}.{extension}")
-            header.size = len(data)
-            self._write(header.tobuf(tarfile.USTAR_FORMAT))
-            row.update(zip(place_columns(extension), (self._tar.tell(), len(data)), strict=True))
-            self._write(data)
-            self._write(bytes(-len(data) % tarfile.BLOCKSIZE))
+            header.size = size = data.size if isinstance(data, Blocks) else len(data)
+            self._write(header.tobuf(tarfile.USTAR_FORMAT if size < 8**11 else tarfile.GNU_FORMAT))
+            row.update(zip(place_columns(extension), (self._tar.tell(), size), strict=True))
+            for block in data.blocks if isinstance(data, Blocks) else [data]:
+                self._write(block)
+            self._write(bytes(-size % tarfile.BLOCKSIZE))
         self.rows.append(row)
 
     def end_tar(self) -> None:
