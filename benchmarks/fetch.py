@@ -3,7 +3,7 @@
     python benchmarks/fetch.py DATA --peer PEER_ENV/bin/img2dataset [--https] [--rough]
 
 DATA is the folder of public test files. Both tools store a short side of 256 at JPEG quality 95, and each
-time is a whole command's. They take turns, once for each of the peer's thread counts; vltk keeps its defaults.
+time is a whole command's. They take turns, once for each thread count of the peer. vltk keeps its defaults.
 
 With --rough every answer takes 200 ms, a tenth of the URLs are dead, and six never end. A tool that never
 finishes is stopped, and timed as if it had finished with the last photo that it was sent.
