@@ -51,6 +51,7 @@ class Body(NamedTuple):
     data: bytes
     final_url: str | None = None  # where redirects led, if there were any
     file: IO[bytes] | None = None  # under `Policy.spool`, in place of `data`; closing it frees its space
+    subtitles: bytes = b""  # SRT or WebVTT, where a site has them for its video
 
 
 class Failed(Exception):
