@@ -6,7 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from vltk.media.perceptual import near_pairs, perceptual_hash
+from vltk.media.perceptual import look_of, near_pairs
+
+
+def perceptual_hash(data):
+    return look_of(data).phash
 
 
 def jpeg(image, quality=95):

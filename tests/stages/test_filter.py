@@ -1,4 +1,5 @@
 import hashlib
+import io
 import json
 import tarfile
 
@@ -6,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import webdataset
+from PIL import Image, ImageDraw
 
 from tests.foreign import captions_by, photo, write_photos, write_samples
 from vltk.errors import UsageError, VltkError
+from vltk.media.perceptual import look_of
 from vltk.stages import filter as stage
 from vltk.stages.adopt import open_data
 from vltk.stages.fetch import fetch
@@ -135,9 +138,24 @@ def test_duplicates_never_leave_a_held_out_image_in_training(tmp_path):
         assert {name: reason for name, reason in reasons(result).items() if reason} == expected
 
 
+def test_one_shape_in_two_colours_is_two_pictures(tmp_path):
+    def drawn(colour, side=128):
+        image, file = Image.new("RGB", (128, 128), "white"), io.BytesIO()
+        ImageDraw.Draw(image).polygon([(9, 20), (100, 45), (60, 120)], colour)
+        image.resize((side, side)).save(file, "JPEG")
+        return file.getvalue()
+
+    pictures = {"a": drawn((200, 0, 0)), "b": drawn((0, 60, 215)), "c": drawn((0, 60, 215), 96)}
+    assert (look_of(pictures["a"]).phash ^ look_of(pictures["b"]).phash).bit_count() <= 4
+    result = filtered(write(tmp_path / "val.tar", pictures), duplicates="near")
+    assert reasons(result) == {"a": None, "b": None, "c": "near_duplicate"}
+
+
 def test_likeness_is_not_passed_along_a_chain():
     hashes = pa.chunked_array([[0b0, 0b11, 0b1111, None, None, 0b1111]], pa.uint64())
-    repeats = Likeness.of_looks(hashes, 2).repeats(np.ones(6, bool), np.zeros(6, int))
+    repeats = Likeness.of_looks(hashes, pa.chunked_array([[None] * 6], pa.binary(48)), 2).repeats(
+        np.ones(6, bool), np.zeros(6, int)
+    )
     assert repeats.tolist() == [-1, 0, -1, -1, -1, 2]
 
 

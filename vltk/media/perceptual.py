@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -11,25 +12,35 @@ from vltk.media.images import decode_image
 
 BITS = 64
 DECODED_SIDE, SIDE, FREQUENCIES = 128, 32, 8
-WHITE = 245  # JPEG's ringing darkens a border a little
+COLOUR_GRID, COLOUR_TOLERANCE = 4, 20
+COLOUR_BYTES = 3 * COLOUR_GRID**2
+WHITE, LEAST_INK = 235, 0.02  # JPEG's ringing darkens a band a little, and a few of its pixels more
 LEAST_CONTRAST = 1.0  # in grey levels; below it the bits would be noise
 COSINES = np.cos(np.outer(np.arange(FREQUENCIES), np.arange(SIDE) + 0.5) * np.pi / SIDE)  # [8, 32]
 SORT_COST = 4  # of putting a hash in its bucket, in comparisons of a pair
 
 
-def perceptual_hash(data: bytes) -> int | None:
-    """Which of the 8 x 8 lowest frequencies lie above their median. None for a blank picture.
+class Look(NamedTuple):
+    phash: (
+        int | None
+    )  # which of the 8 x 8 lowest frequencies lie above their median. None for a blank picture
+    colours: bytes  # RGB means on a 4 x 4 grid. The hash cannot tell a red shoe on white from a blue one
 
-    White bands on two opposite sides do not count, since img2dataset pads to a square by default.
-    """
-    grey = Image.fromarray(decode_image(data, DECODED_SIDE)).convert("L")
-    small = np.asarray(
-        grey.resize((SIDE, SIDE), Image.Resampling.BOX, _within_bands(np.asarray(grey))), float
-    )
-    if small.std() < LEAST_CONTRAST:
-        return None
-    low = (COSINES @ small @ COSINES.T).ravel()
-    return int.from_bytes(np.packbits(low > np.sort(low)[BITS // 2 - 1]).tobytes())
+
+def look_of(data: bytes) -> Look:
+    """White bands on two opposite sides do not count, since img2dataset pads to a square by default."""
+    image = Image.fromarray(decode_image(data, DECODED_SIDE))
+    small = image.resize((SIDE, SIDE), Image.Resampling.BOX, _within_bands(np.asarray(image.convert("L"))))
+    grey, colours = np.asarray(small.convert("L"), float), small.reduce(SIDE // COLOUR_GRID).tobytes()
+    if grey.std() < LEAST_CONTRAST:
+        return Look(None, colours)
+    low = (COSINES @ grey @ COSINES.T).ravel()
+    return Look(int.from_bytes(np.packbits(low > np.sort(low)[BITS // 2 - 1]).tobytes()), colours)
+
+
+def have_like_colours(one: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Of `Look.colours` as uint8: [48], and [others, 48]."""
+    return np.abs(others.astype(np.int16) - one).max(1) <= COLOUR_TOLERANCE
 
 
 def _within_bands(grey: np.ndarray) -> tuple[int, int, int, int]:
@@ -37,8 +48,7 @@ def _within_bands(grey: np.ndarray) -> tuple[int, int, int, int]:
     is_ink = grey < WHITE
     limits = []
     for axis in (0, 1):
-        # A line of the picture may be white in part, but ringing never marks much of a line.
-        lines = np.flatnonzero(is_ink.mean(axis) > 0.25)
+        lines = np.flatnonzero(is_ink.mean(axis) > LEAST_INK)
         length = grey.shape[1 - axis]
         band = min(int(lines[0]), length - 1 - int(lines[-1])) if len(lines) else 0
         limits.append((band, length - band))

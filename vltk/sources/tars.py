@@ -1,6 +1,5 @@
 """Other tools' shards: WebDataset tars, and the numbered folders of img2dataset's `files` format."""
 
-import glob
 import hashlib
 import os
 import re
@@ -14,8 +13,9 @@ from typing import NamedTuple
 from braceexpand import braceexpand
 
 from vltk.errors import UsageError, VltkError
-from vltk.store.loans import stamp_of
+from vltk.store.loans import stamp_of, survey_tars
 from vltk.store.manifest import MANIFEST
+from vltk.store.paths import WEB_URL, as_path, matching, names_in, store_of
 from vltk.store.shards import open_tar, read_range
 
 MEDIA = {
@@ -59,15 +59,15 @@ class Sample:
 
 def names_shards(name: str) -> bool:
     """Whether this is a tar, a pattern of tars, or a folder of shards that is no artifact."""
-    path = Path(name).expanduser()
-    if "://" in name or (path / MANIFEST).exists():
+    if WEB_URL.match(name) or ((path := as_path(name)) / MANIFEST).exists():
         return False
     return bool(_shards_in(path) if path.is_dir() else TAR_NAME.search(name))
 
 
 def find_shards(names: Sequence[str]) -> list[Path]:
     """In the order of their paths, so that a pattern gives the same whether or not the shell expanded it."""
-    paths = [path for name in names for path in _expand(Path(name).expanduser())]
+    paths = [path for name in names for path in _expand(as_path(name))]
+    survey_tars(path for path in paths if TAR_NAME.search(path.name))
     if missing := [path for path in paths if not path.exists()]:
         raise VltkError(
             f"{missing[0]} does not exist ({len(missing):,} of the {len(paths):,} named do not): "
@@ -80,7 +80,13 @@ def find_shards(names: Sequence[str]) -> list[Path]:
         shards.update(
             shard.parent.resolve() / shard.name for shard in found
         )  # a link's own name may say `val`
-    return sorted(shards)
+    survey_tars(shards.difference(paths))
+    return sorted(shards, key=by_path)
+
+
+def by_path(path: Path) -> tuple[str, Path]:
+    """A key to sort by, since places on different stores do not compare."""
+    return store_of(path) or "", path
 
 
 def _expand(pattern: Path) -> list[Path]:
@@ -90,7 +96,7 @@ def _expand(pattern: Path) -> list[Path]:
         words = list(braceexpand(str(pattern)))
     except ValueError:  # unbalanced braces
         return [pattern]
-    return [Path(path) for word in words for path in glob.glob(word) or [word]]  # noqa: PTH207
+    return [path for word in words for path in matching(word) or [as_path(word)]]
 
 
 def _shards_in(folder: Path) -> list[Path]:
@@ -118,15 +124,11 @@ def _shards_directly_in(folder: Path) -> list[Path]:
 
 
 def _holds_media(folder: Path) -> bool:
-    if not os.access(folder, os.R_OK):
-        return False
-    with os.scandir(folder) as entries:
-        return any(pattern.search(entry.name) for entry in entries for pattern in MEDIA.values())
+    return any(pattern.search(name) for name in names_in(folder) for pattern in MEDIA.values())
 
 
 def _entries(folder: Path) -> list[Path]:
-    paths = folder.iterdir() if os.access(folder, os.R_OK) else ()  # such as a disk's lost+found
-    return sorted(path for path in paths if not path.name.startswith("."))
+    return sorted(path for path in folder.glob("*") if not path.name.startswith("."))
 
 
 def refuse_compressed(shard: Path) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shlex
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock
 
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import run_jobs, worker_count
@@ -25,10 +23,13 @@ from vltk.stages.budget import announce
 from vltk.stages.fetch.holdout import VAL, Holdout
 from vltk.stages.tally import Tally
 from vltk.store import workspace
-from vltk.store.artifact import Artifact, PathLike, describe_kinds, local_path
+from vltk.store.artifact import Artifact, PathLike, describe_kinds
+from vltk.store.files import remove_folder
+from vltk.store.locks import Lock
 from vltk.store.manifest import Kind
 from vltk.store.output import Output
-from vltk.store.shards import SUCCESS
+from vltk.store.paths import locate, reference, store_of
+from vltk.store.shards import SUCCESS, finished, survey
 from vltk.store.splits import validation_split
 
 Names = PathLike | Sequence[PathLike]
@@ -73,7 +74,7 @@ def adopt(
     if dry_run or not quiet:
         return _index(out, found, command, workers, dry_run)
     # The ranks of one training run all come here at once. One indexes, and the others wait for it.
-    with FileLock(out.path.with_name(f".{out.path.name}.lock")):
+    with Lock(out.path.with_name(f".{out.path.name}.lock")).held(wait=True):
         out = _destination(names, found, output)
         return out.reuse() if _covers(out, found) else _index(out, found, command, workers, dry_run)
 
@@ -90,14 +91,16 @@ def _index(out: Output, found: list[Path], command: str, workers: int | None, dr
         tars.refuse_compressed(shard)
         stamps[shard] = tars.stamp(shard) or ""
     details: dict[str, Any] = (out.manifest.details or _learn(found)) | {
-        "tars": [[_relative(shard, out.path), stamp] for shard, stamp in stamps.items()]
+        "tars": [[reference(shard, out.path), stamp] for shard, stamp in stamps.items()]
     }
     drafts = [
         Draft(shard, stamp, out.shard(number), details["media"], details["fields"])
         for number, (shard, stamp) in enumerate(stamps.items())
     ]
-    waiting = [draft for draft in drafts if not draft.shard.is_finished()]
-    unread = [draft for draft in waiting if not draft.path.exists()]
+    written = set(finished(draft.shard for draft in drafts))
+    waiting = [draft for draft in drafts if draft.shard not in written]
+    drafted = set((out.path / DRAFTS).glob("*"))
+    unread = [draft for draft in waiting if draft.path not in drafted]
     size = sum(tars.size_of(draft.foreign) for draft in unread)
     processes = max(min(worker_count(workers), len(unread), size // BYTES_WORTH_A_PROCESS), 1)
     work = f"Indexing {len(waiting):,} shards where they lie"
@@ -111,10 +114,11 @@ def _index(out: Output, found: list[Path], command: str, workers: int | None, dr
         out.save()
         with ProgressBar("Indexing", None, "samples") as bar:
             list(run_jobs(write_draft, unread, processes, bar.advance))
+        survey(out.path)
         holdout = _holdout(out, drafts, waiting)
         for draft in waiting:
             write_shard(draft, holdout)
-        shutil.rmtree(out.path / DRAFTS, ignore_errors=True)
+        remove_folder(out.path / DRAFTS)
 
         tally = Tally(out.with_shards(len(drafts)))
         if not tally.stored:
@@ -131,10 +135,6 @@ def _as_names(source: Names) -> list[str]:
     )
 
 
-def _relative(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path, folder)).as_posix()
-
-
 def _indexed(out: Output) -> dict[Path, str]:
     """The foreign shards in the order of the dataset's own, each with its stamp."""
     return {out.shard(0).tar_of(name): stamp for name, stamp in out.manifest.details.get("tars", [])}
@@ -142,12 +142,13 @@ def _indexed(out: Output) -> dict[Path, str]:
 
 def _destination(names: list[str], found: list[Path], output: PathLike | None) -> Output:
     """A folder's index grows with it. Once a tar has changed or gone, the tars get a new edition of it."""
-    folders = sorted(local_path(name) for name in names if local_path(name).is_dir())
+    folders = sorted((locate(name) for name in names if locate(name).is_dir()), key=tars.by_path)
     named = folders if len(folders) == len(names) else found
-    base = local_path(output) if output is not None else workspace.home() / "any"
-    paths = os.fsencode("\0".join(_relative(path, base) for path in named))
+    base = locate(output) if output is not None else workspace.home() / "any"
+    paths = os.fsencode("\0".join(reference(path, base) for path in named))
     options = {"source": "tars", "tars": hashlib.sha256(paths).hexdigest()[:16]}
-    name, edition = Path(os.path.commonpath(named)).name.removesuffix(".tar"), 1
+    is_scattered = len(set(map(store_of, named))) > 1
+    name, edition = Path("tars" if is_scattered else os.path.commonpath(named)).name.removesuffix(".tar"), 1
     while changed := _first_changed(
         out := Output("dataset", name, options | {"edition": edition}, (), output)
     ):
@@ -161,7 +162,9 @@ def _destination(names: list[str], found: list[Path], output: PathLike | None) -
 
 
 def _first_changed(out: Output) -> Path | None:
-    for number, (foreign, stamp) in enumerate(_indexed(out).items()):
+    if stamps := _indexed(out):
+        survey(out.path)
+    for number, (foreign, stamp) in enumerate(stamps.items()):
         shard = out.shard(number)
         if tars.stamp(foreign) != stamp or (shard.index_path.exists() and any(shard.broken_loans())):
             return foreign

@@ -1,7 +1,6 @@
 """A worker's part: one foreign shard is read into a draft of its index, which later becomes a shard."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,6 +22,8 @@ from vltk.stages.fetch.holdout import Holdout
 from vltk.stages.fetch.records import valid
 from vltk.store.files import sha256_of
 from vltk.store.loans import Loan
+from vltk.store.paths import reference
+from vltk.store.remote.service import StoreError
 from vltk.store.shards import (
     BORROWED,
     EXAMPLE_FIELDS,
@@ -125,7 +126,7 @@ def _rows(draft: Draft) -> Iterator[Row]:
 
 
 def _relative(path: Path, draft: Draft) -> str:
-    return Path(os.path.relpath(path, draft.shard.folder)).as_posix()
+    return reference(path, draft.shard.folder)
 
 
 def _row(sample: tars.Sample, draft: Draft, split: str, damage: str | None) -> Row:
@@ -219,6 +220,8 @@ def _never_stored(draft: Draft, split: str, seen: set[str]) -> Iterator[Row]:
     beside = draft.foreign.with_suffix(".parquet")
     try:
         listed = read_parquet(beside).filter(pc.starts_with(pc.field("status"), "failed"))
+    except StoreError:
+        raise
     except (VltkError, pa.ArrowException):  # there is none, or it is some other table
         return
     for fields in listed.to_pylist():

@@ -86,7 +86,7 @@ def filter_dataset(
     notes, screen = Notes(out.path), Screen(rules, source)
     excluded = [Excluded(other, exclude_split, f"excluded-{n}") for n, other in enumerate(others)]
     verdicts = {shard: screen(shard) for shard in source.shards[out.manifest.details.get("judged", 0) :]}
-    waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
+    waiting = out.waiting(source.shards)
     hashings = list(own_hashings(source, verdicts, notes)) if looks else []
     hashings += [job for other in excluded for job in other.hashings(notes)]
     hashings = [job for job in hashings if looks and verdicts and not job.target.exists()]

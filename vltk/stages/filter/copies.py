@@ -51,7 +51,8 @@ def own_hashings(dataset: Artifact, verdicts: dict[Shard, Verdicts], notes: Note
 def _with_hashes(rows: pa.Table, notes: Notes, topic: str, shard: Shard) -> pa.Table:
     path = notes.path(topic, shard)
     hashes = read_parquet(path) if path.exists() else HASHES.empty_table()
-    return rows.append_column("phash", hashes["phash"].take(pc.index_in(rows["key"], hashes["key"])))
+    hashes = hashes.take(pc.index_in(rows["key"], hashes["key"]))
+    return rows.append_column("phash", hashes["phash"]).append_column("colours", hashes["colours"])
 
 
 def _ids(rows: pa.Table) -> Iterator[tuple[np.ndarray, pa.Array]]:
@@ -163,7 +164,7 @@ class Comparison:
 
     @cached_property
     def _looks(self) -> Likeness:
-        return Likeness.of_looks(self._rows["phash"], self.distance)
+        return Likeness.of_looks(self._rows["phash"], self._rows["colours"], self.distance)
 
     def _matches_by_id(self, theirs: pa.Table, first: int) -> np.ndarray:
         their_numbers, their_ids = zip(*_ids(theirs), strict=True)

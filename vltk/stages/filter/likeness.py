@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import compress
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vltk.media.perceptual import near_pairs
+from vltk.media.perceptual import COLOUR_BYTES, have_like_colours, near_pairs
+
+MOST_VARIANTS = 100  # of one hash that are compared with, so that a common hash does not cost its square
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Likeness:
 
     nodes: np.ndarray  # [samples]; one without a hash has a node of its own
     pairs: np.ndarray  # [pairs, 2]
+    colours: np.ndarray | None = None  # [samples, COLOUR_BYTES]
 
     @classmethod
     def of_contents(cls, sha256: pa.ChunkedArray) -> Self:
@@ -24,12 +28,14 @@ class Likeness:
         return cls(_numbered(nodes.fill_null(-1).to_numpy().astype(np.int64)), np.empty((0, 2), np.int64))
 
     @classmethod
-    def of_looks(cls, hashes: pa.ChunkedArray, distance: int) -> Self:
+    def of_looks(cls, hashes: pa.ChunkedArray, colours: pa.ChunkedArray, distance: int) -> Self:
         nodes = np.full(len(hashes), -1)
         distinct, nodes[hashes.is_valid().to_numpy()] = np.unique(
             hashes.drop_null().to_numpy(), return_inverse=True
         )
-        return cls(_numbered(nodes), near_pairs(distinct, distance))
+        data = colours.fill_null(bytes(COLOUR_BYTES)).combine_chunks().buffers()[1]
+        grids = np.frombuffer(data, np.uint8, len(nodes) * COLOUR_BYTES).reshape(-1, COLOUR_BYTES)
+        return cls(_numbered(nodes), near_pairs(distinct, distance), grids)
 
     def matches(self, among: np.ndarray) -> np.ndarray:
         """For each sample, the number of one of those marked in `among` that it is like, or -1."""
@@ -45,6 +51,7 @@ class Likeness:
         """For each of those marked, an earlier one of its group that it is like and that is no repeat, or -1.
 
         Likeness is not passed along a chain, so every sample that is dropped is like one that is kept.
+        Colours must agree here, where a doubt costs a picture, but not in `matches`, where it may be a leak.
         """
         neighbours = defaultdict(list)
         for one, other in self.pairs.tolist():
@@ -54,15 +61,19 @@ class Likeness:
         is_shared[self.pairs.ravel()] = True
         numbers = np.flatnonzero(among & is_shared[self.nodes])
         found = np.full(len(self.nodes), -1)
-        kept: dict[tuple[int, int], int] = {}
+        kept: dict[tuple[int, int], list[int]] = {}
         for number, node, group in np.stack([numbers, self.nodes[numbers], groups[numbers]], 1).tolist():
             earlier = [
-                kept[key] for near in (node, *neighbours.get(node, ())) if (key := (near, group)) in kept
+                one for near in (node, *neighbours.get(node, ())) for one in kept.get((near, group), ())
             ]
+            if earlier and self.colours is not None:
+                earlier = list(
+                    compress(earlier, have_like_colours(self.colours[number], self.colours[earlier]))
+                )
             if earlier:
                 found[number] = min(earlier)
-            else:
-                kept[node, group] = number
+            elif len(variants := kept.setdefault((node, group), [])) < MOST_VARIANTS:
+                variants.append(number)
         return found
 
 

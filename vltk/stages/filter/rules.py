@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from vltk.errors import UsageError, unknown
 from vltk.stages.filter.expression import Condition
@@ -103,11 +102,7 @@ class Screen:
     def __init__(self, rules: Rules, dataset: Artifact) -> None:
         self._rules, self._dataset = rules, dataset
         self._conditions = list(map(Condition, rules.where))
-        names = (
-            [name for shard in dataset.shards for name in pq.read_schema(shard.index_path).names]
-            if rules.where
-            else []
-        )
+        names = [name for shard in dataset.shards for name in shard.columns()] if rules.where else []
         usable = [name for name in dict.fromkeys(names) if not name.endswith("_offset")]
         named = [name for condition in self._conditions for name in condition.columns(usable)]
         columns = list(dict.fromkeys(["key", "width", "height", *named]))

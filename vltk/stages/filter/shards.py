@@ -15,9 +15,10 @@ import pyarrow.compute as pc
 
 from vltk.jobs.local import report_progress
 from vltk.media.images import BadImage
-from vltk.media.perceptual import perceptual_hash
+from vltk.media.perceptual import COLOUR_BYTES, look_of
 from vltk.stages.filter.notes import SCORE, Notes
 from vltk.stages.filter.rules import CAPTIONS
+from vltk.store.paths import as_path
 from vltk.store.shards import (
     BORROWED,
     SUCCESS,
@@ -31,7 +32,7 @@ from vltk.store.shards import (
 
 FILTERED = "filtered"  # the status of a row that a filter dropped; its `failure` is the reason
 REPLACED = {"failure": "replaced", "error_message": "a later shard has a newer row for it"}
-HASHES = pa.schema({"key": pa.string(), "phash": pa.uint64()})
+HASHES = pa.schema({"key": pa.string(), "phash": pa.uint64(), "colours": pa.binary(COLOUR_BYTES)})
 NAME_BYTES, HEADER_BYTES = 100, 512  # of a tar's header
 LONGEST_EXTENSION = 20  # characters, which leave room for the key in any encoding
 
@@ -58,7 +59,7 @@ def hash_shard(job: Hashing) -> None:
     rows = index.filter(pc.is_in(index["key"], job.keys)).to_pylist()
     for row, tar in _with_tars(job.source, rows):
         with suppress(BadImage):  # it can still be matched by its content
-            row["phash"] = perceptual_hash(read_range(tar, row["jpg_offset"], row["jpg_size"]))
+            row |= look_of(read_range(tar, row["jpg_offset"], row["jpg_size"]))._asdict()
         report_progress()
     write_parquet(pa.Table.from_pylist(rows, HASHES), job.target)
 
@@ -138,7 +139,7 @@ def _members(row: Row, tar: BinaryIO, placed: list[str]) -> dict[str, bytes]:
     for member in row.get("members") or ():
         extension, offset = member["extension"], member["offset"]
         # Only a loose file starts at 0, and its fellows lie beside it.
-        beside = Path(tar.name).with_suffix(f".{extension}") if members and not offset else None
+        beside = as_path(tar.name).with_suffix(f".{extension}") if members and not offset else None
         data = beside.read_bytes() if beside else read_range(tar, offset, member["size"])
         members.setdefault(extension[-LONGEST_EXTENSION:], data)
     for name in () if members else placed:

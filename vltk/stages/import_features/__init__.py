@@ -24,6 +24,7 @@ from vltk.stages.tally import Tally
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.loans import stamp_of
 from vltk.store.output import Output, stem
+from vltk.store.paths import as_path
 from vltk.store.shards import SUCCESS, Shard
 
 INDEX = pa.schema(
@@ -68,7 +69,7 @@ def import_features(
 
     with ProgressBar("listing", None, "entries") as bar:
         join = Join(_listed(paths, format_name, bar), dataset)
-    waiting = [shard for shard in dataset.shards if not out.shard(shard.number).is_finished()]
+    waiting = out.waiting(dataset.shards)
     found = [match.entry for matches in join.matches.values() for match in matches if match.entry]
     widths, growth = _learn(found, format_name)
     wanted = [match.entry for shard in waiting for match in join.matches[shard] if match.entry]
@@ -103,7 +104,7 @@ def import_features(
 
 def find_feature_files(files: Names) -> tuple[str, list[Path]]:
     """Their format, and the files. Labels, line indexes and the like that lie among them are passed over."""
-    named = [Path(name).expanduser() for name in ([files] if isinstance(files, str | os.PathLike) else files)]
+    named = [as_path(name) for name in ([files] if isinstance(files, str | os.PathLike) else files)]
     formats: dict[Path, str] = {}
     for path in named:
         if not path.exists():
