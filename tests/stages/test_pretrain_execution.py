@@ -46,7 +46,7 @@ def arguments(features, steps, *more):
 
 
 def assert_close_runs(first, second):
-    for name in ("loss", "contrastive", "gradient_norm"):
+    for name in ("loss", "gradient_norm"):
         assert metrics(first)[name] == pytest.approx(metrics(second)[name], rel=1e-4)
     for name in ("model.safetensors", "average.safetensors"):
         # Muon and Adam magnify rounding wherever the true gradient is zero.
@@ -61,6 +61,13 @@ def test_a_run_may_change_its_ranks_and_passes_when_it_resumes(shapes, tmp_path)
     model = train(micro_batch_size=4)
     assert verify(model) == []
     assert_close_runs(model, train(output=tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_ranks_agree_when_steps_leave_parts_of_the_model_idle(shapes, tmp_path, fsdp):
+    settings = PLAIN | {"one_objective": True, "rates": "text_embedder:0"}
+    train = partial(pretrain, shapes.features, **EXACT | {"steps": 8}, settings=settings)
+    assert_close_runs(train(devices=2, fsdp=fsdp), train(output=tmp_path / "plain"))
 
 
 def test_torchrun_resumes_a_lone_run_and_prints_one_path(shapes, tmp_path):

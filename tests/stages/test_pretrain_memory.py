@@ -37,7 +37,8 @@ def large_features(dataset):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
-def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path):
+def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # its own reserves a gigabyte of the allowance
     features = large_features(Artifact.open(fetch("shapes", limit=IMAGES)))
     assert features.disk_bytes() > 1.5 * ALLOWED_BYTES
     command = [
@@ -49,7 +50,7 @@ def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path
         "--set=width=16",
         "--steps=400",
     ]
-    command += ["--batch-size=16", "--device=cpu", "--workers=2", "-o", tmp_path / "model"]
+    command += ["--batch-size=16", "--device=cpu", "--workers=1", "-o", tmp_path / "model"]
     resident = []
     with subprocess.Popen(command) as process:
         resource.prlimit(process.pid, resource.RLIMIT_DATA, (ALLOWED_BYTES, ALLOWED_BYTES))
@@ -57,11 +58,9 @@ def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path
             if (tmp_path / "model" / "config.json").exists():
                 resident.append(psutil.Process(process.pid).memory_info().rss)
             time.sleep(0.2)
+    assert process.returncode == 0
     early, late = (max(part) for part in np.array_split(resident[: len(resident) * 3 // 4], 2))
-    print(
-        f"{features.disk_bytes():,} bytes stored; resident early {early:,}, late {late:,}, most {max(resident):,}"
-    )
+    print(f"{features.disk_bytes():,} stored; resident {early:,}, then {late:,}, peak {max(resident):,}")
     for shard in features.shards:
         shard.tar_path.unlink()
-    assert process.returncode == 0
     assert late < 1.05 * early

@@ -1,5 +1,6 @@
 """Where a system's visual streams come from: stored features, or a dataset's pixels cut into patches."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -18,6 +19,7 @@ from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 
 Visual = dict[str, Stream]  # by name; they all have one layout
+SCALE_VALUES = 40_000_000
 CPU = torch.device("cpu")
 
 
@@ -67,6 +69,13 @@ class StoredFeatures:
             scores = confidence.new_zeros(len(label), classes).scatter_(1, label.long(), confidence)
             visual[name] = Stream(scores, layout)
         return visual
+
+    def some_rows(self, numbers: np.ndarray) -> Tensor:
+        """Features of these samples to judge their scale by: all, or else evenly spaced rows."""
+        values = int(self._rows[numbers].sum()) * self.widths["features"]
+        stride = math.ceil(values / SCALE_VALUES)
+        parts = np.array_split(numbers, min(stride, len(numbers)))
+        return torch.cat([self.load(part)["features"].values[::stride].clone() for part in parts])
 
 
 def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:

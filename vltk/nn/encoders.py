@@ -134,7 +134,7 @@ class CoAttentionLayer(nn.Module):
         results = []
         for this, other in ((0, 1), (1, 0)):
             if keep[this] is UNREAD:
-                results.append(states[this][:0])
+                results.append(states[this].new_empty(0, states[this].shape[1]))
                 continue
             mixed = self.cross.mix(projected[this], projected[other])
             informed = self.around_cross.leave(states[this], self.cross.out(mixed))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vltk.errors import VltkError
 from vltk.progress import format_bytes, format_seconds, say
+from vltk.store.paths import is_remote, store_of
 
 USABLE_SHARE = 0.9  # of the free space: estimates are rough
 # Rough working speeds in FLOP/s, for estimates alone. The CPU's is for one core.
@@ -22,10 +23,13 @@ def announce(
 
     Where the disk use grows with `rows` source rows, after `rows_done`, a refusal names a --limit that fits.
     """
+    need, duration = format_bytes(disk_bytes), format_seconds(max(seconds, 1))
+    if is_remote(output):
+        say(f"{work}: about {need} on {store_of(output)} and {duration}.")
+        return
     nearest = next(folder for folder in (output, *output.parents) if folder.exists())
     free = shutil.disk_usage(nearest).free
-    need = format_bytes(disk_bytes)
-    say(f"{work}: about {need} of disk ({format_bytes(free)} free) and {format_seconds(max(seconds, 1))}.")
+    say(f"{work}: about {need} of disk ({format_bytes(free)} free) and {duration}.")
     if disk_bytes <= USABLE_SHARE * free:
         return
     cure = "free some space, or choose another disk with -o"

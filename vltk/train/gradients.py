@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from vltk.batches.loader import Batch
 from vltk.batches.streams import on_device_of, take
@@ -14,18 +15,23 @@ from vltk.nn.encoders import skipping_layers
 from vltk.objectives.losses import Coupling, Loss
 from vltk.systems.system import System
 from vltk.train.optimiser import Optimiser
-from vltk.train.parallel import replicate
 from vltk.train.ranks import Team
 
 Losses = dict[str, Loss]
 
 
 class Gradients:
-    """Computes a rank's part of each batch in passes of at most `micro_batch` examples."""
+    """Computes a rank's part of each batch in passes of at most `micro_batch` examples.
 
-    def __init__(self, model: System, optimiser: Optimiser, team: Team, micro_batch: int) -> None:
+    `varies` says that the steps differ in their objectives.
+    """
+
+    def __init__(
+        self, model: System, optimiser: Optimiser, team: Team, micro_batch: int, varies: bool = False
+    ) -> None:
         self._model, self._optimiser, self._team, self._micro_batch = model, optimiser, team, micro_batch
-        self._replica = replicate(model) if team.size > 1 and not optimiser.is_sharded else None
+        self._varies = varies
+        self._replica: DistributedDataParallel | None = None
 
     def fill(self, batch: Batch) -> dict[str, Tensor]:
         """Fill the gradients, and return the global batch's total and named losses."""
@@ -39,6 +45,9 @@ class Gradients:
                 total.backward()
             return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
 
+        if self._replica is None and team.size > 1 and not self._optimiser.is_sharded:
+            has_idle = self._varies or _leaves_weights_idle(model, batch.split(len(batch.places))[0])
+            self._replica = DistributedDataParallel(model, find_unused_parameters=has_idle)
         # Each loss is divided by its count in the whole batch, which must be known before any backward pass.
         synchronised = self._replica or model
         previews = [_forward(synchronised, batch)] if len(parts) == 1 else _preview(model, parts)
@@ -87,6 +96,13 @@ class Gradients:
 def _forward(model: nn.Module, batch: Batch) -> Losses:
     torch.manual_seed(int(batch.draws.below(2**53, "dropout", batch.places[0])[0]))
     return model(batch)
+
+
+def _leaves_weights_idle(model: System, batch: Batch) -> bool:
+    """DDP must be told to look for those, which slows its every step."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(model.total(model(batch)), trained, allow_unused=True)
+    return any(gradient is None for gradient in gradients)
 
 
 @torch.no_grad()

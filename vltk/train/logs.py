@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vltk.errors import UsageError, unknown
+from vltk.store.files import mirrored
 
 Write = Callable[[int, Mapping[str, float]], None]
 SPEED_EVERY_SECONDS = 2
@@ -23,7 +24,7 @@ def _tensorboard(folder: Path, config: Mapping[str, Any], step: int) -> Iterator
             writer.add_scalar(name, value, step)
 
     # Steps that a killed run logged after its last checkpoint are taken again.
-    with SummaryWriter(str(folder / "logs"), purge_step=step + 1) as writer:
+    with mirrored(folder / "logs") as logs, SummaryWriter(str(logs), purge_step=step + 1) as writer:
         yield write
 
 
@@ -32,14 +33,16 @@ def _wandb(folder: Path, config: Mapping[str, Any], step: int) -> Iterator[Write
     import wandb
 
     name = hashlib.sha256(f"{folder}{config}".encode()).hexdigest()[:16]
-    (folder / "logs").mkdir(exist_ok=True)
-    try:
-        run = wandb.init(dir=folder / "logs", id=name, name=folder.name, config=dict(config), resume="allow")
-    except wandb.Error as error:
-        raise UsageError(f"Weights & Biases refused ({error}): log in, or set WANDB_MODE=offline.") from error
-    with run:
-        run.define_metric("*", step_metric="step")
-        yield lambda step, values: run.log({"step": step, **values})
+    with mirrored(folder / "logs") as logs:
+        try:
+            run = wandb.init(dir=logs, id=name, name=folder.name, config=dict(config), resume="allow")
+        except wandb.Error as error:
+            raise UsageError(
+                f"Weights & Biases refused ({error}): log in, or set WANDB_MODE=offline."
+            ) from error
+        with run:
+            run.define_metric("*", step_metric="step")
+            yield lambda step, values: run.log({"step": step, **values})
 
 
 LOGS = {"tensorboard": _tensorboard, "wandb": _wandb}

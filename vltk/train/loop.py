@@ -29,9 +29,11 @@ class Trainer:
     optimiser: Optimiser
     team: Team
     micro_batch: int
+    mixes_modalities: bool = False
 
     def __post_init__(self) -> None:
-        self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch)
+        varies = bool(self.mixes_modalities or self.model.preset.one_objective or self.model.preset.starts)
+        self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch, varies)
 
     def update(self, batch: Batch, rate: float) -> dict[str, Tensor]:
         try:

@@ -13,8 +13,8 @@ from vltk.errors import UsageError, unknown
 from vltk.nn.layers import Linear, set_precision
 from vltk.systems.system import System
 from vltk.train.muon import muon
-from vltk.train.sharding import shard
 from vltk.train.ranks import ALONE, Team
+from vltk.train.sharding import shard
 from vltk.train.slots import Slot, local
 
 # Gradients are widened to fp32 a group at a time. On a CPU a group stays in the cache until it is used.

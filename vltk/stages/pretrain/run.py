@@ -25,6 +25,7 @@ from vltk.stages.pretrain.start import start_model
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import AVERAGE_WEIGHTS, CHECKPOINT, CONFIG, LAST_WEIGHTS, MODEL_FILES, TOKENIZER
 from vltk.store.output import Output
+from vltk.store.paths import locate
 from vltk.train.logs import Log, open_writers
 from vltk.train.loop import Trainer, train
 from vltk.train.optimiser import Optimiser
@@ -53,7 +54,7 @@ def run_pretraining(
             inputs = open_inputs(paths, request, dry_run, workers=execution.workers, device=execution.device)
         if inputs is None:
             say("pretrain: its own needs can be estimated once those features exist.")
-            return Path(paths[0]).resolve()
+            return locate(paths[0])
         out, inputs = find_output(inputs, request, output)
         if out.is_complete:
             say(f"pretrain: {out.path} is already complete.")
@@ -98,7 +99,7 @@ def _train(
         model, execution.recompute, compiled=is_long if execution.compile is None else execution.compile
     )
 
-    trainer = Trainer(model, optimiser, team, needs.micro_batch)
+    trainer = Trainer(model, optimiser, team, needs.micro_batch, len(set(order.modalities)) > 1)
 
     team.wait()  # until every rank has seen the folder as it was
     with ExitStack() as stack:
