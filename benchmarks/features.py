@@ -1,6 +1,6 @@
-"""The extract stage beside the usual script: the library's own preprocessing, a DataLoader, and a file an image.
+"""The extract stage beside the usual script: the library's preprocessing, a DataLoader, a file an image.
 
-    python benchmarks/features.py grid|patch|region [PHOTO_FOLDER] [--images N] [--device D] [--model NAME_OR_PATH]
+    python benchmarks/features.py grid|patch|region [PHOTO_FOLDER] [--images N] [--device D] [--model M]
 
 The folder defaults to $VLTK_TEST_DATA/coco-mini/val2017, and its photos are repeated to make up the number.
 Each contender has a process of its own, and its clock runs from loading the model to the last half-precision
@@ -142,8 +142,7 @@ def run_vltk(arguments, dataset, output):
     start = time.perf_counter()
     extract(dataset, features=arguments.kind, model=arguments.model, device=arguments.device, output=output)
     seconds = time.perf_counter() - start
-    index = Artifact.open(dataset).stored(["url", "key"]).sort_by("url")
-    keys = index["key"].to_pylist()[:COMPARED]
+    keys = sorted(Artifact.open(dataset).stored(["key"])["key"].to_pylist())[:COMPARED]
     members = (pair for shard in Artifact.open(output).shards for pair in shard.members("features.npy"))
     found = {row["key"]: np.load(io.BytesIO(data)) for row, data in members if row["key"] in keys}
     return seconds, [found[key] for key in keys]
@@ -181,6 +180,11 @@ def main():
         ):
             shutil.copy(path, photos / f"{number:07d}.jpg")
         dataset = fetch(photos, image_size=800)
+        # The scripts read the very JPEGs that the dataset stores, whose colours are converted to sRGB.
+        (photos := Path(scratch, "stored")).mkdir()
+        for shard in Artifact.open(dataset).shards:
+            for row, jpeg in shard.members("jpg"):
+                (photos / f"{row['key']}.jpg").write_bytes(jpeg)
 
         def timed(contender, data, *settings):
             try:
@@ -206,9 +210,7 @@ def main():
         rows.append(
             [name, f"{arguments.images / seconds:.2f}", f"{seconds / runs['vltk'][0]:.2f}x", agreement]
         )
-    print(
-        f"{arguments.kind}: {arguments.model}, {arguments.images} photos, {arguments.device}, {worker_count()} cores"
-    )
+    print(f"{arguments.model}, {arguments.images} photos, {arguments.device}, {worker_count()} cores")
     show_table(["", "images/s", "vltk is", "cosine to fp32"], rows, stdout=True)
 
 

@@ -37,7 +37,7 @@ class Regions(NamedTuple):
 
 
 @torch.inference_mode()
-def by_transformers(arguments, paths, class_ids):
+def by_transformers(arguments, jpegs, class_ids):
     """All the queries."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -47,8 +47,8 @@ def by_transformers(arguments, paths, class_ids):
     model = transformers.DetrForObjectDetection.from_pretrained(arguments.model).to(arguments.device)
     maps, found = [], []
     model.model.backbone.register_forward_hook(lambda _, __, output: maps.append(output[-1][0]))
-    for path in paths:
-        inputs = processor(Image.open(path).convert("RGB"), return_tensors="pt").to(arguments.device)
+    for jpeg in jpegs:
+        inputs = processor(Image.open(jpeg).convert("RGB"), return_tensors="pt").to(arguments.device)
         output = model(**inputs)
         classes = output.logits[0].softmax(-1)[:, class_ids]
         order = classes.amax(1).argsort(descending=True)
@@ -60,24 +60,26 @@ def by_transformers(arguments, paths, class_ids):
 
 
 def by_vltk(arguments, paths):
+    """With the JPEGs that the dataset stores, whose colours are converted to sRGB."""
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VLTK_HOME"] = scratch
         (folder := Path(scratch, "photos")).mkdir()
         for path in paths:
             shutil.copy(path, folder)
-        dataset = fetch(folder, image_size=800)
+        dataset = Artifact.open(fetch(folder, image_size=800))
         options = {name: getattr(arguments, name) for name in ("model", "image_size", "device", "precision")}
-        shards = Artifact.open(extract(dataset, **options)).shards
+        features = Artifact.open(extract(dataset.path, **options))
+        keys = dataset.stored(["url", "key"]).sort_by("url")["key"].to_pylist()
+
+        def files(artifact, extension):
+            by_key = {row["key"]: data for shard in artifact.shards for row, data in shard.members(extension)}
+            return [io.BytesIO(by_key[key]) for key in keys]
+
         members = [
-            {
-                row["key"]: np.load(io.BytesIO(data))
-                for shard in shards
-                for row, data in shard.members(f"{name}.npy")
-            }
+            [torch.tensor(np.load(file)).float() for file in files(features, f"{name}.npy")]
             for name in Regions._fields
         ]
-        keys = Artifact.open(dataset).stored(["url", "key"]).sort_by("url")["key"].to_pylist()
-    return [Regions(*(torch.tensor(arrays[key]).float() for arrays in members)) for key in keys]
+        return list(map(Regions, *members)), files(dataset, "jpg")
 
 
 def annotated(coco, path, class_ids):
@@ -92,7 +94,7 @@ def annotated(coco, path, class_ids):
 
 
 def recall(found, truth):
-    """The shares of objects that a region covers at an IoU of 0.5, of 0.75, and of 0.5 with the right class."""
+    """The shares of objects that a region covers at an IoU of 0.5, 0.75, and 0.5 with the right class."""
     hits = []
     for regions, (boxes, classes) in zip(found, truth, strict=True):
         overlaps = box_iou(boxes, regions.boxes[:DEFAULT_REGIONS])
@@ -124,7 +126,7 @@ def agreement(found, reference):
         rows.append([*cosines, (pairings[0] >= DEFAULT_REGIONS).float().mean()])
     same_box, chosen, differing = np.mean(rows, 0)
     return (
-        f"Mean cosine, with regions paired one to one by their boxes: {same_box:.4f} among all of fp32's queries, "
+        f"Mean cosine, with regions paired by their boxes: {same_box:.4f} among all of fp32's queries, "
         f"and {chosen:.4f} among its chosen {DEFAULT_REGIONS}, from which {differing:.1%} of vltk's differ."
     )
 
@@ -145,11 +147,12 @@ def main():
     class_ids = sorted(each["id"] for each in coco["categories"])
     paths = sorted((folder / "val2017").glob("*.jpg"))[: arguments.images]
 
-    ours, theirs = by_vltk(arguments, paths), by_transformers(arguments, paths, class_ids)
+    ours, jpegs = by_vltk(arguments, paths)
+    theirs = by_transformers(arguments, jpegs, class_ids)
 
     truth = [annotated(coco, path, class_ids) for path in paths]
     print(
-        f"{sum(len(boxes) for boxes, _ in truth)} objects in {len(paths)} photos, at {arguments.image_size} px"
+        f"{sum(len(boxes) for boxes, _ in truth)} objects in {len(paths)} photos, {arguments.image_size} px"
     )
     rows = [["transformers, fp32", *recall(theirs, truth)], ["vltk", *recall(ours, truth)]]
     show_table(["Objects found", "IoU 0.5", "IoU 0.75", "IoU 0.5 and class"], rows, stdout=True)

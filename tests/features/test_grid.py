@@ -152,6 +152,16 @@ def test_the_transformer_that_runs_in_bf16_is_exact_in_fp32(tmp_path, family):
     )
 
 
+def test_a_processor_saved_with_its_tokenizer_s_is_read(tmp_path):
+    model = saved(tmp_path, *FAMILIES["clip"]()[:2])
+    alone, file = make_plan("grid", model=model), model / "preprocessor_config.json"
+    (model / "processor_config.json").write_text(
+        json.dumps({"image_processor": json.loads(file.read_text())})
+    )
+    file.unlink()
+    assert make_plan("grid", model=model) == alone
+
+
 def test_a_masked_autoencoder_shows_every_patch_in_its_place(tmp_path):
     model = saved(tmp_path, hf.ViTMAEConfig(**PATCHES), hf.ViTImageProcessor(size=SQUARE))
     image = np.zeros((64, 64, 3), np.uint8)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from torchvision.ops import box_convert, roi_align
+from torchvision.ops import box_convert, box_iou, roi_align
 from transformers import AutoImageProcessor, DetrForObjectDetection
 
 from tests.features.pictures import CPU, noise, photos_in
@@ -110,6 +110,25 @@ def test_the_classes_are_the_80_that_coco_annotates(test_data):
     assert plan().detector.classes == tuple(
         sorted((each["id"], each["name"]) for each in annotations["categories"])
     )
+
+
+def test_the_regions_cover_most_of_the_large_annotated_objects(test_data):
+    coco = json.loads((test_data / "coco-mini/annotations/instances_val2017.json").read_bytes())
+    images, region_plan, found = (
+        sorted(coco["images"], key=lambda each: each["file_name"])[:4],
+        plan(image_size=320),
+        [],
+    )
+    outputs = torch.tensor([output for output, _ in region_plan.detector.classes])
+    for image, regions in zip(
+        images, region_plan.load(CPU, torch.bfloat16)(photos_in(test_data, 4)), strict=True
+    ):
+        boxes = torch.tensor(regions["boxes"]) * torch.tensor([image["width"], image["height"]] * 2)
+        for each in coco["annotations"]:
+            if each["image_id"] == image["id"] and each["area"] > 64**2 and not each["iscrowd"]:
+                overlaps = box_iou(box_convert(torch.tensor([each["bbox"]]), "xywh", "xyxy"), boxes)[0]
+                found.append(each["category_id"] in outputs[regions["classes"].argmax(1)][overlaps > 0.5])
+    assert len(found) >= 5 and np.mean(found) >= 0.8
 
 
 def edited_model(folder, filename="config.json", **changes):

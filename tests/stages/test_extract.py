@@ -201,6 +201,42 @@ def test_given_boxes_bring_their_labels_and_attributes(tmp_path):
     assert extract(dataset, boxes=True, regions=2).index()["rows"].to_pylist() == [2, 0, 0, 0, 0, 1]
 
 
+def test_given_boxes_need_no_detector_beside_a_backbone(tmp_path):
+    dataset = add_shards(
+        tmp_path / "blocks", [0], boxes=[(0, {"boxes": [WHOLE, CORNER], "labels": ["a", "b"]})]
+    )
+    features = extract(dataset, boxes=True, backbone="timm/resnet18.a1_in1k")
+    assert features.manifest.details["widths"] == {"features": 512, "boxes": 4, "classes": 2}
+    assert features.index()["tags"].to_pylist() == [["a", "b"]]
+    assert stage.extract(dataset, **stage.options_like(features)) == features.path
+
+
+def test_the_options_and_details_of_format_1_are_kept(dataset):
+    manifest = extract(dataset).manifest
+    assert manifest.options == {
+        "features": "region",
+        "model": DEFAULT_MODEL,
+        "image_size": 64,
+        "regions": 36,
+        "boxes": False,
+        "precision": None,
+    }
+    assert set(manifest.details) == {
+        "widths",
+        "classes",
+        "attributes",
+        "preprocessing",
+        "weights",
+        "precision",
+    }
+    assert manifest.details["preprocessing"] == {
+        "short_side": 64,
+        "long_side_limit": 107,
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
+    }
+
+
 def test_new_labels_are_not_mixed_with_the_old_columns(tmp_path):
     dataset = add_shards(tmp_path / "blocks", [0], boxes=[(0, {"boxes": [WHOLE], "labels": ["star"]})])
     extract(dataset, boxes=True)

@@ -3,6 +3,7 @@
 import io
 import shutil
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,6 +14,7 @@ from vltk.features import autoencoder_training
 from vltk.features.codebook import CODEBOOK, Codebook
 from vltk.features.grid_extractor import GridExtractor
 from vltk.stages import codebooks
+from vltk.stages import extract as stage
 from vltk.stages.extract import extract, options_like
 from vltk.stages.fetch import fetch
 from vltk.stages.verify import verify
@@ -139,6 +141,30 @@ def test_other_data_is_coded_alike(dataset, tmp_path, options):
     assert codes(other, **options).manifest.details["weights"] != first.manifest.details["weights"]
     with pytest.raises(UsageError, match="fitted with --vocabulary"):
         codes(other, codebook=first.path, vocabulary=16)
+
+
+@pytest.mark.slow
+def test_worker_processes_use_the_codebook_that_the_stage_fitted(dataset, tmp_path, monkeypatch):
+    alone = codes(dataset, **KMEANS, workers=1)
+    monkeypatch.setattr(stage, "share_cores", lambda *_: (2, 1))
+    np.testing.assert_equal(arrays(codes(dataset, **KMEANS, output=tmp_path / "spawned")), arrays(alone))
+
+
+def test_a_video_s_frames_become_codes_with_their_times(tmp_path):
+    (folder := tmp_path / "videos").mkdir()
+    for number in range(2):
+        with av.open(folder / f"{number}.mp4", "w") as video:
+            stream = video.add_stream("mpeg4", rate=2, width=64, height=64)
+            for frame in range(8):
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(noise(64, 64, 4 * number + frame // 2))))
+            video.mux(stream.encode())
+    videos = shutil.make_archive(tmp_path / "00000", "tar", folder)
+    coded, frames = codes(videos, **KMEANS), Artifact.open(extract(videos, features="frame", **GRID))
+    assert coded.manifest.options["over"] == "frame"
+    np.testing.assert_equal(arrays(coded, "times"), arrays(frames, "times"))
+    [training] = (row["sha256"] for row in coded.inputs()[0].index().to_pylist() if row["split"] == "train")
+    decoded = Codebook.of(coded).vectors[arrays(coded)[training][:, 0]]  # there are more codes than frames
+    np.testing.assert_array_equal(decoded, arrays(frames, "features")[training])
 
 
 def test_a_codebook_is_refused_with_other_weights(dataset, tmp_path):

@@ -15,7 +15,7 @@ from vltk.errors import VltkError
 from vltk.features.autoencoder import Autoencoder
 from vltk.features.codes import PixelCodes
 from vltk.features.threads import core_pool
-from vltk.store.files import atomic
+from vltk.store.files import atomic, on_disk
 
 BATCH_SIZE = 32
 CPU_PARTS = 4  # of a batch: each has one core, and their gradients are added in order
@@ -39,7 +39,8 @@ class Training:
     def run(self, saved: Path, cores: int, on_progress: Callable[[int], None]) -> dict[str, np.ndarray]:
         """The finished weights. The state to resume from is kept at `saved`."""
         if saved.is_file():
-            self.restore(load_file(saved))
+            with on_disk(saved) as local:
+                self.restore(load_file(local))
             on_progress(self.step)
         saved_at, parts = time.monotonic(), CPU_PARTS if self.device.type == "cpu" else 1
         with core_pool(min(cores, parts)) as pool:

@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from vltk.errors import UsageError, VltkError
-from vltk.store.artifact import Artifact, PathLike, local_path
-from vltk.store.files import atomic
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.files import atomic, on_disk
+from vltk.store.paths import locate
 
 CODEBOOK = "codebook.safetensors"
 PIXELS = "pixels"
@@ -24,7 +25,7 @@ class Codebook:
     @classmethod
     def of(cls, codes: Artifact | PathLike) -> Self:
         """That of an artifact, of any folder that holds a copy, or in the file itself."""
-        path = codes.path if isinstance(codes, Artifact) else local_path(codes)
+        path = codes.path if isinstance(codes, Artifact) else locate(codes)
         file = path if path.is_file() else path / CODEBOOK
         if not file.is_file():
             raise UsageError(
@@ -40,14 +41,15 @@ class Codebook:
     def origin(self) -> dict[str, Any]:
         """The `options` and `weights` that it was written with."""
         try:
-            with safe_open(self.file, "numpy") as file:
+            with on_disk(self.file) as local, safe_open(local, "numpy") as file:
                 return json.loads(file.metadata()["vltk"])
         except (SafetensorError, TypeError, KeyError, ValueError) as error:
             raise VltkError(f"{self.file} is damaged, or is not a codebook: restore it.") from error
 
     def tensors(self) -> dict[str, np.ndarray]:
         self.origin()
-        return load_file(self.file)
+        with on_disk(self.file) as local:
+            return load_file(local)
 
     @property
     def vectors(self) -> np.ndarray:

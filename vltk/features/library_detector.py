@@ -16,6 +16,7 @@ from vltk.features.images import OneByOne
 from vltk.features.interface import Arrays, BadSample, Size
 from vltk.features.pixels import turn_on
 from vltk.features.pooling import pool_boxes, stride_of
+from vltk.features.preprocessing import image_settings
 from vltk.features.pretrained import counting_flops, in_precision, load_transformers, refusal
 from vltk.features.processors import load_processor
 
@@ -32,7 +33,7 @@ class LibraryDetector(Detector):
         return {name: dict(lengths) for name, lengths in self.lengths}
 
     def described_preprocessing(self) -> dict[str, Any]:
-        stated = Checkpoint(self.name).settings("preprocessor_config.json")
+        stated = image_settings(Checkpoint(self.name))
         return {name: value for name, value in stated.items() if name not in NOT_OF_THE_PIXELS} | self.sizes
 
     def flops(self, size: Size, detects: bool) -> float:

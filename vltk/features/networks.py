@@ -92,7 +92,7 @@ class LibraryModel:
                 self.options["interpolate_pos_encoding"] = True
             if config.model_type == "vit_mae":  # which would hide and shuffle patches at random
                 config.mask_ratio = 0.0
-        self.patch = patch[0] if isinstance(patch, list | tuple) else patch
+        self.patch: Any = patch[0] if isinstance(patch, list | tuple) else patch
 
     def __call__(self, pixels: Tensor) -> States:
         size, pixels = size_of(pixels), pixels.permute(0, 3, 1, 2)

@@ -11,6 +11,7 @@ from vltk.features.interface import Size
 Box = tuple[float, float, float, float]  # x0 y0 x1 y1 in 0..1
 
 PROCESSOR = "preprocessor_config.json"
+JOINT_PROCESSOR = "processor_config.json"  # of images and text together
 FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as Pillow numbers them
 LONGEST_RATIO = 32  # of the sides: enlarging a thinner sliver whole could take gigabytes
 USUAL: dict[str, Any] = {
@@ -54,7 +55,7 @@ class Preprocessing:
 
     @classmethod
     def plainly_stated(cls, checkpoint: Checkpoint) -> Self | None:
-        stated = checkpoint.settings(PROCESSOR)
+        stated = image_settings(checkpoint)
         kind = stated.get("image_processor_type") or stated.get("feature_extractor_type")
         kind = (kind or checkpoint.settings("config.json").get("model_type", "")).lower()
         kind = kind.partition("imageprocessor")[0].partition("featureextractor")[0]
@@ -86,8 +87,8 @@ class Preprocessing:
                 return None
         rest: dict[str, Any] = {"crop": crop, "filter": FILTERS[settings.get("resample", 2)]}
         match settings.get("size"):
-            case {"shortest_edge": int(short)} as size:
-                found = cls(short, size.get("longest_edge"), mean, std, **rest)
+            case {"shortest_edge": int(short)}:
+                found = cls(short, settings["size"].get("longest_edge"), mean, std, **rest)
             case {"height": int(height), "width": int(width)}:
                 found = cls(min(height, width), None, mean, std, (height, width), **rest)
             case _:
@@ -173,7 +174,7 @@ class Preprocessing:
 
     def crop_corner(self, resized: Size) -> Size:
         margins = [(whole - kept) / 2 for whole, kept in zip(resized, self.crop or resized, strict=True)]
-        top, left = map(round if self.rounds_crop else int, margins)
+        top, left = (round(margin) if self.rounds_crop else int(margin) for margin in margins)
         return top, left
 
     def window(self, size: Size) -> Box:
@@ -187,6 +188,12 @@ class Preprocessing:
             spans.append([(start + edge * scale) / size[axis] for edge in edges])
         (top, bottom), (left, right) = spans
         return left, top, right, bottom
+
+
+def image_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.has(PROCESSOR) or not checkpoint.has(JOINT_PROCESSOR):
+        return checkpoint.settings(PROCESSOR)
+    return checkpoint.settings(JOINT_PROCESSOR).get("image_processor") or checkpoint.settings(PROCESSOR)
 
 
 def is_number(value: object) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 from vltk.errors import UsageError
 from vltk.features.checkpoint import Checkpoint
 from vltk.features.pixels import PixelBatches
-from vltk.features.preprocessing import PROCESSOR, Preprocessing
+from vltk.features.preprocessing import Preprocessing, image_settings
 from vltk.features.pretrained import quiet_transformers, refusal
 
 CONVNEXT_SQUASHES_FROM = 384
@@ -19,12 +19,11 @@ CONVNEXT_SQUASHES_FROM = 384
 def load_processor(checkpoint: Checkpoint) -> Any:
     from transformers import AutoImageProcessor
 
-    checkpoint.file("config.json")  # some processors are known only by their model's type
+    image_settings(checkpoint)  # which downloads them
+    folder = checkpoint.file("config.json").parent  # some processors are known only by their model's type
     with quiet_transformers():
         try:
-            return AutoImageProcessor.from_pretrained(
-                checkpoint.file(PROCESSOR).parent, trust_remote_code=False, local_files_only=True
-            )
+            return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except (ValueError, TypeError, OSError, ImportError) as error:
             raise refusal(checkpoint, error) from error
 

@@ -92,7 +92,10 @@ def plan(
             raise UsageError(
                 "--model does not apply with --boxes and a backbone, which leave it nothing to do."
             )
-        return RegionPlan(None, None, regions, describer(backbone, image_size, crops), crops)
+        alone = Backbone.named(backbone, image_size)
+        return RegionPlan(
+            None, None, regions, alone if crops else alone.seeing_all(image_size or POOLED_IMAGE_SIZE), crops
+        )
 
     detector, selection = find_detector(model or DEFAULT_MODEL, image_size), None
     if not boxes:
@@ -108,14 +111,10 @@ def plan(
             raise UsageError(f"--min-regions must be at most --regions, {regions}, not {min_regions}.")
     if not backbone and not detector.width:
         raise UsageError(f"{detector.name} has no map that vltk can pool: add --backbone {DEFAULT_BACKBONE}.")
-    network = describer(backbone, None if crops else detector.image_size, crops) if backbone else None
+    network = Backbone.named(backbone) if backbone else None
+    if network and not crops:
+        network = network.seeing_all(detector.image_size)
     return RegionPlan(detector, selection, regions, network, crops)
-
-
-def describer(name: str, image_size: int | None, crops: bool) -> Backbone:
-    if crops:
-        return Backbone.named(name, image_size)
-    return Backbone.named(name).seeing_all(image_size or POOLED_IMAGE_SIZE)
 
 
 def check_numbers(regions: int | None, threshold: float | None, min_regions: int | None, boxes: bool) -> None:

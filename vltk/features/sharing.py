@@ -1,6 +1,5 @@
 """Media that datasets share is extracted once: its rows borrow the features that a sibling already holds."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,14 +15,17 @@ from vltk.features.interface import MEMBERS, Row
 from vltk.store import workspace
 from vltk.store.artifact import Artifact
 from vltk.store.manifest import MANIFEST
-from vltk.store.shards import BORROWED, SUCCESS, Shard, place_columns
+from vltk.store.paths import reference, store_of
+from vltk.store.shards import BORROWED, SUCCESS, Shard, finished, place_columns
 
 Place = tuple[Path, int, int, str | None]  # a tar, an offset and a size in it, and the source's SHA-256
 
 
 def siblings(source: Artifact, output: Path, options: dict[str, Any]) -> Iterator[Artifact]:
     """Features of other datasets, made with these options, in the workspace or beside the input or output."""
-    folders = dict.fromkeys([output.parent, source.path.parent, workspace.home()])
+    near = dict.fromkeys([output.parent, source.path.parent, workspace.home()])
+    # What is put on a store must not come to depend on one machine's disk, nor the reverse.
+    folders = [folder for folder in near if store_of(folder) == store_of(output)]
     for manifest in (path for folder in folders for path in sorted(folder.glob(f"*/{MANIFEST}"))):
         with suppress(VltkError, OSError):
             found = Artifact.open(manifest.parent, "features")
@@ -50,8 +52,9 @@ class Lenders:
         for features in artifacts:
             with suppress(VltkError):  # its dataset is gone, or is no longer the one that it read
                 [dataset] = features.inputs()
+                whole = {*finished(dataset.shards), *finished(features.shards)}
                 for shard, made in zip(dataset.shards, features.shards, strict=True):
-                    if shard.is_finished() and made.is_finished():
+                    if shard in whole and made in whole:
                         for name in set(shard.stored([BORROWED])[BORROWED].to_pylist()):
                             self.by_tar[shard.tar_of(name)].append((shard, made))
 
@@ -68,7 +71,7 @@ class Lenders:
             for row in made.index().filter(pc.field("key").isin(pa.array(shared, pa.string()))).to_pylist():
                 tar = made.tar_of(row.get(BORROWED))
                 if row["status"] == SUCCESS and tar.parent != target.folder:
-                    loan = {BORROWED: Path(os.path.relpath(tar, target.folder)).as_posix()}
+                    loan = {BORROWED: reference(tar, target.folder)}
                     rows += [
                         {"tags": None} | row | loan | {"key": key}
                         for key in wanted.pop(shared[row["key"]], ())

@@ -4,7 +4,6 @@ import hashlib
 import heapq
 import json
 import math
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load, save_file
 
 from vltk.errors import UsageError, VltkError
 from vltk.features.autoencoder_training import BATCH_SIZE, Training
@@ -26,7 +25,7 @@ from vltk.media.images import BadImage, decode_image
 from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN
 from vltk.store.artifact import Artifact
-from vltk.store.files import atomic
+from vltk.store.files import atomic, copy, remove_folder
 
 UNFINISHED = "fitting"  # the folder, beside the codebook, of the work so far
 FEWEST_SAMPLES, FEWEST_ROWS, ROWS_PER_CODE = 1000, 50_000, 20  # for k-means, if the split has so many
@@ -135,7 +134,7 @@ class Fitting:
                     )
                     with atomic(file) as partial:
                         save_file(dict(pair for pairs in results for pair in pairs), partial)
-                by_key = load_file(file)
+                by_key = load(file.read_bytes())
                 parts += [by_key[sample.row["key"]] for sample in samples if sample.row["key"] in by_key]
                 bar.advance(len(samples))
         return self.some(torch.from_numpy(np.concatenate(parts or [np.zeros(0)])))
@@ -151,9 +150,8 @@ class Fitting:
 def keep_codebook(plan: CodesPlan, file: Path) -> None:
     """Leave the finished codebook, and nothing else of the fitting, in the artifact."""
     if plan.book.file != file:
-        with atomic(file) as partial:
-            shutil.copyfile(plan.book.file, partial)
-    shutil.rmtree(file.with_name(UNFINISHED), ignore_errors=True)
+        copy(plan.book.file, file)
+    remove_folder(file.with_name(UNFINISHED))
 
 
 def digest(*values: object) -> str:

@@ -22,7 +22,7 @@ from vltk.stages.adopt import Names, open_data
 from vltk.stages.budget import announce, flop_rate
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
-from vltk.store.shards import SUCCESS, Shard
+from vltk.store.shards import SUCCESS, Shard, survey_loans
 
 CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
 # Enough to keep a GPU fed: images take turns on it, while each video's thread has a batch in its memory.
@@ -60,7 +60,7 @@ def extract(
         plan = replace(plan, codebook=Codebook(out.path / CODEBOOK))
     files = [CODEBOOK] if isinstance(plan, CodesPlan) else []
 
-    waiting = [shard for shard in source.shards if not out.shard(shard.number).is_finished()]
+    waiting = out.waiting(source.shards)
     finished = set(source.shards) - set(waiting)
     if finished:
         refuse_to_mix(out, details | {"weights": plan.weights_hash()})
@@ -173,6 +173,7 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
 def extents_left(borrowed: dict[Shard, pa.Table]) -> Counter[Extent]:
     """Of the samples in these shards that borrow no features."""
     found: Counter[Extent] = Counter()
+    survey_loans(list(borrowed))
     for shard, lent in borrowed.items():
         shard.require_loans()
         stored = shard.stored(["key", *Extent._fields]).filter(
