@@ -6,6 +6,7 @@ from tests import made_up
 from tests.made_up import TOKENIZER, padded
 from tests.systems.oracles import Ties, as_images, assert_close
 from vltk.systems.clip import DEVIATION, MEAN
+from vltk.systems.designs import Design
 
 
 def tie(ours, theirs):
@@ -62,4 +63,7 @@ def test_logits_loss_and_gradients_equal_those_of_transformers():
 def test_an_image_is_cropped_to_its_central_square():
     wide = np.zeros((30, 90, 3), np.uint8)
     wide[:, 30:60] = 200
-    assert np.array_equal(made_up.model("clip").fit_image(wide), np.full((12, 12, 3), 200))
+    model = made_up.model("clip")
+    assert np.array_equal(model.fit_image(wide)[:, 2:-2], np.full((12, 8, 3), 200))
+    model.design = Design(crops_first=True)
+    assert np.array_equal(model.fit_image(wide), np.full((12, 12, 3), 200))

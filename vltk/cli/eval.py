@@ -26,7 +26,10 @@ from vltk.tasks import TASKS
 @conventions.precision_option
 @conventions.dry_run_option
 def command(model: str | None, gallery: str, as_json: bool, **options: Any) -> None:
-    """Score a model on held-out examples."""
+    """Score a model on held-out examples.
+
+    MODEL is vltk's own, or a transformers folder or Hub name, which is imported.
+    """
     if gallery != "all" and not (gallery.isdecimal() and int(gallery) > 1):
         raise UsageError(f"--gallery takes a number above 1 or 'all', not {gallery!r}.")
     model = conventions.find_input(model, "model")

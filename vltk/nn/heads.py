@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.nn.layers import LayerNorm, Linear, Shape
+from vltk.nn.layers import LayerNorm, Linear, Shape, Vocabulary
 
 LARGEST_LOGIT_SCALE = 100
 
@@ -24,16 +24,17 @@ class Transform(nn.Module):
 
 
 class WordHead(nn.Module):
-    """Logits over the vocabulary, from a decoder that is the word table itself."""
+    """Logits over the vocabulary, from a decoder that is, if `tied`, the word table itself."""
 
-    def __init__(self, shape: Shape, vocabulary: int) -> None:
+    def __init__(self, shape: Shape, vocabulary: int, tied: bool = True) -> None:
         super().__init__()
         self.transform = Transform(shape)
+        self.decoder = None if tied else Vocabulary(vocabulary, shape.width)
         self.bias = nn.Parameter(torch.zeros(vocabulary))
 
     def forward(self, states: Tensor, words: nn.Embedding) -> Tensor:
         hidden = self.transform(states)
-        return F.linear(hidden, words.weight, self.bias.to(hidden.dtype))
+        return F.linear(hidden, (self.decoder or words).weight, self.bias.to(hidden.dtype))
 
 
 class MatchHead(nn.Module):

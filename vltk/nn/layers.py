@@ -1,6 +1,7 @@
 """The smallest parts, written so that bf16 is both fast and accurate."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,10 +22,20 @@ class Shape:
     dropout: float = 0.0
     norm: Literal["post", "pre"] = "post"
     eps: float = 1e-12
-    activation: Literal["gelu", "quick_gelu"] = "gelu"
+    activation: str = "gelu"  # one of ACTIVATIONS
+    widened: int | None = None  # the feed-forward width, if it is not four times `width`
+    scaled: bool = False  # whether each sublayer ends in a learned gain for each channel (LayerScale)
+
+    @property
+    def inner(self) -> int:
+        return self.widened or 4 * self.width
 
     def layer_norm(self) -> "LayerNorm":
         return LayerNorm(self.width, self.eps)
+
+    def output(self, inputs: int) -> "Linear":
+        """The projection that ends a sublayer."""
+        return (ScaledLinear if self.scaled else Linear)(inputs, self.width)
 
 
 class Linear(nn.Linear):
@@ -33,6 +44,17 @@ class Linear(nn.Linear):
 
     def reset_parameters(self) -> None:
         """Left to `initialise`: drawing a base model's weights twice takes seconds."""
+
+
+class ScaledLinear(Linear):
+    """Gains may be tiny. Folded into the weights for good, they would make every update a huge one."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.gain = nn.Parameter(torch.ones(outputs))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input.to(self.weight.dtype), self.weight * self.gain[:, None], self.bias * self.gain)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -84,8 +106,18 @@ class Dropout(nn.Module):
         return kept.view(values.shape).to(values.dtype)
 
 
+# By their names in transformers.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_new": lambda values: F.gelu(values, approximate="tanh"),
+    "gelu_pytorch_tanh": lambda values: F.gelu(values, approximate="tanh"),
+    "quick_gelu": lambda values: F.silu(1.702 * values) / 1.702,
+    "relu": F.relu,
+}
+
+
 def activate(values: Tensor, name: str) -> Tensor:
-    return F.gelu(values) if name == "gelu" else F.silu(1.702 * values) / 1.702
+    return ACTIVATIONS[name](values)
 
 
 def initial_scale(width: int) -> float:

@@ -22,26 +22,18 @@ from vltk.nn.layers import set_precision
 from vltk.progress import ProgressBar, say
 from vltk.stages.adopt import open_data
 from vltk.stages.budget import announce
+from vltk.stages.extract import options_like
 from vltk.stages.hardware import Hardware, forward_flops
+from vltk.stages.import_model import check_features, is_imported, open_model
 from vltk.stages.model_inputs import (
     artifact_for,
     extractor_differences,
     extractor_of,
-    options_like,
     visual_source,
 )
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
-from vltk.store.names import (
-    AVERAGE_WEIGHTS,
-    BEST_WEIGHTS,
-    CONFIG,
-    LAST_WEIGHTS,
-    PREDICTIONS,
-    SCORES,
-    SCORES_FILES,
-    TOKENIZER,
-)
+from vltk.store.names import CONFIG, PREDICTIONS, SCORES, SCORES_FILES, TOKENIZER
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
@@ -49,11 +41,10 @@ from vltk.systems import find_system
 from vltk.systems.system import System
 from vltk.tasks import TASKS
 from vltk.tasks.retrieval import PREDICTIONS_SCHEMA, Retrieval
-from vltk.train.saved import Config, load_model
+from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
 from vltk.train.validation import held_out_losses, measures
 
 BYTES_PER_PREDICTION = 100
-WEIGHTS = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS, "average": AVERAGE_WEIGHTS}
 
 
 def evaluate(
@@ -81,13 +72,13 @@ def evaluate(
     for name, value in (("gallery", gallery), ("limit", limit)):
         if value is not None and value < 2:
             raise UsageError(f"--{name} must be at least 2, not {value}.")
-    trained = Artifact.open(model, "model")
-    which = _which_weights(trained, best, average)
+    trained = open_model(model)
+    which = which_weights(trained, best, average)
     weights = WEIGHTS[which]
     for name in (CONFIG, TOKENIZER, weights):
         trained.file(name)
     config = Config.read(trained.path)
-    source = _source(trained, config, data, dry_run, workers=workers, device=device)
+    source = source_for(trained, config, data, dry_run, workers=workers, device=device)
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
         return trained.path
@@ -110,6 +101,10 @@ def evaluate(
     split = split or _default_split(examples, trained if data is None else None)
     examples = _some_images(examples.in_splits(split), limit)
     system = load_model(trained.path, weights).to(hardware.device)
+    # These give no score, and an imported model may have been trained on other labels.
+    system.idle |= {name for name in system.objectives if name.startswith("region_")}
+    if not system.objectives:
+        raise UsageError(f"{trained.path} has no head that gives a score: train one with `pretrain --init`.")
     set_precision(system, PRECISIONS[hardware.precision])
     visuals = visual_source([source], system, hardware.cores)
     loader = Loader(
@@ -160,29 +155,27 @@ def evaluate(
         return out.finish({"examples": len(examples)}, files=SCORES_FILES)
 
 
-def _which_weights(trained: Artifact, best: bool, average: bool) -> str:
-    if best and average:
-        raise UsageError("--best and --average each choose the weights: give only one.")
-    if average and AVERAGE_WEIGHTS not in trained.manifest.files:
-        raise UsageError(f"{trained.path} has no average: pretrain with --set average_decay=0.999.")
-    return "best" if best else "average" if average else "last"
-
-
-def _source(
+def source_for(
     trained: Artifact, config: Config, data: PathLike | None, dry_run: bool, **hardware: Any
 ) -> Artifact | None:
     def own_data() -> Artifact:
         return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
 
+    if data is None and is_imported(trained):
+        raise UsageError("An imported model has no data of its own: name what to score it on with --data.")
     if data is None:
         return own_data()
     own, given = config.extractor or {"options": {}}, open_data(data, "features", "dataset")
+    check_features(config, given)
     kind = own["options"].get("features") if given.kind == "dataset" else None
     if kind == "imported":
         raise UsageError("This model reads imported features: give --data those that `vltk import` makes.")
+    if kind == "codes" and is_imported(trained):
+        raise UsageError("An imported model does not have its codebook: give --data the codes themselves.")
     alike = options_like(own_data()) if kind == "codes" else own["options"]  # which names their codebook
     source = artifact_for(find_system(config.arch), given, dry_run, **alike, **hardware)
-    if source and (other := extractor_of(source)) and (differing := extractor_differences(own, other)):
+    other = source and config.extractor and extractor_of(source)
+    if source and other and (differing := extractor_differences(own, other)):
         raise UsageError(
             f"{source.path} differs from the model's own features in {', '.join(differing)}, "
             "so its scores would be wrong: give --data the dataset, and they are extracted alike."
@@ -209,7 +202,7 @@ def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
 
 
 def _images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int | None:
-    """How many of the images to be scored were trained on, in any stage. None if that data is gone."""
+    """How many of the images to be scored were trained on, in any stage. None if that cannot be known."""
     try:
         stages = list(_training_stages(trained))
     except VltkError:
@@ -221,7 +214,8 @@ def _images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int
             [(source, examples["sample"]), *stages], datasets, image_ids(datasets), strict=True
         )
     )
-    return int(np.isin(np.unique(scored), np.concatenate([scored[:0], *others])).sum())
+    seen = int(np.isin(np.unique(scored), np.concatenate([scored[:0], *others])).sum())
+    return (seen or None) if any(map(is_imported, trained.lineage())) else seen
 
 
 def _training_stages(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:

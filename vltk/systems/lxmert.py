@@ -11,14 +11,15 @@ from vltk.batches.loader import NO_ANSWER, Batch
 from vltk.batches.streams import Stream, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.nn.embedders import RegionEmbedder, Standardiser, TextEmbedder
+from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import UNREAD, CoAttention, Stack
 from vltk.nn.heads import ContrastHead, MatchHead, Transform, WordHead
-from vltk.nn.layers import Linear, Shape
+from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss, classification, contrast, region_labels, regression
 from vltk.objectives.masking import Masked, choose_words, mask_regions, mask_words
 from vltk.objectives.pairs import Pairs, swap_half, true_and_false, true_pairs
-from vltk.systems.presets import SMALL, TINY, Preset
+from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.presets import SMALL, TINY, Preset, Socket, same_names
 from vltk.systems.system import DataShape, System
 
 REGION_TARGETS = {"region_class": "classes", "region_attribute": "attributes", "region_feature": "features"}
@@ -43,6 +44,12 @@ class LxmertPreset(Preset):
     region_feature_weight: float = 1.0
     qa_weight: float = 1.0
     contrastive_weight: float = 0.0
+
+    @property
+    def sockets(self) -> dict[str, Socket]:
+        parts = {"embedder": "text_embedder", "stack": "text_stack", "word_head": "word_head"}
+        settings = same_names("width", "heads", "tokenizer") | {"layers": "text_layers"}
+        return {"text_tower": Socket(parts, settings)}
 
 
 # A short run spends its few steps on matching, which the published weights let the other losses drown.
@@ -71,17 +78,20 @@ class Lxmert(System):
     needs_spare_images = True
     answer_rows = ("answer_head.1.",)
 
-    def __init__(self, preset: LxmertPreset, tokenizer: Tokenizer, data: DataShape) -> None:
-        super().__init__(preset, tokenizer, data)
-        shape, width = Shape(preset.width, preset.heads, preset.dropout), preset.width
-        self.text_embedder = TextEmbedder(shape, tokenizer.size, positions=512, pin_first_rows=True)
+    def __init__(
+        self, preset: LxmertPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
+    ) -> None:
+        super().__init__(preset, tokenizer, data, design)
+        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
+        shape, width = text.shape(preset.width, preset.heads, preset.dropout), preset.width
+        self.text_embedder = text.embedder(shape, pin_first_rows=True)
         self.standardise = Standardiser(data.widths["features"], preset.root_features)
         self.region_embedder = RegionEmbedder(shape, data.widths["features"], preset.feature_dropout)
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(shape, preset.region_layers)
         self.fusion = CoAttention(shape, preset.cross_layers)
 
-        self.word_head = WordHead(shape, tokenizer.size)
+        self.word_head = WordHead(shape, text.vocabulary, text.tied)
         self.match_head = MatchHead(shape)
         self.region_transform = Transform(shape)
         self.region_heads = nn.ModuleDict(

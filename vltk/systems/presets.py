@@ -10,6 +10,7 @@ from vltk.errors import UsageError, unknown
 
 OWN_TOKENIZER = "own"  # built from the training text
 BERT_TOKENIZER = "google-bert/bert-base-uncased"
+TOWERS = ("text_tower", "vision_tower")
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -17,6 +18,20 @@ TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false",
 def off(value: Any) -> Any:
     """The default of a setting that does nothing, and is listed nowhere, until it is given another value."""
     return field(default=value, metadata={"off": True})
+
+
+@dataclass(frozen=True)
+class Socket:
+    """Where a system takes a pretrained tower."""
+
+    parts: Mapping[str, str]  # the tower's `embedder`, `first_norm`, `stack`, `word_head`: the system's names
+    settings: Mapping[str, str]  # its `width`, `heads`, `layers`, `tokenizer`, ...: the settings they decide
+    takes_any: bool = False  # a tower that only yields a vector may be of any architecture
+    rate: float = 1e-4  # the tower's learning rate, unless `rates` says otherwise
+
+
+def same_names(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,8 @@ class Preset:
     average_decay: float = off(0.0)  # of a moving average of the weights
     one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
     starts: str = off("")  # "objective:share,...": the share of the run before an objective joins
+    text_tower: str = off("")  # a pretrained model's Hub name or folder
+    vision_tower: str = off("")
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -63,6 +80,15 @@ class Preset:
         self.require(all(rate < 1e4 for rate in self.part_rates.values()), "rates must be below 10,000")
 
     @property
+    def sockets(self) -> dict[str, Socket]:
+        """By the setting that names the tower."""
+        return {}
+
+    @property
+    def towers(self) -> dict[str, str]:
+        return {setting: name for setting in TOWERS if (name := getattr(self, setting))}
+
+    @property
     def part_rates(self) -> dict[str, float]:
         return _named_numbers("rates", self.rates)
 
@@ -80,6 +106,9 @@ class Preset:
 
     def override(self, settings: Mapping[str, Any]) -> Self:
         """A copy with `settings`, whose values may be text as typed after --set."""
+        return replace(self, **self.parse(settings))
+
+    def parse(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         current = asdict(self)
         parsed: dict[str, Any] = {}
         for name, value in settings.items():
@@ -90,7 +119,7 @@ class Preset:
                 parsed[name] = BOOLEANS[str(value).lower()] if kind is bool else kind(str(value))
             except (ValueError, KeyError):
                 raise UsageError(f"{name} must be {TYPE_PHRASES[kind]}, not {value!r}.") from None
-        return replace(self, **parsed)
+        return parsed
 
 
 def _named_numbers(setting: str, text: str) -> dict[str, float]:

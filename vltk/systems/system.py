@@ -13,6 +13,7 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.embedders import Standardiser
 from vltk.objectives.losses import Loss
+from vltk.systems.designs import OWN, Design
 from vltk.systems.presets import Preset
 
 
@@ -32,9 +33,15 @@ class System(nn.Module):
     needs_spare_images = False
     answer_rows: tuple[str, ...] = ()  # the starts of the names of weights that have a row for each answer
 
-    def __init__(self, preset: Preset, tokenizer: Tokenizer, data: DataShape) -> None:
+    def __init__(self, preset: Preset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN) -> None:
         super().__init__()
-        self.preset, self.tokenizer, self.data = preset, tokenizer, data
+        self.preset, self.tokenizer, self.data, self.design = preset, tokenizer, data, design
+        self.idle: set[str] = set()  # losses to leave out although they have a weight
+        if design.text:
+            most = design.text.positions
+            preset.require(
+                preset.max_tokens <= most, f"max_tokens must be at most the model's {most} positions"
+            )
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         raise NotImplementedError
@@ -45,7 +52,31 @@ class System(nn.Module):
     @property
     def objectives(self) -> list[str]:
         """The losses that have a weight, and that the data has targets for."""
-        return [name[:-7] for name, value in vars(self.preset).items() if name.endswith("_weight") and value]
+        named = [name[:-7] for name, value in vars(self.preset).items() if name.endswith("_weight") and value]
+        return [name for name in named if name not in self.idle]
+
+    @property
+    def part_rates(self) -> dict[str, float]:
+        """The preset's, where `text_tower` and `vision_tower` stand for all their parts."""
+        rates, sockets = self.preset.part_rates, self.preset.sockets
+        shared = {part: rates[tower] for tower in sockets if tower in rates for part in self._parts_of(tower)}
+        return shared | {part: rate for part, rate in rates.items() if part not in sockets}
+
+    def pretrained_parameters(self) -> set[nn.Parameter]:
+        parts = [part for tower in self.preset.towers for part in self._parts_of(tower)]
+        return {parameter for part in parts for parameter in self.get_submodule(part).parameters()}
+
+    def _parts_of(self, tower: str) -> list[str]:
+        parts = dict(self.preset.sockets[tower].parts)
+        if not (self.design.text and self.design.text.has_word_head):
+            parts.pop("word_head", None)
+        present = {name.partition(".")[0] for name, _ in self.named_parameters()}
+        return [part for part in parts.values() if part in present]
+
+    @property
+    def decoded_size(self) -> int:
+        """The short side below which `fit_image` would enlarge an image."""
+        raise NotImplementedError
 
     def wants(self, batch: Batch, loss: str) -> bool:
         return loss in (self.objectives if batch.objectives is None else batch.objectives)

@@ -1,6 +1,6 @@
 """Unified VLP (Zhou et al., 2020): one stack and one loss, under a bidirectional or a causal mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,13 +11,14 @@ from vltk.batches.streams import CAUSAL, OPEN, Layout, Stream, join, on_device_o
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.errors import VltkError
-from vltk.nn.embedders import Standardiser, TextEmbedder
+from vltk.nn.embedders import Standardiser
 from vltk.nn.encoders import Stack
 from vltk.nn.heads import WordHead
 from vltk.nn.layers import Dropout, LayerNorm, Linear, Shape
 from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import mask_words
-from vltk.systems.presets import SMALL, TINY, Preset
+from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.presets import SMALL, TINY, Preset, Socket, same_names
 from vltk.systems.system import DataShape, System
 
 POSITIONS = 512
@@ -34,6 +35,11 @@ class UnifiedVlpPreset(Preset):
     most_masked: int = 3
     bidirectional_share: float = 0.25
     mlm_weight: float = 1.0
+
+    @property
+    def sockets(self) -> dict[str, Socket]:
+        parts = same_names("stack", "word_head") | {"embedder": "text_embedder"}
+        return {"text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer"))}
 
 
 PRESETS = {
@@ -73,13 +79,16 @@ class VlpRegionEmbedder(nn.Module):
 class UnifiedVlp(System):
     preset: UnifiedVlpPreset
 
-    def __init__(self, preset: UnifiedVlpPreset, tokenizer: Tokenizer, data: DataShape) -> None:
-        super().__init__(preset, tokenizer, data)
-        shape = Shape(preset.width, preset.heads, preset.dropout, eps=1e-5)
-        self.text_embedder = TextEmbedder(shape, tokenizer.size, POSITIONS, segments=CAUSAL_SEGMENTS + 2)
+    def __init__(
+        self, preset: UnifiedVlpPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
+    ) -> None:
+        super().__init__(preset, tokenizer, data, design)
+        text = design.text or TextDesign(eps=1e-5, vocabulary=tokenizer.size, positions=POSITIONS)
+        shape = text.shape(preset.width, preset.heads, preset.dropout)
+        self.text_embedder = replace(text, segments=CAUSAL_SEGMENTS + 2).embedder(shape)
         self.region_embedder = VlpRegionEmbedder(shape, data.widths, preset.fc7_width)
         self.stack = Stack(shape, preset.layers)
-        self.word_head = WordHead(shape, tokenizer.size)
+        self.word_head = WordHead(shape, text.vocabulary, text.tied)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         words = mask_words(batch, self.tokenizer, self.choose_words(batch))
@@ -95,9 +104,9 @@ class UnifiedVlp(System):
         """
         embedder, layout, regions = self.text_embedder, text.layout, self.region_embedder(visual)
         before = 1 + regions.layout.lengths  # tokens ahead of each text
-        if (before + layout.lengths).max() > POSITIONS:
+        if (before + layout.lengths).max() > (most := embedder.positions.num_embeddings):
             raise VltkError(
-                f"An image's regions and its caption exceed {POSITIONS} tokens: extract fewer regions."
+                f"An image's regions and its caption exceed {most} tokens: extract fewer regions."
             )
 
         def embed(tokens: Tensor, positions: np.ndarray) -> Tensor:

@@ -9,18 +9,20 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream, join
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, resize
-from vltk.nn.embedders import PatchEmbedder, TextEmbedder
+from vltk.features.preprocessing import Preprocessing
+from vltk.nn.embedders import PatchEmbedder
 from vltk.nn.encoders import Stack
 from vltk.nn.heads import MatchHead, WordHead
-from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import choose_words, mask_words
 from vltk.objectives.pairs import swap_half, true_and_false
-from vltk.systems.presets import SMALL, TINY, PixelPreset
+from vltk.systems.designs import OWN, Design, EncoderDesign, TextDesign, VisionDesign
+from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, same_names
 from vltk.systems.system import DataShape, System
 
 LONGEST_OVER_SHORTEST = 1333 / 800
 HALF = (0.5, 0.5, 0.5)
+OWN_VISION = VisionDesign(norm="pre", eps=1e-6, preprocessing=Preprocessing(384, None, HALF, HALF))
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class ViltPreset(PixelPreset):
     mlm_weight: float = 1.0
     matching_weight: float = 1.0
 
+    @property
+    def sockets(self) -> dict[str, Socket]:
+        """The stack is the vision tower's if there is one, as in the paper, or else the text tower's."""
+        sizes = same_names("width", "heads", "layers")
+        text = Socket({"embedder": "text_embedder"}, same_names("width", "tokenizer"))
+        if not self.vision_tower:
+            text = Socket({**text.parts, **same_names("stack", "word_head")}, {**text.settings, **sizes})
+        parts = {"embedder": "patch_embedder", "stack": "stack"}
+        return {
+            "text_tower": text,
+            "vision_tower": Socket(parts, sizes | same_names("image_size", "patch_size")),
+        }
+
 
 PRESETS = {
     "tiny": ViltPreset(**TINY, layers=3, image_size=64, patch_size=16),
@@ -44,14 +59,24 @@ PRESETS = {
 class Vilt(System):
     preset: ViltPreset
 
-    def __init__(self, preset: ViltPreset, tokenizer: Tokenizer, data: DataShape) -> None:
-        super().__init__(preset, tokenizer, data)
-        shape = Shape(preset.width, preset.heads, preset.dropout, "pre", 1e-6)
-        self.text_embedder = TextEmbedder(shape, tokenizer.size, preset.max_tokens)
-        self.patch_embedder = PatchEmbedder(preset.width, preset.patch_size, preset.grid, HALF, HALF)
+    def __init__(
+        self, preset: ViltPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
+    ) -> None:
+        super().__init__(preset, tokenizer, data, design)
+        self.stack_design: EncoderDesign = design.vision or design.text or OWN_VISION
+        self.vision_design = vision = design.vision or OWN_VISION
+        self.text_design = text = design.text or TextDesign(
+            eps=vision.eps, vocabulary=tokenizer.size, positions=preset.max_tokens
+        )
+        sizes, pixels = (preset.width, preset.heads, preset.dropout), vision.preprocessing
+        shape = self.stack_design.shape(*sizes)
+        self.text_embedder = text.embedder(text.shape(*sizes))
+        self.patch_embedder = PatchEmbedder(
+            preset.width, preset.patch_size, vision.grid or preset.grid, pixels.mean, pixels.std
+        )
         self.modalities = nn.Embedding(2, preset.width)
         self.stack = Stack(shape, preset.layers)
-        self.word_head = WordHead(shape, tokenizer.size)
+        self.word_head = WordHead(shape, text.vocabulary, text.tied)
         self.match_head = MatchHead(shape)
         self.ranks_by = "matching logit" if preset.matching_weight else None
 
@@ -72,11 +97,16 @@ class Vilt(System):
             losses["matching"] = classification(self.match_head(pooled), pairs.matched)
         return losses
 
+    @property
+    def decoded_size(self) -> int:
+        return self.preset.image_size
+
     def fit_image(self, pixels: np.ndarray) -> np.ndarray:
         """The short side at `image_size`, less if the image is very long, and both sides in whole patches."""
-        sides, size, patch = np.array(pixels.shape[:2]), self.preset.image_size, self.preset.patch_size
+        sides, size = np.array(pixels.shape[:2]), self.preset.image_size
+        step = self.vision_design.size_step or self.preset.patch_size
         scale = min(size / sides.min(), int(LONGEST_OVER_SHORTEST * size) / sides.max())
-        height, width = np.maximum((sides * scale + 0.5).astype(int) // patch, 1) * patch
+        height, width = np.maximum((sides * scale + 0.5).astype(int) // step, 1) * step
         return resize(pixels, width, height)
 
     def encode_text(self, text: Stream) -> Stream:

@@ -1,7 +1,7 @@
 """Saving and loading models."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vltk.batches.tokenizer import Tokenizer
-from vltk.errors import VltkError
-from vltk.store.files import atomic, write_text
-from vltk.store.names import CONFIG, LAST_WEIGHTS, TOKENIZER
+from vltk.errors import UsageError, VltkError
+from vltk.store.artifact import Artifact
+from vltk.store.files import atomic, on_disk, write_text
+from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, TOKENIZER
+from vltk.store.paths import PathLike, locate
 from vltk.systems import find_system
+from vltk.systems.designs import OWN, Design
 from vltk.systems.presets import Preset
 from vltk.systems.system import DataShape, System
+
+WEIGHTS = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS, "average": AVERAGE_WEIGHTS}
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,15 @@ class Config:
     size: str
     preset: dict[str, Any]
     data: DataShape
-    extractor: dict[str, Any] | None  # `options` and `weights` of its features; None if it reads pixels
+    extractor: dict[str, Any] | None  # `options` and `weights` of its features, if it reads known ones
+    design: Design = OWN
+    untrained: Sequence[str] = ()  # the losses whose heads an imported model lacked, and which are random
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
         fields = json.loads((folder / CONFIG).read_bytes())
-        return cls(**fields | {"data": DataShape(**fields["data"])})
+        design = Design.from_json(fields["design"]) if "design" in fields else Design(crops_first=True)
+        return cls(**fields | {"data": DataShape(**fields["data"]), "design": design})
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         write_text(folder / TOKENIZER, tokenizer.to_json())
@@ -44,22 +52,49 @@ class Config:
 
     def build(self, tokenizer: Tokenizer) -> System:
         """The model, with weights that are yet to be initialised or loaded."""
-        return find_system(self.arch).load().SYSTEM(self.settled_preset(), tokenizer, self.data)
+        model = find_system(self.arch).load().SYSTEM(self.settled_preset(), tokenizer, self.data, self.design)
+        model.idle |= set(self.untrained)
+        if "matching" in self.untrained:
+            model.ranks_by = None
+        return model
 
 
-def load_model(folder: Path, weights: str = LAST_WEIGHTS) -> System:
+def load_model(folder: PathLike, weights: str = LAST_WEIGHTS) -> System:
     """A saved model, on the CPU in fp32, ready to evaluate."""
+    folder = locate(folder)
     model = Config.read(folder).build(Tokenizer.load(str(folder / TOKENIZER)))
-    model.load_state_dict(load_tensors(folder / weights)[0])
+    tensors = load_tensors(folder / weights)[0]
+    if odd := sorted(tensors.keys() ^ model.state_dict().keys()):
+        # Libraries rename their modules from time to time.
+        towers = [one.library for one in (model.design.text, model.design.vision) if one and one.library]
+        versions = " and ".join(f"{tower['name']} {tower['version']}" for tower in towers)
+        cure = f"install {versions}, with which it was made" if towers else "restore its files"
+        raise VltkError(f"The weights in {folder} and the model as it is built differ in {odd[0]}: {cure}.")
+    model.load_state_dict(tensors)
     return model.eval()
 
 
+def which_weights(model: Artifact, best: bool, average: bool) -> str:
+    """A key of WEIGHTS."""
+    if best and average:
+        raise UsageError("--best and --average each choose the weights: give only one.")
+    if best and BEST_WEIGHTS not in model.manifest.files:
+        raise UsageError(f"{model.path} was imported, and has one set of weights: leave out --best.")
+    if average and AVERAGE_WEIGHTS not in model.manifest.files:
+        raise UsageError(f"{model.path} has no average: pretrain with --set average_decay=0.999.")
+    return "best" if best else "average" if average else "last"
+
+
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: Any) -> None:
+    write_tensors(path, tensors, {"notes": json.dumps(notes)})
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     with atomic(path) as partial:
         try:
             partial.touch()
             usual_mode = partial.stat().st_mode  # the library makes files that only their owner can read
-            save_file(dict(tensors), partial, {"notes": json.dumps(notes)})
+            save_file(dict(tensors), partial, metadata)
             partial.chmod(usual_mode)
         except SafetensorError as error:
             raise VltkError(
@@ -69,7 +104,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: Any) -> Non
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
-        with safe_open(path, "pt") as file:
+        with on_disk(path) as local, safe_open(local, "pt") as file:
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["notes"])
     except SafetensorError as error:

@@ -8,10 +8,12 @@ from typing import Any, Self
 from vltk.batches.order import steps_per_epoch
 from vltk.errors import UsageError, unknown
 from vltk.stages.hardware import choose_team_device
+from vltk.stages.import_model import open_model
+from vltk.stages.pretrain.tower_choice import NO_TOWERS, TowerChoice, with_tower_rates
 from vltk.store.artifact import Artifact
 from vltk.store.names import CONFIG
 from vltk.systems import SIZES, find_system
-from vltk.systems.presets import Preset
+from vltk.systems.presets import TOWERS, Preset
 from vltk.train.logs import check_logs
 from vltk.train.ranks import Team
 from vltk.train.saved import Config
@@ -28,6 +30,7 @@ class Request:
     arch: str
     size: str
     preset: Preset
+    towers: TowerChoice
     init: Artifact | None
     mix: Sequence[float] | None
     length: dict[str, float]
@@ -38,10 +41,15 @@ class Request:
 
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:
-        init = None if given["init"] is None else Artifact.open(given["init"], "model")
+        init = None if given["init"] is None else open_model(given["init"])
         arch, size, preset = _system(given["arch"], given["size"], init)
         batch_size = {} if given["batch_size"] is None else {"batch_size": given["batch_size"]}
-        preset = preset.override(dict(given["settings"] or {}) | batch_size)
+        settings = dict(given["settings"] or {}) | batch_size
+        if init:
+            towers, preset = NO_TOWERS, _with_changes(preset, settings)
+        else:
+            towers, preset = TowerChoice.settle(preset, settings, given["output"])
+        preset = with_tower_rates(preset)
         if not 0 <= given["seed"] < 2**63:
             raise UsageError(f"--seed must be from 0 to 2^63 - 1, not {given['seed']}.")
         length = {name: given[name] for name in LENGTHS if given[name] is not None}
@@ -51,7 +59,7 @@ class Request:
             if not 0 < value < math.inf:
                 raise UsageError(f"--{name} must be more than 0, not {value}.")
         rest = (given[name] for name in ("seed", "train_split", "val_split", "precision"))
-        return cls(arch, size, preset, init, given["mix"], length or {"epochs": preset.epochs}, *rest)
+        return cls(arch, size, preset, towers, init, given["mix"], length or {"epochs": preset.epochs}, *rest)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -61,7 +69,7 @@ class Request:
             "size": self.size,
             **self.length,
             "seed": self.seed,
-            "preset": self.preset.settings(),
+            **self.towers.options(self.preset),
             "train_split": self.train_split,
             "val_split": self.val_split,
             "precision": self.precision,
@@ -72,6 +80,14 @@ class Request:
             return Budget(seconds=60 * self.length["minutes"])
         steps = self.length.get("steps") or self.length["epochs"] * steps_per_epoch(examples, batch_size)
         return Budget(steps=math.ceil(steps))
+
+
+def _with_changes(earlier: Preset, settings: Mapping[str, Any]) -> Preset:
+    preset = earlier.override(settings)
+    for name in ("tokenizer", *TOWERS):
+        if getattr(preset, name) != getattr(earlier, name):
+            raise UsageError(f"A model keeps its {name}: leave out --set {name}, or --init.")
+    return preset
 
 
 def _system(arch: str | None, size: str | None, init: Artifact | None) -> tuple[str, str, Preset]:

@@ -1,4 +1,4 @@
-"""A model as it is before its first step: drawn at random, or taken from the model that --init names."""
+"""A model as it is before its first step: random, on pretrained towers, or the one that --init names."""
 
 from pathlib import Path
 
@@ -10,13 +10,16 @@ from vltk.batches.examples import NO_SAMPLE, Examples
 from vltk.batches.mixture import with_images
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import StoredFeatures, VisualSource
+from vltk.convert.towers import Towers
 from vltk.errors import UsageError
 from vltk.nn.layers import initial_scale, initialise
 from vltk.progress import say
+from vltk.stages.import_model import require_feature_width
 from vltk.stages.model_inputs import extractor_of, visual_source
 from vltk.stages.pretrain.request import Request
 from vltk.store.artifact import Artifact
-from vltk.store.names import LAST_WEIGHTS, TOKENIZER
+from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
+from vltk.systems.lxmert import REGION_TARGETS
 from vltk.systems.presets import OWN_TOKENIZER
 from vltk.systems.system import DataShape, System
 from vltk.train.saved import Config, load_tensors
@@ -31,33 +34,55 @@ def start_model(
 ) -> tuple[System, Config, VisualSource]:
     pictured = with_images(inputs)
     features = StoredFeatures(pictured) if pictured[0].kind == "features" else None
+    if (folder / CHECKPOINT).exists():  # which has all the weights, so a resumed run needs no network
+        config = Config.read(folder)
+        model = config.build(Tokenizer.load(str(folder / TOKENIZER)))
+        initialise(model, initial_scale(model.preset.width))
+        return model, config, features or visual_source(inputs, model, cores)
+
     earlier = Config.read(request.init.path) if request.init else None
+    towers = Towers({}, request.preset) if earlier else Towers.open(request.preset, request.towers.chosen)
     answers = training.commonest_answers(MOST_ANSWERS) or (earlier.data.answers if earlier else [])
     shape = DataShape(features.widths if features else {}, answers)
-    config = Config(request.arch, request.size, request.preset.settings(), shape, extractor_of(pictured[0]))
-    tokenizer = _tokenizer(request, training, folder)
+    design = earlier.design if earlier else towers.design
+    config = Config(
+        request.arch, request.size, towers.preset.settings(), shape, extractor_of(pictured[0]), design
+    )
+    tokenizer = towers.tokenizer or _tokenizer(request, training, folder)
 
     torch.manual_seed(request.seed)
     model = config.build(tokenizer)
-    initialise(model, initial_scale(request.preset.width))
+    initialise(model, initial_scale(model.preset.width))
+    towers.load_into(model)
     if request.init and earlier:
-        _inherit(model, load_tensors(request.init.file(LAST_WEIGHTS))[0], earlier.data.answers)
+        weights = load_tensors(request.init.file(LAST_WEIGHTS))[0]
+        if features and not earlier.extractor:
+            require_feature_width(earlier, pictured[0])
+            weights = _without_other_labels(weights, earlier.data.widths, features.widths)
+        _inherit(model, weights, earlier.data.answers)
     elif features:
         samples = np.unique(training.where(training["sample"] != NO_SAMPLE).spread(SCALE_IMAGES)["sample"])
-        model.fit_features(features.load(samples)["features"].values)
+        model.fit_features(features.some_rows(samples))
     return model, config, features or visual_source(inputs, model, cores)
 
 
 def _tokenizer(request: Request, training: Examples, folder: Path) -> Tokenizer:
-    if (folder / TOKENIZER).exists():  # a resumed run needs no network
+    if (folder / TOKENIZER).exists():
         return Tokenizer.load(str(folder / TOKENIZER))
     if request.init:
-        if request.preset.tokenizer != Config.read(request.init.path).preset["tokenizer"]:
-            raise UsageError("A model keeps its tokenizer: leave out --set tokenizer, or --init.")
         return Tokenizer.load(str(request.init.file(TOKENIZER)))
     if request.preset.tokenizer == OWN_TOKENIZER:
         return Tokenizer.build(training.spread(VOCABULARY_TEXTS).texts(), request.preset.own_vocabulary)
     return Tokenizer.load(request.preset.tokenizer)
+
+
+def _without_other_labels(
+    weights: dict[str, Tensor], theirs: dict[str, int], ours: dict[str, int]
+) -> dict[str, Tensor]:
+    """An imported model's heads for regions are of no use with a detector that knows other classes."""
+    other = [loss for loss, stream in REGION_TARGETS.items() if theirs.get(stream) != ours.get(stream)]
+    heads = tuple(f"region_heads.{loss}." for loss in other)
+    return {name: tensor for name, tensor in weights.items() if not name.startswith(heads)}
 
 
 @torch.no_grad()

@@ -1,0 +1,118 @@
+"""Towers that transformers or timm computes, since a `Stack` cannot. Each gives one vector a sequence.
+
+Their weights stay in fp32, and autocast sees to the products.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vltk.batches.streams import Stream, on_device_of, take
+from vltk.features.preprocessing import Preprocessing
+from vltk.features.pretrained import in_precision, quiet_transformers
+from vltk.nn.encoders import Stage
+
+
+def build_network(library: dict[str, Any]) -> Any:
+    """With random weights, and with no head."""
+    if library["name"] == "timm":
+        import timm
+
+        return timm.create_model(library["architecture"], **library["arguments"] | {"num_classes": 0})
+    from transformers import AutoConfig, AutoModel
+
+    with quiet_transformers():
+        config = AutoConfig.for_model(**library["config"])
+        network = AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if isinstance(pooler := getattr(network, "pooler", None), nn.Module) and list(pooler.parameters()):
+        network.pooler = None  # which is a head, and which many checkpoints lack
+    return network
+
+
+class LibraryTower(Stage):
+    def __init__(self, library: dict[str, Any], width: int, drops_out: bool) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList()  # none for FSDP to slice
+        self.network, self.width, self.drops_out = build_network(library), width, drops_out
+        self.is_timm = library["name"] == "timm"
+        for block in _blocks(self.network):
+            block.forward = partial(self._run_block, block.forward)
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch norm keeps its published statistics, so a result does not depend on the rest of a pass."""
+        super().train(mode and self.drops_out)
+        for module in self.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self
+
+    def forward(self, stream: Stream, dtype: torch.dtype) -> Tensor:
+        """[sequences, width]."""
+        if self.is_skipped:
+            return stream.values.new_ones(len(stream.layout), self.width, dtype=dtype)
+        with in_precision(stream.values.device, dtype):
+            return self.vectors(stream)
+
+    def vectors(self, stream: Stream) -> Tensor:
+        raise NotImplementedError
+
+    def _run_block(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        if self.recomputes and torch.is_grad_enabled():
+            return checkpoint(forward, *inputs, use_reentrant=False, **options)
+        return forward(*inputs, **options)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost of the modules that come in numbered runs, and are more than one operation."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and list(child.children()):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+class LibraryText(LibraryTower):
+    def __init__(self, library: dict[str, Any], width: int, drops_out: bool, pooling: str) -> None:
+        super().__init__(library, width, drops_out)
+        self.pooling = pooling
+
+    def vectors(self, stream: Stream) -> Tensor:
+        layout = stream.layout
+        filled = np.arange(layout.lengths.max()) < layout.lengths[:, None]  # [sequences, longest]
+        mask = on_device_of(stream.values, filled)
+        tokens = torch.full_like(mask, self.network.config.pad_token_id or 0, dtype=torch.long)
+        output = self.network(
+            input_ids=tokens.masked_scatter(mask, stream.values), attention_mask=mask.long()
+        )
+        states = output.last_hidden_state
+        if self.pooling == "first":
+            return states[:, 0]
+        return stream.with_values(take(states.flatten(0, 1), np.flatnonzero(filled))).mean()
+
+
+class LibraryVision(LibraryTower):
+    """It reads each image as a single patch."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, library: dict[str, Any], width: int, drops_out: bool, pixels: Preprocessing) -> None:
+        super().__init__(library, width, drops_out)
+        self.side = pixels.side
+        for name, channels in (("mean", pixels.mean), ("deviation", pixels.std)):
+            self.register_buffer(name, 255 * torch.tensor(channels).repeat(self.side), persistent=False)
+
+    def vectors(self, stream: Stream) -> Tensor:
+        lines = stream.values.view(-1, self.side, 3 * self.side).float().sub_(self.mean).div_(self.deviation)
+        pixels = lines.view(-1, self.side, self.side, 3).permute(0, 3, 1, 2)
+        if self.is_timm:
+            return self.network(pixels)
+        output = self.network(pixel_values=pixels)
+        pooled = output.get("pooler_output")
+        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)

@@ -1,0 +1,70 @@
+"""The export stage: a model becomes a folder that another tool reads."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from vltk.convert import COUNTERPARTS, counterpart
+from vltk.errors import UsageError, unknown
+from vltk.progress import say
+from vltk.stages.budget import announce
+from vltk.stages.import_model import BYTES_A_SECOND, open_model
+from vltk.store import workspace
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.files import atomic_folder, is_vacant
+from vltk.store.names import CONFIG, TOKENIZER
+from vltk.store.output import stem
+from vltk.store.paths import locate
+from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
+
+
+def export(
+    model: PathLike,
+    *,
+    to: str = "transformers",
+    best: bool = False,
+    average: bool = False,
+    output: PathLike | None = None,
+    dry_run: bool = False,
+) -> Path:
+    """Save a model in another form, and return the folder. The keywords are the options of `vltk export`."""
+    if to not in FORMS:
+        raise unknown("form", to, FORMS)
+    trained = open_model(model)
+    which = which_weights(trained, best, average)
+    name = f"{stem(trained)}-{to}-{which}-{trained.fingerprint[:8]}"
+    folder = workspace.home() / name if output is None else locate(output)
+    FORMS[to](trained, which, folder, dry_run)
+    return folder
+
+
+def _to_transformers(trained: Artifact, which: str, folder: Path, dry_run: bool) -> None:
+    for name in (CONFIG, TOKENIZER, WEIGHTS[which]):
+        trained.file(name)
+    config = Config.read(trained.path)
+    if config.arch not in COUNTERPARTS:
+        raise UsageError(f"transformers has no {config.arch}: vltk exports {', '.join(COUNTERPARTS)}.")
+    origin = {"model": trained.fingerprint, "weights": which}
+    if not is_vacant(folder):
+        with suppress(OSError, ValueError, KeyError):
+            if origin.items() <= json.loads((folder / "config.json").read_bytes())["vltk"].items():
+                return say(f"export: {folder} is already complete.")
+        raise UsageError(f"{folder} holds something other than this export: choose a new folder for -o.")
+
+    model = load_model(trained.path, WEIGHTS[which])
+    exported = counterpart(config.arch).write(model)
+    size = sum(tensor.nbytes for tensor in exported.tensors.values())
+    classes = " and ".join(exported.config["architectures"])
+    announce(f"export: {classes}", folder, disk_bytes=size, seconds=size / BYTES_A_SECOND)
+    if exported.left_out:
+        say(f"export: transformers has no place for {exported.left_out}.")
+    if dry_run:
+        return None
+    notes = {"max_tokens": model.preset.max_tokens, "extractor": config.extractor}
+    with atomic_folder(folder) as partial:
+        exported.save(partial, model, origin | notes)
+    return None
+
+
+FORMS: dict[str, Callable[[Artifact, str, Path, bool], None]] = {"transformers": _to_transformers}
