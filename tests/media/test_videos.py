@@ -1,4 +1,5 @@
 import gc
+import io
 import os
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -109,7 +110,7 @@ def test_bytes_a_path_and_a_member_of_a_tar_are_alike(clip, tmp_path):
         tar.add(clip, "0.mp4"), tar.add(clip, "1.mp4")
     with tarfile.open(tmp_path / "a.tar") as tar:
         member = FileRange(tmp_path / "a.tar", tar.getmember("0.mp4").offset_data, clip.stat().st_size)
-    for source in (clip, str(clip), clip.read_bytes(), member):
+    for source in (clip, str(clip), clip.read_bytes(), io.BytesIO(clip.read_bytes()), member):
         info = check_video(source)
         assert (info.duration, info.width, info.height, info.rate, info.has_sound) == (8, 128, 64, 25, False)
         assert [number_on(frame.pixels) for frame in sample_frames(source, 2, (2, 6), 32)] == [75, 125]

@@ -48,10 +48,10 @@ class TorchvisionModel:
     """Its vector is what its classifier reads."""
 
     name: str
-    window: int
-    fps: float
     architecture: str
     file: Path
+    window: int
+    fps: float
 
     def weights_hash(self) -> str:
         return sha256_of(self.file)
@@ -104,9 +104,9 @@ VideoModel = TorchvisionModel | TransformersModel
 def find_video_model(name: str) -> VideoModel:
     if (path := Path(name).expanduser()).is_file():
         architecture, file = architecture_of(path), path.resolve()
-        return TorchvisionModel(str(file), *TORCHVISION_MODELS[architecture], architecture, file)
+        return TorchvisionModel(str(file), architecture, file, *TORCHVISION_MODELS[architecture])
     if name in TORCHVISION_MODELS:
-        return TorchvisionModel(name, *TORCHVISION_MODELS[name], name, published_weights(name))
+        return TorchvisionModel(name, name, published_weights(name), *TORCHVISION_MODELS[name])
     checkpoint = Checkpoint.named(name)
     config = checkpoint.settings("config.json")
     window = config.get("num_frames") or config.get("frames_per_clip") or 16

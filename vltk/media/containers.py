@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ class FileRange:
     size: int
 
 
-VideoSource = bytes | str | os.PathLike[str] | FileRange
+VideoSource = bytes | BinaryIO | str | os.PathLike[str] | FileRange  # an open file must be able to seek
 
 
 def file_range(source: str | os.PathLike[str] | FileRange) -> FileRange:
@@ -80,13 +81,16 @@ def file_range(source: str | os.PathLike[str] | FileRange) -> FileRange:
 @contextmanager
 def address_of(source: VideoSource) -> Iterator[str]:
     """A name that FFmpeg in another process takes for these bytes alone, whatever the file is called."""
-    if isinstance(source, bytes):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "video").write_bytes(source)
-            yield f"file:{Path(folder, 'video')}"
-    else:
+    if isinstance(source, str | os.PathLike | FileRange):
         place = file_range(source)
         yield f"subfile,,start,{place.offset},end,{place.offset + place.size},,:file:{place.path.absolute()}"
+        return
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    file.seek(0)
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "video").open("wb") as copy:
+            shutil.copyfileobj(file, copy)
+        yield f"file:{Path(folder, 'video')}"
 
 
 class VideoFile:
@@ -94,11 +98,13 @@ class VideoFile:
 
     def __init__(self, source: VideoSource) -> None:
         self._file: BinaryIO
-        if isinstance(source, bytes):
-            self._file, self._offset, self.size = io.BytesIO(source), 0, len(source)
-        else:
+        if isinstance(source, str | os.PathLike | FileRange):
             place = file_range(source)
             self._file, self._offset, self.size = place.path.open("rb", buffering=0), place.offset, place.size
+        else:
+            self._file = io.BytesIO(source) if isinstance(source, bytes) else source
+            self._offset, self.size = 0, self._file.seek(0, os.SEEK_END)
+        self._is_borrowed = self._file is source
         self._position = 0
         self.renew_patience()
         self.head = self.read(1024)
@@ -128,7 +134,8 @@ class VideoFile:
 
     def release(self) -> None:
         """Not named `close`, which PyAV would call with each container."""
-        self._file.close()
+        if not self._is_borrowed:
+            self._file.close()
 
     def open(self, *, trust_header: bool = False) -> InputContainer:
         """With `trust_header`, FFmpeg decodes nothing to learn what an MP4's or WebM's header tells."""

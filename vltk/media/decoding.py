@@ -55,8 +55,8 @@ def decode_in_order(file: VideoFile, timeline: Timeline) -> Generator[Timed, Non
         frames = chain.from_iterable(map(stream.codec_context.decode, packets))
         for frame, expected in zip(frames, timeline.seconds.tolist(), strict=False):
             file.check_patience()
-            is_stamped = timeline.is_stamped and frame.pts is not None
-            yield timeline.seconds_of(frame.pts) if is_stamped else expected, frame
+            stamp = frame.pts if timeline.is_stamped else None
+            yield expected if stamp is None else timeline.seconds_of(stamp), frame
 
 
 def on_screen(frames: Iterator[Timed], times: Iterable[float]) -> Iterator[Timed]:
@@ -164,7 +164,7 @@ class Seeker:
             container.seek(int(stamps[target] - run_up_seconds / self.timeline.tick), stream=self.stream)
             packets = packets_of(container, [self.stream])
             key = next((packet for packet in packets if packet.is_keyframe), None)
-            found = keys[key_stamps == key.pts] if key is not None else ()
+            found = keys[key_stamps == key.pts] if key is not None else keys[:0]
             if key is not None and len(found) == 1 and found[0] <= target:
                 for number, packet in enumerate(chain([key], packets), int(found[0])):
                     if number >= len(stamps) or packet.pts != stamps[number]:

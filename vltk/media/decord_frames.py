@@ -46,10 +46,12 @@ def decord_frames(video: Video, times: Sequence[float] | np.ndarray) -> Iterator
     if video.info.extension == "ts":
         raise BadVideo("unsupported_codec", "decord loses the first frames of a transport stream")
     numbers, repeats = np.unique(video.frame_numbers(times), return_counts=True)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [sys.executable, "-P", "-c", READER]
     with (
         address_of(video.source) as address,
-        subprocess.Popen([sys.executable, "-P", "-c", READER], **pipes) as child,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as child,
     ):
         try:
             assert child.stdin

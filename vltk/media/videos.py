@@ -61,8 +61,9 @@ class Geometry:
         stretch = float(pixel_aspect or 1)
         if abs(stretch - 1) < NEARLY_SQUARE or not 1 / WIDEST_PIXEL <= stretch <= WIDEST_PIXEL:
             stretch = 1
-        # A stored point (x, y) is shown at (a x + c y, b x + d y).
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` makes a reference cycle
+        # A stored point (x, y) is shown at (a x + c y, b x + d y). Asking `frame.side_data` for the
+        # matrix would make a reference cycle, and keep the frame in memory until a collection.
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32, 5).tolist() if matrix else (1, 0, 0, 0, 1)
         flips = (b < 0, c < 0) if abs(b) > abs(a) else (d < 0, a < 0)
         return cls(max(round(frame.width * stretch), 1), frame.height, abs(b) > abs(a), *flips)
