@@ -63,9 +63,33 @@ DATASETS = {name: Dataset(*entry) for name, *entry in [
     ("visual7w-pointing", "catalogue.genome:POINTING.source", "train val test", "Questions with four boxes"),
     ("guesswhat", "catalogue.dialogues:GUESSWHAT.source", "train valid test", "Games of finding an object"),
     ("visdial", "catalogue.dialogues:VISDIAL.source", "train val test", "Visual Dialog 1.0"),
+    ("shapes-video", "moving_shapes:source", "train val", "Generated videos of shapes that move in turn"),
+    ("msrvtt", "catalogue.msrvtt:OFFICIAL.source", "train val test", "10,000 clips with 20 captions each"),
+    ("msrvtt-1ka", "catalogue.msrvtt:JSFUSION.source", "train test", "MSR-VTT's 1k-A, for retrieval"),
+    ("youcook2", "catalogue.instructional:YOUCOOK2.source", "train val", "Captioned steps of recipes"),
+    ("howto100m", "catalogue.instructional:HOWTO100M.source", "train", "1.2 million narrated videos"),
+    ("how2", "catalogue.instructional:HOW2.source", "train val dev5",
+     "Instructional clips with English and Portuguese text (--from)"),
+    ("coin", "catalogue.instructional:COIN.source", "train test", "Videos of 180 tasks, with timed steps"),
+    ("crosstask", "catalogue.instructional:CROSSTASK.source", "train val", "The ordered steps of 18 tasks"),
+    ("avsd", "catalogue.avsd:AVSD.source", "train val test", "Dialogues about Charades' videos (--from)"),
+    ("tvqa", "catalogue.television:TVQA.source", "train val test_public", "Questions on TV clips (--from)"),
+    ("tvr", "catalogue.television:TVR.source", "train val test_public", "Moments in TV clips (--from)"),
+    ("tvc", "catalogue.television:TVC.source", "train val test_public", "Captions of TV moments (--from)"),
+    ("violin", "catalogue.television:VIOLIN.source", "train val test", "Statements about clips (--from)"),
+    ("cmu-mosi", "catalogue.mosi:MOSI.source", "train val test", "The sentiment of spoken opinions"),
+    ("webvid", "catalogue.web_videos:WEBVID.source", "train val", "Stock clips, from your own list (--from)"),
+    ("yt-temporal", "catalogue.web_videos:YT_TEMPORAL.source", "train val",
+     "YouTube videos with transcripts, from your own list (--from)"),
 ]}
 # fmt: on
-OTHER_NAMES = {"vqa": "vqa-v2", "vg": "visual-genome", "mscoco": "coco", "coyo-700m": "coyo"}
+OTHER_NAMES = {
+    "vqa": "vqa-v2",
+    "vg": "visual-genome",
+    "mscoco": "coco",
+    "coyo-700m": "coyo",
+    "mosi": "cmu-mosi",
+}
 
 
 def find_source(names: Sequence[str], request: "Request") -> "Source":

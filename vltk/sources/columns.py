@@ -9,12 +9,22 @@ from vltk.errors import UsageError, VltkError
 from vltk.progress import say
 from vltk.sources.cells import as_boxes, as_hash, as_scalar, as_text, as_texts
 from vltk.sources.source import Request, Row
+from vltk.sources.times import as_span, clip_name, is_time
 
 Record = Mapping[str, Any]
 
 IMAGE_EXTENSIONS = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m"
 IMAGE_NAME = re.compile(rf"\.(?:{IMAGE_EXTENSIONS})(?:#\d+)?$", re.IGNORECASE)  # Flickr adds `#0`
+VIDEO_EXTENSIONS = "mp4|m4v|mov|webm|mkv|avi|flv|mpe?g|ogv|wmv|3gp|m2ts|m?ts"
+VIDEO_NAME = re.compile(rf"\.(?:{VIDEO_EXTENSIONS})$", re.IGNORECASE)
+MEDIA_NAME = re.compile(f"{IMAGE_NAME.pattern}|{VIDEO_NAME.pattern}", re.IGNORECASE)
 URL = re.compile(r"https?://", re.IGNORECASE)
+# Pages that are known to hold a video, which yt-dlp finds.
+SITE = re.compile(
+    r"https?://((www|m|player)\.)?(youtube\.com/(watch|shorts/|embed/|v/)|youtu\.be/|vimeo\.com/(video/)?\d"
+    r"|dailymotion\.com/video/|bilibili\.com/video/|tiktok\.com/@[^/]+/video/)",
+    re.IGNORECASE,
+)
 SPLIT = re.compile(r"train|val|dev|test", re.IGNORECASE)
 WORD = re.compile(r"[^\W\d]")
 PROSE = re.compile(r"\w \w*[a-z]\w* \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
@@ -34,7 +44,16 @@ CAPTION_NAMES = [
     *("alttext", "alt", "description", "comment", "title"),
 ]
 QUESTION_NAMES, ANSWER_NAMES, SPLIT_NAMES = ["question"], ["answers", "answer"], ["split", "subset"]
+VIDEO_NAMES = ["videourl", "videolink", "videopath", "videofile", "videoname", "video", "vidname"]
+VIDEO_ID_NAMES = ["videoid", "youtubeid", "ytid", "vid"]
+TIME_ENDINGS = ("", "time", "seconds", "second", "sec", "secs", "s", "times", "timesec", "timestamp")
+START_NAMES = [f"{word}{ending}" for word in ("start", "clipstart", "begin") for ending in TIME_ENDINGS]
+END_NAMES = [f"{word}{ending}" for word in ("end", "clipend", "stop") for ending in TIME_ENDINGS]
 KNOWN_NAMES = {
+    *VIDEO_NAMES,
+    *VIDEO_ID_NAMES,
+    *START_NAMES,
+    *END_NAMES,
     *URL_NAMES,
     *FILE_NAMES,
     *ID_NAMES,
@@ -50,9 +69,21 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
-def is_location(cell: str) -> bool:
+def is_location(cell: str, ending: re.Pattern[str] = MEDIA_NAME) -> bool:
     cell = cell.strip()
-    return "\t" not in cell and bool(URL.match(cell) or (IMAGE_NAME.search(cell) and "://" not in cell))
+    return "\t" not in cell and bool(URL.match(cell) or (ending.search(cell) and "://" not in cell))
+
+
+def names_video(cell: str) -> bool:
+    return bool(SITE.match(cell) or VIDEO_NAME.search(_without_query(cell)))
+
+
+def names_image(cell: str) -> bool:
+    return bool(IMAGE_NAME.search(_without_query(cell)))
+
+
+def _without_query(cell: str) -> str:
+    return re.split("[?#]", cell, maxsplit=1)[0] if URL.match(cell) else cell
 
 
 @dataclass(frozen=True)
@@ -67,13 +98,19 @@ class Columns:
     blur: str | None
     hash: str | None
     extra: dict[str, str | None]  # by the name that the user gave
+    span: tuple[str, str] | None = None
 
     def row(self, record: Record) -> Row:
         """Raises `BadCell`."""
         question = self.question and as_text(record.get(self.question))
+        location = as_text(record.get(self.location))
+        source_id = as_text(record.get(self.source_id)) if self.source_id else ""
+        span = as_span(*map(record.get, self.span)) if self.span else None
+        if span and (not source_id or plain(self.source_id or "") in VIDEO_ID_NAMES):
+            source_id = clip_name(source_id or location, span)
         return Row(
-            as_text(record.get(self.location)),
-            as_text(record.get(self.source_id)) if self.source_id else "",
+            location,
+            source_id,
             as_text(record.get(self.split)).lower() if self.split else "",
             as_text(record.get(self.group)) if self.group else "",
             [text for name in self.captions for text in as_texts(record.get(name))],
@@ -83,6 +120,7 @@ class Columns:
             extra={name: as_scalar(record.get(own)) for name, own in self.extra.items() if own}
             if self.extra
             else None,
+            span=span,
         )
 
 
@@ -95,10 +133,24 @@ class Sample:
         self._by_plain_name = {plain(name): name for name in reversed(self._names)}
         self._listed = ", ".join(map(repr, self._names))
 
+    def is_of_videos(self, request: Request, *, urls: bool) -> bool:
+        """Only if most rows plainly name a video, and none an image where the images would be looked for."""
+        try:
+            name = self._location(request, urls=urls)
+        except VltkError:  # there is no one column of images, so a picture anywhere leaves it in doubt
+            names = self._names
+        else:
+            names = [name] if urls or request.url_column or self._mostly(is_location, name) else self._names
+        if any(names_image(text) for name in names for text in self._texts(name)):
+            return False
+        return any(self._mostly(names_video, name) or (urls and plain(name) in VIDEO_NAMES) for name in names)
+
     def columns(self, request: Request, *, urls: bool) -> Columns:
         """The list's images are `urls`, or else files."""
-        location = self._choose(request.url_column) or (self._url_column() if urls else self._file_column())
-        source_id = self._choose(request.id_column, ID_NAMES)
+        location, is_video = self._location(request, urls=urls), request.media == "video"
+        ids = ["clipid", *VIDEO_ID_NAMES, *ID_NAMES] if is_video else ID_NAMES
+        source_id = self._choose(request.id_column, ids)
+        span = self._span_columns(request) if is_video else None
         split = self._choose(None, SPLIT_NAMES)
         if split and plain(split) == "subset" and not self._mostly(SPLIT.match, split):
             split = None  # it names a topic or a source
@@ -110,11 +162,46 @@ class Sample:
         caption = self._choose(request.caption_column, () if numbered else CAPTION_NAMES)
         if not (caption or numbered or question):
             caption = self._guess_captions(
-                taken={location, source_id, split, group, blur, hash_, *extra.values()}
+                taken={location, source_id, split, group, blur, hash_, *extra.values(), *(span or ())}
             )
         captions = [caption] if caption else numbered
         answers = self._choose(None, ANSWER_NAMES)
-        return Columns(location, captions, source_id, split, group, question, answers, blur, hash_, extra)
+        return Columns(
+            location, captions, source_id, split, group, question, answers, blur, hash_, extra, span
+        )
+
+    def _location(self, request: Request, *, urls: bool) -> str:
+        if given := self._choose(request.url_column):
+            return given
+        if request.media != "video":
+            return self._url_column() if urls else self._file_column()
+        usual = VIDEO_NAMES + (URL_NAMES + FILE_NAMES if urls else FILE_NAMES + URL_NAMES)
+        is_right: Callable[[str], object] = URL.match if urls else bool
+        return (
+            self._holding(lambda cell: names_video(cell) and is_right(cell), usual, "videos")
+            or (self._holding(URL.match, usual, "videos") if urls else None)
+            or self._choose(None, VIDEO_NAMES if urls else VIDEO_NAMES + VIDEO_ID_NAMES)
+            or (self._url_column() if urls else self._file_column())
+        )
+
+    def _span_columns(self, request: Request) -> tuple[str, str] | None:
+        """Times that go unnoticed would give each whole video the captions of all its clips."""
+        start, end = (
+            self._choose(request.start_column, START_NAMES),
+            self._choose(request.end_column, END_NAMES),
+        )
+        if start and end:
+            return start, end
+        cure = "name the clips' bounds, in seconds or clock times, with --start-column and --end-column"
+        likely = [name for name in self._names if plain(name).startswith(("start", "begin"))]
+        if doubt := start or end or next((name for name in likely if self._mostly(is_time, name)), None):
+            raise UsageError(
+                f"{self._where} has the column {doubt!r}, but not a start and an end in known units: {cure}, "
+                "or rename it to fetch whole videos."
+            )
+        if sum(name.isdigit() and self._mostly(is_time, name) for name in self._names) > 1:
+            say(f"{self._where} has no header, so whole videos are fetched. For clips, {cure}.")
+        return None
 
     def _choose(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
         if given is None:
@@ -131,16 +218,18 @@ class Sample:
 
     def _file_column(self) -> str:
         without_extensions = [*FILE_NAMES, *ID_NAMES, "name", "1"]
-        if name := self._holding(is_location, FILE_NAMES + URL_NAMES) or self._choose(
-            None, without_extensions
-        ):
+        if name := self._holding(
+            lambda cell: is_location(cell, IMAGE_NAME), FILE_NAMES + URL_NAMES
+        ) or self._choose(None, without_extensions):
             return name
         raise VltkError(f"{self._where} has no file names in {self._listed}: name them with --url-column.")
 
-    def _holding(self, is_image: Callable[[str], object], usual: list[str]) -> str | None:
+    def _holding(
+        self, is_image: Callable[[str], object], usual: list[str], what: str = "images"
+    ) -> str | None:
         found = [name for name in self._names if self._mostly(is_image, name)]
         named = [name for name in self._present(usual) if name in found]
-        return self._only(named[:1] or found, "images", "--url-column")
+        return self._only(named[:1] or found, what, "--url-column")
 
     def _guess_captions(self, taken: set[str | None]) -> str | None:
         """Without a header any words will do. An unknown name needs prose, unlike a hash or a licence."""
@@ -162,8 +251,11 @@ class Sample:
     def _present(self, usual: Iterable[str]) -> Iterator[str]:
         return (self._by_plain_name[name] for name in usual if name in self._by_plain_name)
 
+    def _texts(self, name: str) -> list[str]:
+        return [text for record in self._records for text in as_texts(record.get(name))]
+
     def _mostly(self, test: Callable[[str], object], name: str) -> bool:
-        texts = [text for record in self._records for text in as_texts(record.get(name))]
+        texts = self._texts(name)
         return bool(texts) and 2 * sum(bool(test(text)) for text in texts) >= len(texts)
 
     def _only(self, candidates: list[str], what: str, option: str) -> str | None:

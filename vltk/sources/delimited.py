@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from statistics import multimode
 
-from vltk.sources.columns import CAPTION_NAMES, IMAGE_NAME, KNOWN_NAMES, URL, Record, is_location, plain
+from vltk.sources.columns import CAPTION_NAMES, KNOWN_NAMES, MEDIA_NAME, URL, Record, is_location, plain
 
 SEPARATORS = ("\t", ";", "|", ",")  # the rarest in prose first
 NO_SEPARATOR = "\n"
@@ -103,7 +103,7 @@ def _find_separator(lines: list[str], known: set[str]) -> str:
     best = max(SEPARATORS, key=lambda sign: (rows[sign], clean[sign]))
     if 2 * len(cut["\t"]) > max(rows[best], len(lines) // 2):
         return "\t"
-    spaced = sum(len(words) > 1 and bool(IMAGE_NAME.search(words[0])) for words in map(str.split, lines))
+    spaced = sum(len(words) > 1 and bool(MEDIA_NAME.search(words[0])) for words in map(str.split, lines))
     if spaced > rows[best] and 2 * spaced > len(lines):  # a.jpg a dog runs
         return " "
     return best if 2 * rows[best] > sum(map(is_location, lines)) else NO_SEPARATOR
@@ -114,7 +114,7 @@ def _shows_separator(cells: list[str], separator: str) -> bool:
     if not any(map(is_location, cells)):
         return False
     could_be_one_url = separator != "\t" and URL.match(cells[0]) and " " not in "".join(cells[1:])
-    return not could_be_one_url or bool(IMAGE_NAME.search(cells[0]))
+    return not could_be_one_url or bool(MEDIA_NAME.search(cells[0]))
 
 
 def _known_count(cells: list[str], known: set[str]) -> int:
@@ -176,14 +176,14 @@ def _rejoin(cells: list[str], layout: Layout) -> list[str]:
         return [*cells[:at], layout.separator.join(cells[at : at + surplus + 1]), *cells[at + surplus + 1 :]]
 
     is_tab = layout.separator == "\t"
-    url_may_go_on = location == width - 1 or not IMAGE_NAME.search(cells[location])
+    url_may_go_on = location == width - 1 or not MEDIA_NAME.search(cells[location])
     if not is_tab and URL.match(cells[location]) and url_may_go_on and " " not in joined(location)[location]:
         return joined(location)
     caption = _caption_place(layout.names, location)
     if caption is None or not is_location(joined(caption)[location]):
         return cells
     reads_as_prose = all(cell.startswith(" ") for cell in cells[caption + 1 : caption + surplus + 1])
-    is_all_the_rest = width == 2 and (is_tab or caption < location or IMAGE_NAME.search(cells[location]))
+    is_all_the_rest = width == 2 and (is_tab or caption < location or MEDIA_NAME.search(cells[location]))
     return joined(caption) if reads_as_prose or is_all_the_rest else cells
 
 

@@ -12,15 +12,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from urllib.parse import unquote
 
 from vltk.errors import VltkError
-from vltk.sources.columns import IMAGE_NAME, URL
+from vltk.sources.columns import IMAGE_NAME, URL, VIDEO_NAME
 from vltk.sources.source import Row, Unreadable
 from vltk.store.manifest import MANIFEST
 
 MAX_FILE_BYTES = 1 << 30
+DAMAGED_MEMBER = (zipfile.BadZipFile, zlib.error, EOFError)  # what reading one raises
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,12 @@ class Folder:
         return (self.path / name).stat().st_size
 
     def open(self, name: str) -> IO[bytes]:
-        return (self.path / name).open("rb")
+        try:
+            if not (self.path / name).is_file():  # a pipe or a device may never end
+                raise Unreadable("not a regular file")
+            return (self.path / name).open("rb")
+        except OSError as error:
+            raise Unreadable(error.strerror) from error
 
     def read(self, name: str) -> bytes:
         path = self.path / name
@@ -91,7 +97,7 @@ class Archive:
     def open(self, name: str) -> IO[bytes]:
         try:
             return self._zip.open(name)
-        except RuntimeError as error:  # a password, or a rare kind of compression
+        except (*DAMAGED_MEMBER, RuntimeError) as error:  # the last: a password, or rare compression
             raise Unreadable(f"{error}; unpack its archive") from error
 
     def read(self, name: str) -> bytes:
@@ -99,7 +105,7 @@ class Archive:
             if self._zip.getinfo(name).file_size > MAX_FILE_BYTES:
                 raise Unreadable("larger than 1 GiB")
             return self._zip.read(name)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last: a password
+        except (*DAMAGED_MEMBER, RuntimeError) as error:  # the last: a password
             raise Unreadable(str(error)) from error
 
 
@@ -123,7 +129,7 @@ class Tar:
         return self._members[name][1]
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BytesIO(self.read(name))
+        return io.BufferedReader(_Member(self.path, *self._members[name]))
 
     def read(self, name: str) -> bytes:
         offset, size = self._members[name]
@@ -132,6 +138,30 @@ class Tar:
         with self.path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
+
+
+class _Member(io.RawIOBase):
+    def __init__(self, tar: Path, offset: int, size: int) -> None:
+        self._file, self._offset, self._size, self._position = tar.open("rb", buffering=0), offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._offset + self._position)
+        count = self._file.readinto(memoryview(buffer)[: max(self._size - self._position, 0)])
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 # A worker is sent an archive with every shard, and listing a large one takes a second.
@@ -167,10 +197,11 @@ def _raise(error: OSError) -> None:
 class Matcher:
     """Finds the file that a row names. Only listed files can be found, so a row cannot reach outside."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._names = set(names)
+    def __init__(self, names: Iterable[str], media: str = "image") -> None:
+        self._names, self._media = set(names), media
+        self._ending = VIDEO_NAME if media == "video" else IMAGE_NAME
         self._longer_paths: dict[str, str] = {}  # by file, the path of a row that leads to it from elsewhere
-        self.unclaimed = {name for name in self._names if IMAGE_NAME.search(name)}
+        self.unclaimed = {name for name in self._names if self._ending.search(name)}
 
     def locate(self, row: Row) -> Row:
         """The row with its file's own name as its location, or with a problem."""
@@ -205,7 +236,7 @@ class Matcher:
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:
         table: dict[str, list[str]] = {}
-        for name in sorted(filter(IMAGE_NAME.search, self._names)):
+        for name in sorted(filter(self._ending.search, self._names)):
             for ending in _endings(_loose(name)):
                 stem = ending.rpartition(".")[0]
                 for key in {ending, stem, stem.lstrip("0") if stem.isdigit() else stem}:  # COCO pads its ids
@@ -216,7 +247,7 @@ class Matcher:
         if not self.unclaimed:
             return []
         count, example = len(self.unclaimed), min(self.unclaimed)
-        return [f"Left out, because no row names them: {count:,} images, such as {example}."]
+        return [f"Left out, because no row names them: {count:,} {self._media}s, such as {example}."]
 
 
 def _loose(name: str) -> str:

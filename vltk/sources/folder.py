@@ -1,18 +1,20 @@
-"""A folder of images as a source, with a captions file or a `.txt` beside each image."""
+"""A folder of images or of videos as a source, with a captions file or a `.txt` beside each."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import url_list
 from vltk.sources.coco import box_rows
-from vltk.sources.columns import IMAGE_NAME
+from vltk.sources.columns import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
-from vltk.sources.lists import read_rows, read_text
-from vltk.sources.source import LIST_OPTIONS, TRAIN, Listing, Obtain, Request, Row, Source
+from vltk.sources.lists import is_of_videos, read_rows, read_text
+from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing, Obtain, Request, Row, Source
 from vltk.store.splits import VALIDATION_NAMES
 
 # COCO adds a year.
@@ -22,17 +24,16 @@ SPLIT_FOLDER = re.compile(rf"/({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*/", 
 def source(path: Path, request: Request) -> Source:
     folder = Folder(path.resolve())
     names = folder.names()
-    images = list(filter(IMAGE_NAME.search, names))
+    images, videos = (list(filter(ending.search, names)) for ending in (IMAGE_NAME, VIDEO_NAME))
+    if videos and _wants_videos(images, request):
+        return _of_videos(folder, names, videos, replace(request, media="video"))
+    if request.media == "video" and (images or request.captions):
+        raise VltkError(f"{path} has no videos: name a folder that has, or leave out --media.")
     if not images and (request.captions or request.boxes):
         raise VltkError(f"{path} has no images: name a folder that has.")
     if not images:
         return url_list.source(url_list.lists_among(path, names), request, folder.path.name)
-    if request.captions:
-        identity = request.identity("a folder", "captions", "boxes", *LIST_OPTIONS)
-    else:
-        identity = request.identity("a folder without --captions", "boxes", "encoding", "group_by")
-        if request.group_by not in (None, "folder"):
-            raise UsageError("Without --captions there are no columns: only `--group-by folder` applies.")
+    identity = _identity(request, "a folder of images", "boxes", LIST_OPTIONS)
     texts = {} if request.captions else _texts_beside(images, names)
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
@@ -51,10 +52,58 @@ def source(path: Path, request: Request) -> Source:
                 f"Without captions, having no .txt beside them and no --captions: {len(bare):,} images, "
                 f"such as {bare[0]}."
             )
+        if videos and not request.media:
+            listing.notes.append(f"Left out: {len(videos):,} videos. --media video fetches those instead.")
         return listing
 
     identity |= {"source": "folder", "files": folder.fingerprint([*images, *texts.values()])}
     return Source(folder.path.name, identity, open_)
+
+
+def _wants_videos(images: list[str], request: Request) -> bool:
+    """Beside photos, only if the user says so, or the captions do."""
+    if request.media or not images:
+        return request.media != "image"
+    return bool(request.captions and is_of_videos(request.captions, request, urls=False))
+
+
+def _of_videos(folder: Folder, names: list[str], videos: list[str], request: Request) -> Source:
+    from vltk.sources.subtitles import subtitles_beside, with_subtitles  # PyAV is slow to import
+
+    identity = _identity(request, "a folder of videos", "subtitles", VIDEO_LIST_OPTIONS)
+    texts = {} if request.captions else _texts_beside(videos, names)
+    subtitles = subtitles_beside(names, request)
+
+    def open_(limit: int | None, obtain: Obtain) -> Listing:
+        matcher = Matcher(videos, "video")
+        if request.captions:
+            rows = read_rows(request.captions, request, urls=False)
+        else:
+            rows = _rows_beside(folder, videos, texts, request)
+        rows = with_subtitles(map(matcher.locate, rows), subtitles, folder.read, request)
+        listing = gather(_split_by_folder(rows, videos), limit)
+        notes, bare = (
+            matcher.notes(),
+            [name for name in videos if name not in texts and name not in subtitles],
+        )
+        if bare and not request.captions:
+            notes.append(
+                f"Without text, having no .txt or subtitles beside them and no --captions: {len(bare):,} "
+                f"videos, such as {bare[0]}."
+            )
+        return replace(listing, read=folder.open, notes=notes, media="video")
+
+    files = folder.fingerprint([*videos, *texts.values(), *subtitles.values()])
+    return Source(folder.path.name, identity | {"source": "folder", "files": files}, open_, media="video")
+
+
+def _identity(request: Request, what: str, own: str, of_lists: tuple[str, ...]) -> dict[str, Any]:
+    if request.captions:
+        return request.identity(what, "captions", own, *of_lists)
+    identity = request.identity(f"{what} without --captions", own, "encoding", "group_by")
+    if request.group_by not in (None, "folder"):
+        raise UsageError("Without --captions there are no columns: only `--group-by folder` applies.")
+    return identity
 
 
 def _texts_beside(images: list[str], names: list[str]) -> dict[str, str]:

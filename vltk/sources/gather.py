@@ -17,41 +17,59 @@ QUIET_ROWS = 200_000  # a shorter list is read too soon to need a progress bar
 def gather(rows: Iterable[Row], limit: int | None) -> Listing:
     """Merge the rows of each location. An image has the place, id and split of its first row.
 
-    Rows with nothing to fetch go last, where they do not use up the limit.
+    A video's rows merge by their span. Rows with nothing to fetch go last, and so spare the limit.
     """
     database = sqlite3.connect("")  # spills to a nameless temporary file
     types: dict[str, set[type]] = {}
     entries = (
-        (number, ascii(row.location), row.split, bool(row.problem), json.dumps((number, row)))
+        (number, ascii(row.location), row.split, bool(row.problem), _span(row), json.dumps((number, row)))
         for number, row in enumerate(_within(_noting_types(_with_progress(rows), types), limit))
     )
     try:
-        database.execute("CREATE TABLE rows (number, location, split, is_bad, row)")
-        database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
+        database.execute("CREATE TABLE rows (number, location, split, is_bad, span, row)")
+        database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", entries)
         database.execute(
-            "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows "
+            "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows, "
+            "count(DISTINCT span) AS clips, sum(span != '') AS spans "
             "FROM rows GROUP BY location ORDER BY is_bad, first"
         )
     except sqlite3.OperationalError as error:
         raise VltkError(f"The list cannot be sorted ({error}): point TMPDIR at a disk with room.") from error
-    found = database.execute("SELECT split, count(*), sum(is_bad) FROM images GROUP BY split").fetchall()
+    found = database.execute(
+        "SELECT split, sum(clips), sum(is_bad * clips), sum(spans) FROM images GROUP BY split"
+    ).fetchall()
     counts, problems = Counter[str](), Counter[str]()
-    for split, count, bad in found:
+    for split, count, bad, _ in found:
         counts[split or TRAIN] += count
         problems[split or TRAIN] += bad
 
     def rows_of(split: str) -> Iterator[Row]:
         query = "SELECT rows FROM images WHERE coalesce(nullif(split, ''), ?) = ? ORDER BY rowid"
         for (text,) in database.execute(query, (TRAIN, split)):
-            yield _merge([Row(*row) for _, row in sorted(json.loads(f"[{text}]"))])
+            rows = [Row(*row) for _, row in sorted(json.loads(f"[{text}]"))]
+            yield from _clips(rows) if any(row.span for row in rows) else [_merge(rows)]
 
     return Listing(
         counts,
         rows_of,
         names_splits=any(split for split, *_ in found),
         problems=problems,
+        has_clips=any(spans for *_, spans in found),
         extra_types={name: common_type(seen - {type(None)}) for name, seen in types.items()},
     )
+
+
+def _span(row: Row) -> str:
+    return repr([*map(float, row.span)]) if row.span else ""
+
+
+def _clips(rows: list[Row]) -> Iterator[Row]:
+    """They share a group, and so a split."""
+    by_span: dict[str, list[Row]] = {}
+    for row in rows:
+        by_span.setdefault(_span(row), []).append(row)
+    group = rows[0].group or rows[0].location
+    return (_merge(same)._replace(group=group) for same in by_span.values())
 
 
 def _merge(rows: list[Row]) -> Row:
@@ -63,6 +81,7 @@ def _merge(rows: list[Row]) -> Row:
         blur=list(chain.from_iterable(row.blur for row in rows)),
         examples=list(chain.from_iterable(row.examples for row in rows)),
         origins=list(dict.fromkeys(chain.from_iterable(row.origins for row in rows))),
+        subtitles=next((row.subtitles for row in rows if row.subtitles), ()),
         boxes=next((row.boxes for row in rows if row.boxes), None),
     )
 

@@ -46,10 +46,20 @@ def read_rows(path: Path, request: Request, *, urls: bool) -> Iterator[Row]:
                 if isinstance(record, BadRecord):
                     raise BadCell(record.reason)
                 if not (row := columns.row(record)).location:
-                    raise BadCell("it names no image")
+                    raise BadCell(f"it names no {request.media or 'image'}")
             except BadCell as error:
                 row = Row(f"{path.name}:{number}", problem=("bad_row", str(error)))
             yield row
+
+
+def is_of_videos(path: Path, request: Request, *, urls: bool) -> bool:
+    """As --media says, or else the list's first rows."""
+    if request.media:
+        return request.media == "video"
+    with explaining(path, request):
+        records = [record for _, record in islice(read_records(path, request), SAMPLE_LINES)]
+    sample = Sample([record for record in records if not isinstance(record, BadRecord)], str(path))
+    return sample.is_of_videos(request, urls=urls)
 
 
 def read_text(path: Path, request: Request) -> str:
@@ -80,7 +90,13 @@ def read_records(path: Path, request: Request) -> Iterator[tuple[int, Record | B
         if opening or (start.strip() and suffixes & {".json", ".jsonl"}):
             yield from json_records(text, is_array=bool(opening and opening[1] == "["))
         else:
-            hints = (request.url_column, request.caption_column, request.id_column, request.group_by)
+            hints: tuple[str | None, ...] = (
+                request.url_column,
+                request.caption_column,
+                request.id_column,
+                request.group_by,
+            )
+            hints += (request.start_column, request.end_column)
             yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])
 
 

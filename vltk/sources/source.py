@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import IO, Any, Literal, NamedTuple, TypedDict
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources.downloads import Download as Download
@@ -11,6 +11,11 @@ from vltk.sources.downloads import Obtain as Obtain
 from vltk.store.files import sha256_of
 
 TRAIN = "train"
+NO_SUBTITLES = "none"  # as a language
+
+Media = Literal["image", "video", "text"]
+Cue = tuple[float, float, str]  # a subtitle's start and end in seconds, and its text
+Read = Callable[[str], bytes | IO[bytes]]  # a file that may be large comes open. Raises `Unreadable`
 
 
 class Boxes(TypedDict):
@@ -27,10 +32,11 @@ class Example(TypedDict, total=False):
     split: str  # where it is not that of its image
     drawn_on: list[int]  # as in `Boxes`, for its `boxes`
     media: list[str]  # the locations of all its images in order, where it has several. The first carries it
+    is_unplaced: bool  # its video is a secret of the test, and its row only carries it
 
 
 class Row(NamedTuple):
-    """An image, and what is said about it."""
+    """An image, a video or a clip, and what is said about it."""
 
     location: str  # a URL, or whatever the listing's `read` takes
     source_id: str = ""
@@ -45,6 +51,8 @@ class Row(NamedTuple):
     extra: dict[str, Any] | None = None  # other cells that the user wants kept
     origins: Sequence[str] = ()  # the picture's ids in the collections that share it: "coco:9", "vg:1"
     examples: Sequence[tuple[str, dict[str, Any]]] = ()  # each a table's name and an `Example`
+    span: tuple[float, float] | None = None  # a clip's seconds in its video, half-open
+    subtitles: Sequence[Cue] = ()  # on the clock of the whole video
 
 
 class Unreadable(Exception):
@@ -53,16 +61,17 @@ class Unreadable(Exception):
 
 @dataclass
 class Listing:
-    """A source's images, once each, in an order that never changes."""
+    """A source's images, once each, in an order that never changes. A video's clips are adjacent."""
 
     counts: Mapping[str, int]  # by split; under a limit, a count may stop at that limit
     rows: Callable[[str], Iterator[Row]]  # one split's
-    read: Callable[[str], bytes] | None = None  # sent to the workers; None if the locations are URLs
+    read: Read | None = None  # sent to the workers; None if the locations are URLs
     names_splits: bool = True
     notes: list[str] = field(default_factory=list)  # for the user
     problems: Mapping[str, int] = field(default_factory=dict)  # by split, the rows with nothing to fetch
     extra_types: Mapping[str, type] = field(default_factory=dict)  # over the whole source, whatever the limit
-    media: Literal["image", "text"] = "image"  # a text row has examples only, and nothing to fetch
+    media: Media = "image"  # a text row has examples only, and nothing to fetch
+    has_clips: bool = False
     # Called once before any `read`, with the locations that this run needs, to download their archives.
     before_reading: Callable[[Iterable[str]], None] | None = None
 
@@ -83,6 +92,12 @@ class Source:
         ""  # that its pictures come from, if datasets share it. Only then does it lend or borrow
     )
     partial_downloads: bool = False  # under a limit, it downloads only the part that it needs
+    media: Media = "image"
+    # What is known of its videos before it is opened, so that a missing program is reported at once.
+    has_clips: bool = False
+    is_on_sites: bool = False
+    typical_bytes: float = 0  # of a stored sample, where that is far from the usual
+    subtitles: str = "en"  # the language to ask a site for, unless the user names another
 
 
 @dataclass(frozen=True)
@@ -103,10 +118,15 @@ class Request:
     verify_hash: str | None = None
     save_additional_columns: Sequence[str] | None = None
     text: bool | None = None  # the source is a text corpus
+    media: str | None = None  # what a list or folder is of, where that is not to be found out
+    start_column: str | None = None
+    end_column: str | None = None
+    subtitles: str | None = None  # their language
 
     def identity(self, what: str, *accepted: str) -> dict[str, Any]:
         """The options that were given, with a checksum for each file. Those not `accepted` are refused."""
         given = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+        given.pop("media", None)  # the dataset is the same whether that was given or found
         identity: dict[str, Any] = {}
         for name, value in given.items():
             option = name.rstrip("_")
@@ -124,6 +144,10 @@ class Request:
 LIST_OPTIONS = (
     *("encoding", "url_column", "caption_column", "id_column", "group_by"),
     *("blur_column", "verify_hash", "save_additional_columns"),
+)
+VIDEO_LIST_OPTIONS = (
+    *(option for option in LIST_OPTIONS if option != "blur_column"),
+    *("start_column", "end_column", "subtitles"),
 )
 
 

@@ -1,13 +1,15 @@
 """The columns of each kind of task's table, after `id`, `media` and `split`. Any that is not given is null.
 
 Every column named `boxes` holds x0, y0, x1, y1 in 0..1. Outside the table `boxes`, other columns point into
-it by position, so a box that is cropped away keeps its place there.
+it by position, so a box that is cropped away keeps its place there. Times are seconds from the start
+of the stored video, and spans are half-open.
 """
 
 import pyarrow as pa
 
 TEXT, TEXTS, NUMBER = pa.string(), pa.list_(pa.string()), pa.int32()
 BOXES = pa.list_(pa.list_(pa.float32()))
+SPAN = [("start", pa.float64()), ("end", pa.float64())]
 
 TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
     "captions": [("caption", TEXT)],
@@ -30,6 +32,7 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
         ("question_type", TEXT),
         ("boxes", BOXES),
         ("labels", TEXTS),
+        *SPAN,  # of a video, where the answer is
     ],
     "statements": [("sentence", TEXT), ("label", TEXT), ("group", TEXT)],  # consistency is by group
     "referring": [("text", TEXT), ("boxes", BOXES), ("labels", TEXTS), ("target", NUMBER)],
@@ -42,6 +45,7 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
     ],
     "dialogues": [  # each list but the last three has an entry for each round
         ("caption", TEXT),
+        ("summary", TEXT),
         ("questions", TEXTS),
         ("answers", TEXTS),
         ("options", pa.list_(TEXTS)),
@@ -55,4 +59,15 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
     ],
     "translations": [("text", TEXT), ("language", TEXT), ("translation", TEXT)],  # from English
     "text": [("text", TEXT)],
+    "subtitles": [("text", TEXT), *SPAN],
+    "moments": [("text", TEXT), *SPAN, ("type", TEXT)],  # TVR's: v (seen), t (said) or vt
+    "steps": [  # a row is a video, in which labels[steps[n]] lasts from starts[n] to ends[n]
+        ("task", TEXT),
+        ("labels", TEXTS),  # in CrossTask, all the task's steps in their order
+        ("label_ids", pa.list_(NUMBER)),  # where the dataset numbers its labels across tasks
+        ("steps", pa.list_(NUMBER)),
+        ("starts", pa.list_(pa.float64())),
+        ("ends", pa.list_(pa.float64())),
+    ],
+    "sentiment": [("text", TEXT), ("score", pa.float32())],
 }

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -11,8 +12,17 @@ from braceexpand import braceexpand
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
 from vltk.sources.gather import gather
-from vltk.sources.lists import read_rows
-from vltk.sources.source import LIST_OPTIONS, Listing, Obtain, Request, Source, checksum
+from vltk.sources.lists import is_of_videos, read_rows
+from vltk.sources.source import (
+    LIST_OPTIONS,
+    VIDEO_LIST_OPTIONS,
+    Listing,
+    Media,
+    Obtain,
+    Request,
+    Source,
+    checksum,
+)
 
 LIST_ENDING = re.compile(r"\.(parquet|(tsv|csv|jsonl?|txt)(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 
@@ -20,15 +30,20 @@ LIST_ENDING = re.compile(r"\.(parquet|(tsv|csv|jsonl?|txt)(\.(gz|bz2|xz|zst))?)$
 def source(paths: Sequence[Path], request: Request, name: str = "") -> Source:
     """The lists are read in the order of their paths, however a shell or a user ordered them."""
     paths = sorted(set(map(Path.absolute, paths)))
-    identity = request.identity("a URL list", *LIST_OPTIONS)
-    identity |= {"source": "list", "list": " ".join(map(checksum, paths))}
+    checksums = " ".join(map(checksum, paths))
+    media: Media = "video" if all(is_of_videos(path, request, urls=True) for path in paths) else "image"
+    request, options = replace(request, media=media), VIDEO_LIST_OPTIONS if media == "video" else LIST_OPTIONS
+    identity = request.identity(f"a URL list of {media}s", *options) | {"source": "list", "list": checksums}
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
         if len(paths) > 1:
             say(f"Reading {len(paths):,} lists, from {paths[0].name} to {paths[-1].name}.")
-        return gather((row for path in paths for row in read_rows(path, request, urls=True)), limit)
+        rows = (row for path in paths for row in read_rows(path, request, urls=True))
+        return replace(gather(rows, limit), media=media)
 
-    return Source((name or Path(os.path.commonpath(paths)).name).partition(".")[0], identity, open_)
+    return Source(
+        (name or Path(os.path.commonpath(paths)).name).partition(".")[0], identity, open_, media=media
+    )
 
 
 def find_lists(names: Sequence[str]) -> list[Path]:

@@ -9,10 +9,10 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from protego import Protego
 from yarl import URL
@@ -24,7 +24,28 @@ from vltk.download.hosts import PLACES, TIME
 from vltk.download.policy import PRIVATE_ADDRESS, ROBOT_NAME, TEMPORARY, Body, Failed, Policy
 from vltk.errors import VltkError
 
-FAILURES = {401: "forbidden", 403: "forbidden", 404: "not_found", 410: "not_found", 408: "server_error"}
+FAILURES = {
+    429: "rate_limited",
+    401: "forbidden",
+    403: "forbidden",
+    404: "not_found",
+    410: "not_found",
+    408: "server_error",
+}
+
+
+class Call(NamedTuple):
+    method: str
+    headers: dict[str, str]
+    body: Any = None
+
+
+GET = Call("GET", HEADERS)
+
+
+def failure_of(status: int) -> Failed:
+    failure = "server_error" if status >= 500 else FAILURES.get(status, "http_error")
+    return Failed(failure, f"HTTP {status}", retry=failure == "server_error")
 
 
 @dataclass
@@ -58,6 +79,16 @@ class Gate:
                     raise
         return self._follow(parse_url(url))
 
+    def admit(self, url: URL) -> None:
+        """Raises `Failed` if its address or its host's robots.txt rules it out."""
+        self._checked_addresses(url, self._proxies.for_url(url))
+        self._check_robots(url, self._host_of(url))
+
+    def ask(self, url: URL, call: Call, deadline: float) -> AbstractContextManager[http.client.HTTPResponse]:
+        """One request to a checked address. Redirects and limits on the answer are left to the caller."""
+        proxy = self._proxies.for_url(url)
+        return self._response(url, proxy, self._checked_addresses(url, proxy), deadline, call)
+
     def close(self) -> None:
         """End the transfers that are under way, and begin no more."""
         self._closed.set()
@@ -71,7 +102,7 @@ class Gate:
                 raise Failed("connection", "the run has stopped")
             proxy = self._proxies.for_url(url)
             addresses = self._checked_addresses(url, proxy)
-            host = self._hosts.setdefault(url.origin(), Host(threading.Semaphore(self._share), _place(url)))
+            host = self._host_of(url)
             if not is_robots:
                 self._check_robots(url, host)
             with host.turns:
@@ -86,6 +117,9 @@ class Gate:
                 return Body(answer, str(url) if hop else None)
             url = parse_url(answer, base=url)
         raise Failed("redirect", f"more than {self._policy.max_redirects} redirects (--max-redirects)")
+
+    def _host_of(self, url: URL) -> Host:
+        return self._hosts.setdefault(url.origin(), Host(threading.Semaphore(self._share), _place(url)))
 
     def _pause_left(self, host: Host) -> float:
         stored = os.pread(self._pauses.fileno(), TIME.size, host.place)
@@ -131,8 +165,7 @@ class Gate:
                 os.pwrite(self._pauses.fileno(), TIME.pack(time.time() + pause), host.place)
             raise Failed("rate_limited", f"HTTP {status}", retry=True)
         if status != 200:
-            failure = "server_error" if status >= 500 else FAILURES.get(status, "http_error")
-            raise Failed(failure, f"HTTP {status}", retry=failure == "server_error")
+            raise failure_of(status)
         if is_robots:
             return response.read(ROBOTS_BYTES)
         if rule := opt_out(response.headers.get_all("X-Robots-Tag", ())):
@@ -148,19 +181,20 @@ class Gate:
 
     @contextmanager
     def _response(
-        self, url: URL, proxy: URL | None, addresses: list[str], deadline: float
+        self, url: URL, proxy: URL | None, addresses: list[str], deadline: float, call: Call = GET
     ) -> Iterator[http.client.HTTPResponse]:
         """A socket's own timeout starts afresh with every byte, so a timer hangs up at the deadline."""
         try:
             with ExitStack() as stack:
                 connection = stack.enter_context(_connect(addresses, (proxy or url).port, deadline))
+                connection.settimeout(self._policy.stall or connection.gettimeout())
                 twin = stack.enter_context(connection.dup())  # TLS takes the first one over
                 self._sockets.add(twin)
                 stack.callback(self._sockets.remove, twin)
                 timer = threading.Timer(deadline - time.monotonic(), _hang_up, [twin])
                 timer.start()
                 stack.callback(timer.cancel)
-                yield stack.enter_context(self._ask(connection, url, proxy, stack))
+                yield stack.enter_context(self._ask(connection, url, proxy, call, stack))
             if time.monotonic() >= deadline:  # a body of no stated length looks whole when it is cut off
                 raise TimeoutError
         except (OSError, http.client.HTTPException, ValueError, Failed) as error:
@@ -173,7 +207,7 @@ class Gate:
             raise Failed("connection", str(error) or type(error).__name__, retry=True) from None
 
     def _ask(
-        self, connection: socket.socket, url: URL, proxy: URL | None, stack: ExitStack
+        self, connection: socket.socket, url: URL, proxy: URL | None, call: Call, stack: ExitStack
     ) -> http.client.HTTPResponse:
         if proxy and proxy.scheme != "http":
             raise VltkError("--engine img2dataset cannot use an https:// proxy: leave the option out.")
@@ -185,12 +219,12 @@ class Gate:
         )
         stack.enter_context(closing(client))
         client._create_connection = lambda *ignored: connection  # type: ignore[attr-defined]
-        headers, target = HEADERS | _credentials("Authorization", url), url.raw_path_qs
+        headers, target = call.headers | _credentials("Authorization", url), url.raw_path_qs
         if proxy and is_secure:
             client.set_tunnel(host, url.port, _credentials("Proxy-Authorization", proxy))
         elif proxy:
             headers, target = headers | _credentials("Proxy-Authorization", proxy), str(url.with_user(None))
-        client.request("GET", target, headers=headers)
+        client.request(call.method, target, call.body, headers)
         return client.getresponse()
 
 

@@ -16,13 +16,14 @@ from typing import IO, Any, NamedTuple, TypeVar, cast
 import ijson
 
 from vltk.errors import VltkError
-from vltk.sources.columns import IMAGE_NAME
+from vltk.sources.columns import IMAGE_NAME, MEDIA_NAME
 from vltk.sources.downloads import Download, Obtain, Place
 from vltk.sources.files import Archive, Folder, Tar
 
 ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
 # A log or a note beside the dataset's files is not one of them.
 ANNOTATIONS = re.compile(r"\.(jsonl?|gz|xml|p|csv|h5|en|de|fr|cs)$|(^|/)(\d+|train|val|test\w*)\.txt$", re.I)
+OF_VIDEOS = re.compile(r"\.(csd|pt|srt|vtt)$|(^|/)(segments|tasks_\w+\.txt)$", re.I)
 LARGE = 100e6  # bytes; a smaller file is downloaded whole even under a limit, which lets its checksum be used
 
 Result = TypeVar("Result")
@@ -73,21 +74,30 @@ class Reader:
     places: Mapping[str, Place]  # by prefix
 
     def __call__(self, location: str) -> bytes:
+        place, name = self._find(location)
+        return place.read(name)
+
+    def open(self, location: str) -> IO[bytes]:
+        place, name = self._find(location)
+        return place.open(name)
+
+    def _find(self, location: str) -> tuple[Place, str]:
         prefixes = (location[: slash.end()] for slash in re.finditer("/", location))
         prefix = next((prefix for prefix in prefixes if prefix in self.places), "")
-        return self.places[prefix].read(location.removeprefix(prefix))
+        return self.places[prefix], location.removeprefix(prefix)
 
 
 class OwnCopy:
     """What --from names: a folder, an archive or one file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, media: str = "image") -> None:
         path = path.absolute()
+        kinds = [ANNOTATIONS, ARCHIVE, *([MEDIA_NAME, OF_VIDEOS] if media == "video" else [IMAGE_NAME])]
         self.folder = Folder(path if path.is_dir() else path.parent)
         self.names = [
             name
             for name in (self.folder.names() if path.is_dir() else [path.name])
-            if IMAGE_NAME.search(name) or ANNOTATIONS.search(name) or ARCHIVE.search(name)
+            if any(kind.search(name) for kind in kinds)
         ]
 
     def fingerprint(self) -> str:
@@ -106,8 +116,8 @@ class Holdings:
         self._photo_archives: dict[str, Download] = {}
         self._results: dict[object, Any] = {}
         entries = self._own_entries(own) if own else []
-        self.own_photos = [entry for entry in entries if IMAGE_NAME.search(entry.name)]
-        self.own_files = [entry for entry in entries if not IMAGE_NAME.search(entry.name)]
+        self.own_photos = [entry for entry in entries if MEDIA_NAME.search(entry.name)]
+        self.own_files = [entry for entry in entries if not MEDIA_NAME.search(entry.name)]
 
     def owns(self, file: File) -> bool:
         return any(file.ending.search(entry.name) for entry in self.own_files)
@@ -195,8 +205,15 @@ class Holdings:
     def json_lines(self, file: File | Entry) -> Iterator[Any]:
         return map(json.loads, filter(None, self.lines(file)))
 
-    def csv_rows(self, file: File, *, only_start: bool = False) -> Iterator[list[str]]:
+    def csv_rows(self, file: File | Entry, *, only_start: bool = False) -> Iterator[list[str]]:
         return filter(any, csv.reader(self.lines(file, only_start=only_start)))
+
+    def csv_records(self, file: File | Entry) -> Iterator[dict[str, str]]:
+        """Of a file with a header, whose cells may hold line breaks."""
+        with self.open(file) as opened:
+            rows = filter(any, csv.reader(io.TextIOWrapper(opened, encoding="utf-8", newline="")))
+            names = [name.strip() for name in next(rows, ())]
+            yield from (dict(zip(names, map(str.strip, cells), strict=False)) for cells in rows)
 
     def _downloaded(self, file: File, download: Download) -> list[Entry]:
         name = download.path.name

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vltk.sources.catalogue.frame_folders import frame_folders
 from vltk.sources.catalogue.holdings import Entry, Holdings, published
-from vltk.sources.columns import IMAGE_NAME
+from vltk.sources.columns import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.downloads import Download
-from vltk.sources.source import Row
+from vltk.sources.source import Media, Row
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,18 @@ class Collection:
     id_of: Callable[[str], str | None] = str  # from a file's name without its extension
     folder: str = ""  # a pattern in the paths of its own photos, which win over others of the same name
     how_to_obtain: str = ""  # where there is nothing to download
+    media: Media = "image"
+    typical_bytes: float = 0  # of a video
+    url_of: Callable[[str], str] | None = None  # from an id, where that is what the annotations give
+    frame_rate: int = 0  # if its videos may be folders of frames
+
+    @property
+    def noun(self) -> str:
+        return "videos" if self.media == "video" else "photos"
+
+    @property
+    def ending(self) -> re.Pattern[str]:
+        return VIDEO_NAME if self.media == "video" else IMAGE_NAME
 
 
 def stem(path: str) -> str:
@@ -85,6 +98,12 @@ class Finder:
     def __init__(self, collection: Collection, files: Holdings) -> None:
         self._collection, self._files = collection, files
         self._own = self._by_id(files.own_photos)
+        if collection.frame_rate:
+            files.places |= (places := frame_folders(files.own_photos, collection.frame_rate))
+            entries = (
+                Entry(prefix, place, name) for prefix, place in places.items() for name in place.names()
+            )
+            self._own = self._by_id(entries) | self._own
         self._downloaded: dict[Download, dict[str, list[Entry]]] = {}
         self.has_own = bool(self._own)
 
@@ -103,6 +122,8 @@ class Finder:
     def _by_id(self, entries: Iterable[Entry]) -> dict[str, list[Entry]]:
         found: dict[str, list[Entry]] = {}
         for entry in entries:
-            if IMAGE_NAME.search(entry.name) and (photo_id := self._collection.id_of(stem(entry.name))):
+            if self._collection.ending.search(entry.name) and (
+                photo_id := self._collection.id_of(stem(entry.name))
+            ):
                 found.setdefault(photo_id, []).append(entry)
         return found

@@ -1,7 +1,8 @@
 """`fetch`: from a named dataset, a URL list or a folder to a dataset artifact."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,21 @@ from vltk.errors import UsageError, VltkError
 from vltk.jobs.local import worker_count
 from vltk.progress import say
 from vltk.sources import DATASETS, find_source
+from vltk.sources.columns import SITE
 from vltk.sources.source import TRAIN, Listing, Source
 from vltk.sources.tars import names_shards
 from vltk.stages.fetch.copies import Lenders
 from vltk.stages.fetch.destination import destination
-from vltk.stages.fetch.engines import workers_for
+from vltk.stages.fetch.engines import check_sites, is_downloaded, workers_for
 from vltk.stages.fetch.estimate import announce_fetch, measured_cost, published_cost
-from vltk.stages.fetch.options import Options
+from vltk.stages.fetch.options import Options, request_of
 from vltk.stages.fetch.places import Places
 from vltk.stages.fetch.plan import Plan, ordered_rows
 from vltk.stages.fetch.records import Recorder, TextRecorder
-from vltk.stages.fetch.run import Run
+from vltk.stages.fetch.run import ROWS_TO_JUDGE_BY, Run
 from vltk.store.artifact import PathLike
 from vltk.store.output import Output
+from vltk.store.shards import finished
 from vltk.store.splits import resolve_splits
 
 
@@ -40,18 +43,18 @@ def fetch(
     The keywords are the options of `vltk fetch`: `limit=1000`, `image_size=256`, `from_="downloads"`.
     Calling it again finishes an interrupted run, follows a raised `limit` and retries temporary failures.
     """
-    options, workers = Options.of(keywords), worker_count(workers)
-    names = _names(source)
+    names, workers = _names(source), worker_count(workers)
     if _are_tars(names):
         from vltk.stages.adopt import adopt  # it builds on this package
 
-        if options != Options.of({}):
+        if Options.of(keywords) != Options.of({}):
             raise UsageError(
                 "Tars are indexed as they are, with no options but -o and --workers: leave the others out, "
                 "and choose among the samples with `vltk filter`."
             )
         return adopt(names, output=output, workers=workers, dry_run=dry_run)
-    found = find_source(names, options.request)
+    found = find_source(names, request_of(keywords))
+    options = Options.of(keywords, found)
     options = replace(options, limit=options.limit or found.default_limit)
     out = destination(found.name, found.identity | options.identity(), options.limit, output, update)
     return _fetch(found, options, out, workers, dry_run)
@@ -60,13 +63,12 @@ def fetch(
 def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run: bool) -> Path:
     plan, limit, identity = Plan.of(out), options.limit, source.identity | options.identity()
     is_outdated = out.manifest.options != identity
-    again = sum(
-        out.manifest.counts.get("failures", {}).get(name, 0) for name in options.policy.worth_retrying
-    )
+    again = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in options.worth_retrying)
     if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not (again or is_outdated):
         say(f"{out.path} is already complete.")
         return out.path if dry_run else out.reuse()
 
+    _check_programs(source.has_clips, source.is_on_sites)
     is_published = options.request.from_ is None
     lenders = Lenders(out.path, source, options.recorder, is_published, options.self_contained)
     # The estimate comes before any download, so a dataset that needs one is judged by its published size.
@@ -80,13 +82,18 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
     has_moved = is_outdated or plan.was_updated  # the dataset's rows may then be anywhere in the source
     listing = source.open(None if has_moved else limit, obtain)
     splits, rows = _select(listing.counts, options, listing.names_splits)
+    if listing.media == "video":
+        first = islice(
+            ordered_rows(listing, splits), min(rows, ROWS_TO_JUDGE_BY) if is_downloaded(listing) else 0
+        )
+        _check_programs(listing.has_clips, any(SITE.match(row.location) for row in first))
     options = replace(options, recorder=_recorder_for(listing, options.recorder))
     workers = workers_for(options.engine, listing, options.policy, workers)
     for note in listing.notes:
         say(note)
     images, places = listing.images(splits), None
     if has_moved:
-        shards = [shard for shard in map(out.shard, range(plan.shards)) if shard.is_finished()]
+        shards = finished(map(out.shard, range(plan.shards)))
         if is_outdated and shards:
             options.recorder.refuse_other_types(shards[0])
         places = Places(shards, ordered_rows(listing, splits), listing.read)
@@ -104,8 +111,22 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
         return run.complete(rows, is_whole_source=limit is None or rows < limit, workers=workers)
 
 
-def _recorder_for(listing: Listing, pictures: Recorder) -> Recorder:
-    recorder = TextRecorder() if listing.media == "text" else pictures
+def _check_programs(has_clips: bool, is_on_sites: bool) -> None:
+    if is_on_sites:
+        check_sites()
+    if has_clips:
+        from vltk.media.cutting import find_ffmpeg  # PyAV is slow to import
+
+        find_ffmpeg()
+
+
+def _recorder_for(listing: Listing, recorder: Recorder) -> Recorder:
+    if listing.media == "text":
+        recorder = TextRecorder()
+    elif listing.has_clips:
+        from vltk.stages.fetch.videos import ClipRecorder
+
+        recorder = ClipRecorder(**{field.name: getattr(recorder, field.name) for field in fields(recorder)})
     return replace(recorder, extra_types=listing.extra_types)
 
 

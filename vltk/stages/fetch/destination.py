@@ -6,9 +6,10 @@ from vltk.errors import UsageError
 from vltk.progress import say
 from vltk.stages.fetch.plan import Plan
 from vltk.store import workspace
-from vltk.store.artifact import PathLike, local_path
+from vltk.store.artifact import PathLike
 from vltk.store.manifest import MANIFEST, Manifest
 from vltk.store.output import Output, readable
+from vltk.store.paths import locate
 
 CONTENTS = ("list", "files", "captions", "boxes")  # the options that are fingerprints of a source's files
 
@@ -31,7 +32,7 @@ def destination(
 
 
 def _named(name: str, options: dict[str, Any], folder: PathLike, update: bool) -> Output:
-    path = local_path(folder)
+    path = locate(folder)
     if (path / MANIFEST).is_file() and _is_older(earlier := Manifest.read(path).options, options):
         if not update:
             raise UsageError(

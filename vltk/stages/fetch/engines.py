@@ -1,20 +1,24 @@
 """How the files of a listing reach a worker."""
 
 import hashlib
+import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import count, islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile, gettempdir
+from typing import IO
 
 from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.errors import UsageError, VltkError, unknown
-from vltk.sources.source import Listing, Unreadable
+from vltk.sources.columns import SITE
+from vltk.sources.source import Listing, Read, Unreadable
 
-OWN = "vltk"
+OWN, SITES = "vltk", "yt-dlp"
+VIDEOS_A_CALL = 128  # few, so that no worker takes the work of the others
 URLS_A_CALL = 50_000  # of another engine, which ends each by waiting for its slowest
 ENGINES = {OWN: "vltk.download.many", "img2dataset": "vltk.download.img2dataset"}  # each has `download_all`
 
@@ -23,12 +27,21 @@ Arrivals = Generator[tuple[int, Body | Failed], None, None]
 Receiver = Callable[[Iterator[str]], Arrivals]  # sent to the workers
 
 
-def check_engine(engine: str) -> None:
-    if engine not in ENGINES:
-        raise unknown("--engine", engine, ENGINES)
-    if engine != OWN and not find_spec(engine):
+def check_engine(engine: str, media: str) -> None:
+    engines = [OWN, SITES] if media == "video" else list(ENGINES)
+    if engine not in engines:
+        raise unknown("--engine", engine, engines)
+    if engine != OWN and not find_spec(engine.replace("-", "_")):
         raise VltkError(
             f"{engine} is not installed: install vltk with its `{engine}` extra, or leave --engine out."
+        )
+
+
+def check_sites() -> None:
+    if not find_spec("yt_dlp"):
+        raise VltkError(
+            f"These videos are on a site such as YouTube, which needs {SITES}: install vltk with its "
+            f"`{SITES}` extra."
         )
 
 
@@ -45,7 +58,10 @@ def is_downloaded(listing: Listing) -> bool:
     return listing.read is None and listing.media != "text"
 
 
-def receiver(listing: Listing, engine: str, policy: Policy, crew: Crew) -> Receiver:
+def receiver(listing: Listing, engine: str, policy: Policy, crew: Crew, language: str | None) -> Receiver:
+    """`language` is that of the subtitles to ask a site for."""
+    if is_downloaded(listing) and listing.media == "video":
+        return partial(_download_videos, engine, policy, crew, language)
     if is_downloaded(listing):
         return partial(_download, engine, policy, crew)
     return partial(_read_each, listing.read) if listing.read else _read_nothing
@@ -54,7 +70,7 @@ def receiver(listing: Listing, engine: str, policy: Policy, crew: Crew) -> Recei
 @contextmanager
 def crew_file(dataset: Path) -> Iterator[Path]:
     """On a local disk, where locks are quick. A killed run's is cleared by the next to write `dataset`."""
-    prefix = f"vltk-hosts-{hashlib.sha256(bytes(dataset)).hexdigest()[:12]}-"
+    prefix = f"vltk-hosts-{hashlib.sha256(os.fsencode(dataset)).hexdigest()[:12]}-"
     for leftover in Path(gettempdir()).glob(f"{prefix}*"):
         with suppress(OSError):  # another user's
             leftover.unlink()
@@ -73,10 +89,40 @@ def _download(engine: str, policy: Policy, crew: Crew, urls: Iterator[str]) -> A
         yield from ((start + at, received) for at, received in download_all(batch, policy, crew))
 
 
-def _read_each(read: Callable[[str], bytes], locations: Iterator[str]) -> Arrivals:
+def _download_videos(
+    engine: str, policy: Policy, crew: Crew, language: str | None, urls: Iterator[str]
+) -> Arrivals:
+    from vltk.download.many import download_all
+
+    with ExitStack() as stack:
+        sites, waiting = None, enumerate(urls)
+        for first in waiting:
+            if engine == SITES or SITE.match(first[1]):
+                pages, files = [first], []
+            else:
+                batch = [first, *islice(waiting, VIDEOS_A_CALL - 1)]
+                pages = [(at, url) for at, url in batch if SITE.match(url)]
+                files = [(at, url) for at, url in batch if not SITE.match(url)]
+            if files:
+                arrivals = download_all([url for _, url in files], policy, crew)
+                with closing(arrivals):
+                    yield from ((files[number][0], received) for number, received in arrivals)
+            for at, url in pages:
+                if sites is None:
+                    check_sites()
+                    sites = import_module("vltk.download.sites").Sites(policy, crew, language)
+                    stack.callback(sites.close)
+                yield at, sites.get(url)
+
+
+def body_of(file: bytes | IO[bytes]) -> Body:
+    return Body(file) if isinstance(file, bytes) else Body(b"", file=file)
+
+
+def _read_each(read: Read, locations: Iterator[str]) -> Arrivals:
     for at, location in enumerate(locations):
         try:
-            yield at, Body(read(location))
+            yield at, body_of(read(location))
         except Unreadable as error:
             yield at, Failed("unreadable", str(error))
 

@@ -9,11 +9,13 @@ from itertools import islice
 from vltk.sources.source import Listing, Row, Source, Unreadable
 from vltk.stages.budget import announce
 from vltk.stages.fetch.copies import Lenders
+from vltk.stages.fetch.engines import body_of
 from vltk.stages.fetch.ledger import stores_any
 from vltk.stages.fetch.options import Options
 from vltk.stages.fetch.plan import Plan
 from vltk.stages.fetch.records import Recorder
 from vltk.store.output import Output
+from vltk.store.shards import finished
 
 TRIAL_ROWS = 6
 TEXT_BYTES, TAR_BYTES, OVERHEAD_SECONDS = 400, 3100, 0.0005  # a sample's index row and text; its tar headers
@@ -32,6 +34,7 @@ class Cost:
 def published_cost(source: Source, options: Options, rows: int, borrowed: int) -> Cost:
     """Before anything is downloaded there can only be typical figures."""
     cost, share = _typical_cost(options.recorder), max(1 - borrowed / rows, 0)
+    cost = replace(cost, disk_bytes=source.typical_bytes or cost.disk_bytes)
     archives = 0 if options.limit and source.partial_downloads else source.download_bytes
     return replace(cost, disk_bytes=max(cost.disk_bytes * share, TEXT_BYTES), download_bytes=archives * share)
 
@@ -44,10 +47,12 @@ def measured_cost(rows: Iterable[Row], listing: Listing, recorder: Recorder, len
     for row in islice((row for row in islice(rows, 1000) if not row.problem), TRIAL_ROWS):
         with suppress(Unreadable):
             started = time.perf_counter()
-            if file := recorder.convert(row, listing.read(row.location))[0]:
-                times.append(time.perf_counter() - started)
+            received = body_of(listing.read(row.location))
+            reading = time.perf_counter() - started
+            if measured := recorder.measure(row, received):
+                times.append(reading + measured[1])
                 copy = lenders.find(row)
-                sizes.append(0 if copy and copy.is_borrowed else len(file) + TAR_BYTES)
+                sizes.append(0 if copy and copy.is_borrowed else measured[0] + TAR_BYTES)
     if not sizes:
         return _typical_cost(recorder)
     typical = sorted(times)[(len(times) - 1) // 2]  # not the mean: the first pays for imports
@@ -66,7 +71,7 @@ def announce_fetch(name: str, out: Output, rows: int, retries: int, cost: Cost, 
     """Print the estimate for those of `rows` that are not yet done, and refuse what cannot fit."""
     plan = Plan.of(out)
     shards = plan.first_tries()
-    kept = [number for number in shards if out.shard(number).is_finished()]
+    kept = [shard.number for shard in finished(map(out.shard, shards))]
     if not out.manifest.revisions:  # a run that has only failed starts afresh
         kept = [number for number in kept if stores_any(out.shard(number))]
     done = sum(len(shards[number]) for number in kept)

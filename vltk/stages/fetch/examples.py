@@ -45,11 +45,11 @@ class Tables:
     def add(self, key: str, row: Row, split: str, outcome: Outcome) -> None:
         """The examples of a stored row, which went into `split`."""
         counts: dict[str, int] = defaultdict(int)
-        for table, example in _said_by(row):
+        for table, example in (*_said_by(row), *outcome.get("examples", ())):
             media = [self._keys.get(location) for location in example.get("media", ())]
             if None in media:
                 continue
-            media = media or [key] * bool(self._recorder.extension)
+            media = media or [key] * bool(self._recorder.extension and not example.get("is_unplaced"))
             own_split = example.get("split") or row.split
             common = {
                 "id": str(example.get("id", f"{key}-{counts[table]}")),

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from vltk.download.policy import PRIVATE_ADDRESS, REFUSED, TEMPORARY
 from vltk.errors import VltkError
 from vltk.progress import say, show_table
-from vltk.stages.fetch.records import REMOVED
+from vltk.stages.fetch.records import NOT_VIDEO, REMOVED
 from vltk.store.artifact import Artifact
-from vltk.store.shards import BORROWED, SUCCESS, Shard, replaced_by
+from vltk.store.shards import BORROWED, SUCCESS, Shard, finished, replaced_by
 
 LEAST_SHARE_STORED = 0.02
 STORED = 1  # a row's code: 0 is untried, and failure classes take those above
@@ -26,7 +26,7 @@ class Ledger:
     """Read from the finished shards, into a byte a row. A key's stored row counts, or else its last."""
 
     def __init__(self, shards: Iterable[Shard], rows: int) -> None:
-        self.finished = {shard.number: shard for shard in shards if shard.is_finished()}
+        self.finished = {shard.number: shard for shard in finished(shards)}
         self.replaced = {int(key): number for key, number in replaced_by(self.finished.values()).items()}
         self._splits: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
@@ -143,7 +143,7 @@ class Ledger:
         if PRIVATE_ADDRESS in self.failures:
             say("If you trust the list, --allow-private fetches from private addresses too.")
 
-    def error(self, *, stopped_early: bool) -> VltkError:
+    def error(self, noun: str, *, stopped_early: bool) -> VltkError:
         if not self.failures:
             return VltkError("No row is left: check that the source is the one you meant.")
         commonest, count = next(iter(self.failures.items()))
@@ -153,6 +153,10 @@ class Ledger:
             cure = "loosen that filter"
         elif commonest == "tls":
             cure = "name its authority in SSL_CERT_FILE, or pass --ignore-ssl-certificate"
+        elif commonest == NOT_VIDEO:
+            cure = "if its URLs are pages that show a video, pass --engine yt-dlp"
+        elif commonest == "not_image" and not stopped_early:
+            cure = "check that the source is the one you meant, and pass --media video if it is of videos"
         elif stopped_early:
             cure = "put that right, or run the same command again to go on regardless"
         elif commonest in TEMPORARY:
@@ -160,7 +164,9 @@ class Ledger:
         else:
             cure = "check that the source is the one you meant"
         outcome = (
-            f"Stopped with {self.stored:,} usable images" if stopped_early else "There is no usable image"
+            f"Stopped with {self.stored:,} usable {noun}"
+            if stopped_early
+            else f"There is no usable {noun[:-1]}"
         )
         cause = f"{count:,} failed as {commonest} ({self._examples[commonest]})"
         return VltkError(f"{outcome} in {self.tried:,} rows, of which {cause}: {cure}.")

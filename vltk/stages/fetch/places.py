@@ -4,22 +4,22 @@ The finished shards say which image has which key. The source's other rows take 
 nothing needs saving for an update to resume.
 """
 
-import hashlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
 from vltk.progress import ProgressBar
-from vltk.sources.source import Row, Unreadable
-from vltk.stages.fetch.records import REMOVED, key_of, row_hash, valid
+from vltk.sources.files import DAMAGED_MEMBER
+from vltk.sources.source import Read, Row, Unreadable
+from vltk.stages.fetch.engines import body_of
+from vltk.stages.fetch.records import REMOVED, SOURCE_SHA256, hash_of, key_of, row_hash, valid
 from vltk.store.shards import Shard, replaced_by
 
 GONE = "it is no longer in the source"
-
-Read = Callable[[str], bytes] | None
 
 
 class Change(NamedTuple):
@@ -28,8 +28,9 @@ class Change(NamedTuple):
 
 
 class Places:
-    def __init__(self, shards: Sequence[Shard], rows: Iterable[Row], read: Read) -> None:
+    def __init__(self, shards: Sequence[Shard], rows: Iterable[Row], read: Read | None) -> None:
         self.shards, self._read = {shard.number: shard for shard in shards}, read
+        self._hash_of = lru_cache(maxsize=1024)(self._file_hash)  # a video serves many rows
         self._rows_of = lru_cache(maxsize=64)(self._index_by_key)
         self._database = database = sqlite3.connect("")  # spills to a nameless temporary file
         database.execute(
@@ -51,7 +52,7 @@ class Places:
         )
         with ProgressBar("Comparing", None, "rows") as bar:
             for row in rows:
-                text, name = json.dumps(row), _name(row.location, row.problem and row.problem[0])
+                text, name = json.dumps(row), _name(row.location, row.problem and row.problem[0], row.span)
                 if not database.execute(match, (text, name)).rowcount:
                     database.execute("INSERT INTO new VALUES (?)", (text,))
                 bar.advance()
@@ -114,25 +115,33 @@ class Places:
         """That of a local file, if it is not what it was. A URL is taken to give what it gave before."""
         if not (self._read and sha256) or row.problem:
             return None
+        return None if (now := self._hash_of(row.location)) == sha256 else now
+
+    def _file_hash(self, location: str) -> str:
+        assert self._read
         try:
-            now = hashlib.sha256(self._read(row.location)).hexdigest()
-        except Unreadable:
+            body = body_of(self._read(location))
+            with body.file or nullcontext():
+                return hash_of(body, "sha256")
+        except (Unreadable, *DAMAGED_MEMBER):
             return "unknown"
-        return None if now == sha256 else now
 
 
 def _current_rows(shards: Sequence[Shard]) -> Iterator[dict[str, Any]]:
     replaced = replaced_by(shards)
     for shard in shards:
-        for row in shard.index(["key", "url", "failure", "row_hash", "sha256"]).to_pylist():
+        for row in shard.index(
+            ["key", "url", "failure", "row_hash", "sha256", SOURCE_SHA256, "span"]
+        ).to_pylist():
             if replaced.get(row["key"], 0) <= shard.number:
                 yield row | {
                     "key": int(row["key"]),
                     "shard": shard.number,
-                    "name": _name(row["url"], row["failure"]),
+                    "name": _name(row["url"], row["failure"], row["span"]),
+                    "sha256": row[SOURCE_SHA256] or row["sha256"],
                 }
 
 
-def _name(location: str, failure: str | None) -> str:
+def _name(location: str, failure: str | None, span: Sequence[float] | None) -> str:
     """A bad row is known only by its line number, which moves, so any stands for any other."""
-    return "" if failure == "bad_row" else valid(location)
+    return "" if failure == "bad_row" else valid(f"{location} {[*map(float, span)]}" if span else location)

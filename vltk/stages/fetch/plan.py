@@ -7,7 +7,7 @@ rows, cut into shards. The shards outside the blocks hold second tries.
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from itertools import islice
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple, Self
 
 from vltk.sources.source import TRAIN, Listing, Row
@@ -16,7 +16,7 @@ from vltk.store.output import Output
 
 TRAINING_ROWS_A_ROUND = 9
 # Enough shards to keep many workers busy here and in later stages, and few enough to be read in long runs.
-SHARDS_WANTED, FEWEST_ROWS, MOST_ROWS = 32, 16, 2000
+SHARDS_WANTED, FEWEST_ROWS = 32, 16
 
 
 def ordered_rows(listing: Listing, splits: Mapping[str, str]) -> Iterator[Row]:
@@ -28,19 +28,24 @@ def ordered_rows(listing: Listing, splits: Mapping[str, str]) -> Iterator[Row]:
 
 
 def _interleaved(listing: Listing, splits: Mapping[str, str]) -> Iterator[Row]:
-    streams = {
-        name: listing.rows(split) for split, name in sorted(splits.items(), key=lambda s: (s[1] != TRAIN, s))
-    }
+    in_order = sorted(splits.items(), key=lambda s: (s[1] != TRAIN, s))
+    streams = {name: _by_file(listing.rows(split), listing.has_clips) for split, name in in_order}
     while streams:
         for name in [*streams, *[TRAIN] * (TRAINING_ROWS_A_ROUND - 1)]:
-            if name in streams and (row := next(streams[name], None)):
-                yield row._replace(split=name)
+            if name in streams and (rows := next(streams[name], None)):
+                yield from (row._replace(split=name) for row in rows)
             else:
                 streams.pop(name, None)
 
 
-def shard_rows(rows: int) -> int:
-    return min(max(math.ceil(rows / SHARDS_WANTED), FEWEST_ROWS), MOST_ROWS)
+def _by_file(rows: Iterator[Row], has_clips: bool) -> Iterator[list[Row]]:
+    if not has_clips:
+        return ([row] for row in rows)
+    return (list(clips) for _, clips in groupby(rows, lambda row: row.location))
+
+
+def shard_rows(rows: int, most: int) -> int:
+    return min(max(math.ceil(rows / SHARDS_WANTED), FEWEST_ROWS), most)
 
 
 class Block(NamedTuple):
@@ -72,11 +77,20 @@ class Plan:
     def rows(self) -> int:
         return self.blocks[-1].stop if self.blocks else 0
 
-    def grow_to(self, rows: int, is_whole_source: bool) -> None:
+    def grow_to(self, rows: int, is_whole_source: bool, most: int, clips: Iterator[Row] | None) -> None:
+        """Given the rows of `clips`, each shard is a block that ends with a video, which one worker reads."""
         self.is_whole_source = is_whole_source
-        if (added := rows - self.rows) > 0:
-            self.blocks.append(Block(self.rows, rows, self.shards, shard_rows(added)))
-            self.shards += math.ceil(added / shard_rows(added))
+        if (added := rows - self.rows) <= 0:
+            return
+        size = shard_rows(added, most)
+        if clips is None:
+            self.blocks.append(Block(self.rows, rows, self.shards, size))
+            self.shards += math.ceil(added / size)
+            return
+        for stop in accumulate(map(len, _by_file(islice(clips, self.rows, rows), True)), initial=self.rows):
+            if stop == rows or stop - self.rows >= size:
+                self.blocks.append(Block(self.rows, stop, self.shards, stop - self.rows))
+                self.shards += 1
 
     def first_tries(self) -> dict[int, range]:
         """The positions in each shard of the blocks."""
@@ -89,7 +103,7 @@ class Plan:
         }
 
     def second_tries(
-        self, positions: list[int], finished: Collection[int], after: int
+        self, positions: list[int], finished: Collection[int], after: int, most: int
     ) -> dict[int, list[int]]:
         """Share `positions` among the shards that an interrupted run left unwritten, and new ones.
 
@@ -98,7 +112,7 @@ class Plan:
         taken = {*finished, *self.first_tries()}
         free = [number for number in range(self.shards) if number not in taken]
         numbers = [number for number in free if number > after]
-        added = max(math.ceil(len(positions) / shard_rows(len(positions))) - len(numbers), 0)
+        added = max(math.ceil(len(positions) / shard_rows(len(positions), most)) - len(numbers), 0)
         numbers += range(self.shards, self.shards + added)
         self.shards += added
         size = math.ceil(len(positions) / max(len(numbers), 1))

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -21,11 +23,18 @@ INDEX = (
     + [(name, pa.string()) for name in ("sha256", "source_id", "split", "group", "failure")]
     + [(name, pa.string()) for name in ("final_url", "row_hash")]
 )
+VIDEO_INDEX = [(name, pa.float64()) for name in ("duration", "fps", "start", "end")] + [
+    ("has_sound", pa.bool_()),
+    ("span", pa.list_(pa.float64())),
+]
+SOURCE_SHA256 = "source_sha256"  # of the whole video that a row was cut from
 OPTIONAL = {"origins": pa.list_(pa.string()), BORROWED: pa.string()}  # only in the shards that use them
 ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+NOT_VIDEO = "not_video"  # the class of a page that was downloaded as if it were the video on it
 REMOVED = "removed"  # the status and class of a row that was stored, and that its source has since dropped
 
 Outcome = dict[str, Any]  # what became of a row: columns of the index, and what else its medium needs
+Prepared = tuple[bytes | Path | None, Outcome]  # with the file to store, if there is one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +44,8 @@ class Recorder:
     noun: ClassVar[str]  # for its samples, in the plural
     typical_seconds: ClassVar[float] = 0.0001  # to download and convert one, on one core
     columns: ClassVar[list[tuple[str, pa.DataType]]] = INDEX
+    rows_worth_a_process: ClassVar[int] = 50
+    most_shard_rows: ClassVar[int] = 2000
 
     other_hash: str | None = None  # besides SHA-256
     keep_mismatches: bool = False
@@ -52,6 +63,12 @@ class Recorder:
     def typical_bytes(self) -> float:
         """Of a stored file, as far as can be told before any is seen."""
         return 0
+
+    def measure(self, row: Row, received: Body) -> tuple[float, float] | None:
+        """The bytes and seconds that a row will take, unless it fails."""
+        started = time.perf_counter()
+        file, _ = self.convert(row, received.data)
+        return (len(file), time.perf_counter() - started) if file else None
 
     def outcome_from(self, row: Row, stored: Mapping[str, Any]) -> Outcome | None:
         """What `prepare` would give, if the index row of an earlier copy of the file is enough to tell."""
@@ -96,24 +113,30 @@ class Recorder:
                     "make a new dataset, without --update."
                 )
 
+    def prepare_all(self, rows: Sequence[Row], received: Body | Failed, scratch: Path) -> Iterator[Prepared]:
+        """For each of the rows that share a file. A path holds only until the next is drawn."""
+        return (self.prepare(row, received) for row in rows)
+
     def prepare(self, row: Row, received: Body | Failed) -> tuple[bytes | None, Outcome]:
         """The file to store, if there is one."""
         if isinstance(received, Failed):
             status = REMOVED if received.failure == REMOVED else "failed_to_download"
             return None, failure(status, received.failure, str(received))
+        if "status" in (outcome := self.checked(row, received)):
+            return None, outcome
+        file, converted = self.convert(row, received.data)
+        return file, outcome | converted
+
+    def checked(self, row: Row, received: Body) -> Outcome:
+        """Its hashes, with a `status` if they make it fail."""
         listed = HASH_BY_LENGTH.get(len(row.hash))
-        hashes = {
-            name: hashlib.new(name, received.data).hexdigest()
-            for name in {"sha256", self.other_hash, listed}
-            if name
-        }
+        hashes = {name: hash_of(received, name) for name in {"sha256", self.other_hash, listed} if name}
         matches = hashes[listed] == row.hash if listed else None
         outcome = {**hashes, "hash_matches": matches, "final_url": received.final_url}
         if matches is False and not self.keep_mismatches:
             message = f"its {listed} is not the list's"
-            return None, outcome | failure("failed_to_download", "hash_mismatch", message)
-        file, converted = self.convert(row, received.data)
-        return file, outcome | converted
+            return outcome | failure("failed_to_download", "hash_mismatch", message)
+        return outcome
 
     def record(self, key: str, row: Row, split: str, outcome: Outcome) -> dict[str, Any]:
         known = outcome | {
@@ -146,6 +169,15 @@ class TextRecorder(Recorder):
 
     def convert(self, row: Row, data: bytes) -> tuple[bytes | None, Outcome]:
         return None, {"status": SUCCESS}
+
+
+def hash_of(body: Body, name: str) -> str:
+    digest = hashlib.new(name, body.data)
+    if body.file:
+        body.file.seek(0)
+        while block := body.file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def key_of(position: int) -> str:

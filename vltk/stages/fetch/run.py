@@ -23,9 +23,9 @@ from vltk.stages.fetch.places import Change, Places
 from vltk.stages.fetch.plan import Plan, ordered_rows
 from vltk.stages.fetch.shards import Job, fetch_shards
 from vltk.store.output import Output
+from vltk.store.scratch import scratch_folder
 from vltk.store.splits import validation_split
 
-ROWS_WORTH_A_PROCESS = 50
 FIRST_URLS = 5000  # more than a worker draws at once, so that none takes a slower starter's share
 FEW_ROWS = 100  # with more, chance holds something out
 ROWS_TO_JUDGE_BY = 200
@@ -47,7 +47,8 @@ class Run:
         self.plan.was_updated = self.places is not None
 
     def complete(self, rows: int, is_whole_source: bool, workers: int) -> Path:
-        self.plan.grow_to(rows, is_whole_source)
+        clips = self._all_rows() if self.listing.has_clips else None
+        self.plan.grow_to(rows, is_whole_source, self.options.recorder.most_shard_rows, clips)
         self._describe()
         ledger = self._ledger()
         is_first_run = not ledger.finished
@@ -66,7 +67,7 @@ class Run:
 
         ledger = self._ledger()
         if not ledger.stored:
-            raise ledger.error(stopped_early=False)
+            raise ledger.error(self.options.recorder.noun, stopped_early=False)
         counts = ledger.counts(self.out.with_shards(self.plan.shards))
         path = self.out.finish(counts, shards=self.plan.shards)
         ledger.summarise(counts, self.options.recorder.noun)
@@ -81,7 +82,7 @@ class Run:
 
     def _plan_tries(self, before: Ledger) -> list[Tries]:
         mended, changes = self.places.mended() if self.places else (), self._changes(before)
-        wanted = {*before.failed_with(self.options.policy.worth_retrying, mended), *changes}
+        wanted = {*before.failed_with(self.options.worth_retrying, mended), *changes}
         first_tries = {}
         for number, positions in self.plan.first_tries().items():
             if number in before.finished:
@@ -94,7 +95,9 @@ class Run:
             *(change.shard for change in changes.values()),
             *(before.replaced.get(at, -1) for at in again),
         ]
-        second_tries = self.plan.second_tries(again, before.finished, after=max(follows, default=-1))
+        second_tries = self.plan.second_tries(
+            again, before.finished, max(follows, default=-1), self.options.recorder.most_shard_rows
+        )
         self.plan.save(self.out)
         return [first_tries, second_tries]
 
@@ -105,7 +108,9 @@ class Run:
 
     def _orders(self, rounds: list[Tries], before: Ledger) -> Iterator[Order]:
         request = self.options.request
-        urls_decide_files = is_downloaded(self.listing) and not (request.blur_column or request.verify_hash)
+        urls_decide_files = is_downloaded(self.listing) and not (
+            request.blur_column or request.verify_hash or self.listing.media == "video"
+        )
         orders = Orders(
             self.out.shard, self._rows, self.lenders, self.places, self._holds_out, urls_decide_files
         )
@@ -116,8 +121,10 @@ class Run:
         return TRAIN in self.splits.values() and not validation_split(self.splits.values())
 
     def _rows(self) -> Iterator[Row]:
-        rows = self.places.rows() if self.places else ordered_rows(self.listing, self.splits)
-        return islice(rows, self.plan.rows)
+        return islice(self._all_rows(), self.plan.rows)
+
+    def _all_rows(self) -> Iterator[Row]:
+        return self.places.rows() if self.places else ordered_rows(self.listing, self.splits)
 
     def _ledger(self) -> Ledger:
         return Ledger(map(self.out.shard, range(self.plan.shards)), self.plan.rows)
@@ -133,7 +140,11 @@ class Run:
         sizes = [len(positions) for tries in rounds for positions in tries.values()]
         rows, options = sum(sizes), self.options
         holdout, must_hold_out = self._holdout(before)
-        workers = 1 if must_hold_out else max(min(workers, math.ceil(rows / ROWS_WORTH_A_PROCESS)), 1)
+        workers = (
+            1
+            if must_hold_out
+            else max(min(workers, math.ceil(rows / options.recorder.rows_worth_a_process)), 1)
+        )
         first_shards = 1
         if is_downloaded(self.listing) and rows:
             first_shards = math.ceil(len(sizes) * min(1 / workers, FIRST_URLS / rows))
@@ -155,12 +166,19 @@ class Run:
             while awaited and self.out.shard(awaited[-1]).is_finished():
                 awaited.pop()
                 if not awaited and (ledger := self._ledger()).is_hopeless:
-                    raise ledger.error(stopped_early=True)
+                    raise ledger.error(options.recorder.noun, stopped_early=True)
 
-        with crew_file(self.out.path) as turns, ProgressBar("Fetching", rows, options.recorder.noun) as bar:
+        with (
+            scratch_folder(self.out.path) as scratch,
+            crew_file(self.out.path) as turns,
+            ProgressBar("Fetching", rows, options.recorder.noun) as bar,
+        ):
             crew = Crew(turns, workers, before.served_before_refusal())
-            receive = receiver(self.listing, options.engine, options.policy, crew)
-            job = Job(receive, options.recorder, holdout, must_hold_out)
+            policy = (
+                replace(options.policy, spool=scratch) if self.listing.media == "video" else options.policy
+            )
+            receive = receiver(self.listing, options.engine, policy, crew, options.site_subtitles)
+            job = Job(receive, options.recorder, holdout, must_hold_out, scratch)
             share_jobs(partial(fetch_shards, job), batches, workers, advance)
 
     def _holdout(self, before: Ledger) -> tuple[Holdout, bool]:

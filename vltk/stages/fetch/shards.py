@@ -1,12 +1,11 @@
 """A worker's part of `fetch`: from rows to finished shards."""
 
-import hashlib
 import json
-import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import chain, count, groupby
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -15,16 +14,18 @@ import pyarrow as pa
 
 from vltk.download.policy import Body, Failed
 from vltk.jobs.local import report_progress
-from vltk.sources.source import TRAIN, Row
+from vltk.sources.source import TRAIN
 from vltk.stages.fetch.copies import Copy
 from vltk.stages.fetch.engines import Receiver
 from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.holdout import Holdout, draw
 from vltk.stages.fetch.orders import Order
-from vltk.stages.fetch.records import OPTIONAL, Outcome, Recorder, key_of, valid
-from vltk.store.shards import BORROWED, SUCCESS, ShardWriter, read_range
+from vltk.stages.fetch.records import OPTIONAL, Outcome, Recorder, hash_of, key_of, valid
+from vltk.store.paths import reference
+from vltk.store.shards import BORROWED, SUCCESS, Blocks, ShardWriter, read_range
 
 SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
+BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Job:
     recorder: Recorder
     holdout: Holdout
     must_hold_out: bool
+    scratch: Path
 
 
 def fetch_shards(job: Job, batches: Iterator[list[Order]]) -> None:
@@ -53,62 +55,73 @@ def fetch_shards(job: Job, batches: Iterator[list[Order]]) -> None:
 
 def _fill(job: Job, orders: Iterable[Order], on_whole: Callable[["Draft"], None]) -> None:
     """Several shards download side by side, so that one slow URL holds up its own shard and nothing else."""
-    wanted: dict[int, tuple[Draft, int]] = {}
+    wanted: dict[int, tuple[Draft, list[int]]] = {}
     numbers = count()
 
     def locations() -> Iterator[str]:
         for order in orders:
-            draft = Draft(order, job.recorder)
+            draft = Draft(order, job.recorder, job.scratch)
             missing = [position for position in order.rows if not draft.settle(position)]
             if not missing:
                 on_whole(draft)
-            report_progress(len(order.rows) - len(missing))
-            for position in missing:
-                wanted[next(numbers)] = draft, position
-                yield order.rows[position].location
+            for location, positions in groupby(missing, draft.location_of):  # the clips of a video
+                wanted[next(numbers)] = draft, list(positions)
+                yield location
 
     with closing(job.receive(locations())) as arrivals:
         for at, received in arrivals:
-            draft, position = wanted.pop(at)
-            draft.add(position, received)
+            draft, positions = wanted.pop(at)
+            draft.add(positions, received)
             if draft.is_whole():
                 on_whole(draft)
-            report_progress()
 
 
 class Draft:
     """A shard whose rows arrive in any order. It is written in key order, so timing leaves no trace in it."""
 
-    def __init__(self, order: Order, recorder: Recorder) -> None:
-        self.rows, self._order, self._recorder = order.rows, order, recorder
+    def __init__(self, order: Order, recorder: Recorder, scratch: Path) -> None:
+        self.rows, self._order, self._recorder, self._scratch = order.rows, order, recorder, scratch
         self._outcomes: dict[int, Outcome] = {}
         self._files: dict[int, tuple[int, int] | Copy] = {}  # a pair is an offset and size in the spool
-        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(order.shard.folder))  # noqa: SIM115
+        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=scratch)  # noqa: SIM115
 
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)
 
+    def location_of(self, position: int) -> str:
+        return self.rows[position].location
+
     def settle(self, position: int) -> bool:
         """Deal with a row for which nothing need be fetched, if it is one."""
         if problem := self.rows[position].problem:
-            self.add(position, Failed(*problem))
+            self.add([position], Failed(*problem))
         elif outcome := self._order.known_outcome(position, self._recorder):
             self._files[position], self._outcomes[position] = self._order.copies[position], outcome
+            report_progress()
         return position in self._outcomes
 
-    def add(self, position: int, received: Body | Failed) -> None:
-        row, copy = self.rows[position], self._order.copies.get(position)
-        if (
-            copy
-            and isinstance(received, Body)
-            and hashlib.sha256(received.data).hexdigest() == copy.row["sha256"]
-        ):
-            outcome = self._recorder.outcome_from(row, copy.row) or self._recorder.prepare(row, received)[1]
-            self._files[position], self._outcomes[position] = copy, outcome
+    def add(self, positions: list[int], received: Body | Failed) -> None:
+        """The rows that share one file."""
+        rows, copy = [self.rows[at] for at in positions], self._order.copies.get(positions[0])
+        if copy and isinstance(received, Body) and hash_of(received, "sha256") == copy.row["sha256"]:
+            for position, row in zip(positions, rows, strict=True):
+                outcome = (
+                    self._recorder.outcome_from(row, copy.row) or self._recorder.prepare(row, received)[1]
+                )
+                self._files[position], self._outcomes[position] = copy, outcome
+                report_progress()
             return
-        file, self._outcomes[position] = self._recorder.prepare(row, received)
-        if file:
-            self._files[position] = self._spool.tell(), self._spool.write(file)
+        prepared = self._recorder.prepare_all(rows, received, self._scratch)
+        for position, (file, outcome) in zip(positions, prepared, strict=True):
+            self._outcomes[position], start = outcome, self._spool.tell()
+            if isinstance(file, Path):
+                with file.open("rb") as opened:
+                    shutil.copyfileobj(opened, self._spool, BLOCK)
+            elif file:
+                self._spool.write(file)
+            if file:
+                self._files[position] = start, self._spool.tell() - start
+            report_progress()
 
     def training_identities(self) -> list[str]:
         return [
@@ -135,29 +148,32 @@ class Draft:
                 split = self._order.replaces.get(position) or holdout.split(
                     row.split, self._identity(position)
                 )
-                self._store(writer, recorder.record(key, row, split, outcome), row, self._files.get(position))
+                self._store(writer, recorder.record(key, row, split, outcome), position)
                 tables.add(key, row, split, outcome)
             writer.tables = tables.parts()
             writer.replaces = list(map(key_of, self._order.replaces))
             writer.recipe = json.dumps(recorder.identity(), sort_keys=True) if uses["origins"] else ""
         self._outcomes, self._files = {}, {}
 
-    def _store(
-        self, writer: ShardWriter, record: dict[str, Any], row: Row, file: tuple[int, int] | Copy | None
-    ) -> None:
-        extension = self._recorder.extension
+    def _store(self, writer: ShardWriter, record: dict[str, Any], position: int) -> None:
+        row, file = self.rows[position], self._files.get(position)
+        extension = self._outcomes[position].get("extension", self._recorder.extension)
         if not (file and extension):
             writer.add(record)
         elif isinstance(file, Copy) and file.is_borrowed:
-            tar = Path(os.path.relpath(file.tar, self._order.shard.folder)).as_posix()
+            tar = reference(file.tar, self._order.shard.folder)
             writer.add(record | {BORROWED: tar} | file.place)
         else:
-            members = {
-                extension: file.read() if isinstance(file, Copy) else read_range(self._spool, *file),
+            members: dict[str, bytes | Blocks] = {
+                extension: file.read() if isinstance(file, Copy) else self._spooled(*file),
                 "txt": (record["caption"] or "").encode(),
                 "json": json.dumps(record | {"captions": list(map(valid, row.captions))}).encode(),
             }
             writer.add(record, members)
+
+    def _spooled(self, offset: int, size: int) -> Blocks:
+        starts = range(0, size, BLOCK)
+        return Blocks(size, (read_range(self._spool, offset + at, min(BLOCK, size - at)) for at in starts))
 
     def _identity(self, position: int) -> str:
         return valid(self.rows[position].group) or self._outcomes[position]["sha256"]
