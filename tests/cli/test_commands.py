@@ -65,7 +65,7 @@ def test_the_stages_work_one_by_one_and_again_and_piped(vltk, workspace):
         (["pretrain", "{model}", "--arch", "lxmert"], None, 2, "holds a model, but this needs features"),
         (["eval", "{features}"], None, 2, "holds features, but this needs a model"),
         (["eval", "."], None, 2, "not an artifact"),
-        (["eval", "s3://bucket/model"], None, 2, "not a local folder"),
+        (["eval", "s4://bucket/model"], None, 2, "no store called s4://"),
         (["extract"], "", 1, "pipe into `vltk extract` was empty"),
         (["eval"], "one\ntwo\n", 2, "takes one path"),
         (["eval"], None, 2, "No input was named"),

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import METRICS, SCORES
-from vltk.store.shards import read_parquet
+from vltk.store.shards import read_parquet, survey_loans
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
@@ -30,6 +30,8 @@ def inspect(path: PathLike) -> dict[str, Any]:
         summary |= {"revision": artifact.revision, "shards": len(artifact.shards)}
         summary["tables"] = {name: _examples_by_split(artifact, name) for name in artifact.table_names()}
         summary |= _borrowing(artifact)
+        if manifest.details.get("media") == "video":
+            summary["video_seconds"] = pc.sum(artifact.stored(["duration"])["duration"]).as_py()
     if (folder / METRICS).exists():
         steps = read_parquet(folder / METRICS)
         summary["last_step"] = steps.slice(len(steps) - 1).to_pylist()[0]
@@ -39,6 +41,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 
 def _borrowing(artifact: Artifact) -> dict[str, list[str]]:
+    survey_loans(artifact.shards)
     tars = {tar for shard in artifact.shards for tar in shard.loans()}
     found = {
         "borrows_from": sorted({str(tar.parent) for tar in tars}),

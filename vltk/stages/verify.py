@@ -10,12 +10,14 @@ from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import sha256_of
 from vltk.store.loans import stamp_of
-from vltk.store.shards import SUCCESS, Shard
+from vltk.store.remote.service import StoreError
+from vltk.store.shards import SUCCESS, Shard, survey_loans
 
 
 def verify(path: PathLike) -> list[str]:
     """What is wrong with an artifact, a sentence each. A sound one gives an empty list."""
-    artifact = open_data(path) if is_foreign(path) else Artifact.peek(path)
+    artifact = open_data(path) if is_foreign(path) else Artifact.peek(path).afresh()
+    survey_loans(artifact.shards)
     problems = [] if artifact.manifest.complete else [f"It is incomplete: {artifact.how_to_finish}"]
     for name in _unsound(artifact.path, artifact.manifest.files):
         problems.append(f"{name}: delete the folder and run its command again.")
@@ -25,6 +27,8 @@ def verify(path: PathLike) -> list[str]:
             try:
                 faults = list(_unsound(artifact.path, shard.checksums()))
                 problems += _unsound_loans(shard, hash_of)
+            except StoreError:
+                raise
             except VltkError:
                 faults = [f"{shard.index_path.name} is missing or damaged"]
             problems += [f"{fault}: {_cure(shard)}" for fault in faults]
@@ -36,6 +40,8 @@ def verify(path: PathLike) -> list[str]:
     for record in artifact.manifest.inputs:
         try:
             artifact.input(record)
+        except StoreError:
+            raise
         except VltkError as error:
             problems.append(str(error))
     return list(dict.fromkeys(problems))

@@ -1,7 +1,6 @@
 """Reading an artifact, and following it back to the artifacts it was made from."""
 
 import hashlib
-import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,21 +14,16 @@ import pyarrow.compute as pc
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
 from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
+from vltk.store.paths import PathLike as PathLike
+from vltk.store.paths import follow, is_remote, locate
+from vltk.store.remote import known
 from vltk.store.shards import CARRIER, SUCCESS, Shard, concat, replaced_by
-
-PathLike = str | os.PathLike[str]
 
 KIND_PHRASES = {"dataset": "a dataset", "features": "features", "model": "a model", "scores": "scores"}
 
 
 def describe_kinds(kinds: Sequence[Kind]) -> str:
     return " or ".join(KIND_PHRASES[kind] for kind in kinds)
-
-
-def local_path(path: PathLike) -> Path:
-    if "://" in os.fspath(path):
-        raise UsageError(f"{path} is not a local folder: artifacts must be on a mounted disk.")
-    return Path(path).expanduser().resolve()
 
 
 @dataclass(frozen=True)
@@ -52,10 +46,10 @@ class Artifact:
     @classmethod
     def peek(cls, path: PathLike) -> "Artifact":
         """The artifact as it stands, complete or not."""
-        folder = local_path(path)
-        if not folder.exists():
-            raise VltkError(f"{path} does not exist: `vltk list artifacts` shows those in the workspace.")
+        folder = locate(path)
         if not (folder / MANIFEST).is_file():
+            if not folder.exists():
+                raise VltkError(f"{path} does not exist: `vltk list artifacts` shows those in the workspace.")
             raise UsageError(f"{path} is not an artifact (it has no {MANIFEST}): `vltk fetch` makes one.")
         manifest = Manifest.read(folder)
         return cls(folder, manifest, len(manifest.revisions))
@@ -77,7 +71,20 @@ class Artifact:
     @property
     def shards(self) -> list[Shard]:
         count = self.manifest.revisions[self.revision - 1] if self.revision else 0
-        return [Shard(self.path, number) for number in range(count)]
+        return self._shards[:count]
+
+    @cached_property
+    def _shards(self) -> list[Shard]:
+        """On a store, their indexes are fetched together. Whoever changes one writes the manifest too."""
+        if self.manifest.revisions and is_remote(self.path):
+            known.survey(str(self.path), state=(self.path / MANIFEST).stat())
+        return [Shard(self.path, number) for number in range(max(self.manifest.revisions, default=0))]
+
+    def afresh(self) -> "Artifact":
+        """The same, with no trust in what this process has seen of a store before."""
+        if is_remote(self.path):
+            known.forget(str(self.path))
+        return replace(self)
 
     def at(self, revision: int) -> "Artifact":
         return self if revision == self.revision else replace(self, revision=revision)
@@ -159,7 +166,7 @@ class Artifact:
         return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
 
     def input_path(self, record: Input) -> Path:
-        return (self.path / record.path).resolve()
+        return follow(self.path, record.path).resolve()
 
     def input(self, record: Input) -> "Artifact":
         """The artifact that `record` names, exactly as this one read it."""

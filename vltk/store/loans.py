@@ -1,9 +1,13 @@
 """Tars that an artifact reads but does not own, and how it knows that they are as they were."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+from vltk.store.paths import is_remote
+from vltk.store.remote.service import Entry, together
 
 STAMPED_BYTES = 16_384
 
@@ -19,11 +23,18 @@ def stamp_of(tar: Path) -> str | None:
         found = tar.stat()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return _stamp(tar, found.st_size, found.st_mtime_ns)
+    return _stamp(tar, found.st_size, found.version if isinstance(found, Entry) else found.st_mtime_ns)
 
 
-@lru_cache(maxsize=4096)  # many shards borrow from the same few tars
-def _stamp(tar: Path, size: int, changed_ns: int) -> str:
+def survey_tars(tars: Iterable[Path]) -> None:
+    """Stamp those that lie on a store all at once, so that asking about each takes no round trip."""
+    remote = set(filter(is_remote, tars))
+    together(lambda folder: list(folder.glob("*")), {tar.parent for tar in remote})
+    together(stamp_of, (tar for tar in remote if tar.suffix == ".tar"))
+
+
+@lru_cache(maxsize=65_536)  # many shards borrow from the same few tars
+def _stamp(tar: Path, size: int, version: int | str) -> str:
     with tar.open("rb") as file:
         head = file.read(STAMPED_BYTES)
         file.seek(max(size - STAMPED_BYTES, 0))

@@ -21,7 +21,7 @@ SHARDED_KINDS = ("dataset", "features")
 class Input:
     """An artifact that another was made from, as it was then."""
 
-    path: str  # relative to the artifact that holds this record
+    path: str  # relative to the artifact that holds this record, or a URL if that is on another store
     kind: Kind
     revision: int
     fingerprint: str

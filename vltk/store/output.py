@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,14 +11,14 @@ from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from vltk.errors import UsageError, VltkError
+from vltk.errors import UsageError
 from vltk.store import workspace
-from vltk.store.artifact import KIND_PHRASES, Artifact, PathLike, local_path
+from vltk.store.artifact import KIND_PHRASES, Artifact
 from vltk.store.files import PARTIAL_SUFFIX, sha256_of
+from vltk.store.locks import Lock
 from vltk.store.manifest import FORMAT_VERSION, MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
-from vltk.store.shards import Shard
+from vltk.store.paths import PathLike, locate, reference
+from vltk.store.shards import Shard, finished
 
 LOCK = ".lock"
 LEFTOVERS = (f".*{PARTIAL_SUFFIX}", ".tmp??????")  # of a killed writer; safetensors makes the second kind
@@ -44,7 +43,9 @@ class Output:
     ) -> None:
         self._kind, self._inputs = kind, inputs
         self._options = json.loads(json.dumps(options))  # as they will read back: tuples become lists
-        self.path = local_path(folder) if folder is not None else workspace.home() / self._default_name(name)
+        path = locate(folder) if folder is not None else workspace.home() / self._default_name(name)
+        self._lock = Lock(path / LOCK)
+        self.path = self._lock.guard(path)
         self.manifest = self._found_or_new()
 
     @classmethod
@@ -68,19 +69,24 @@ class Output:
     @property
     def is_complete(self) -> bool:
         """Whether an earlier run finished it, from these very inputs, and none of its shards has gone."""
-        artifact = Artifact(self.path, self.manifest, len(self.manifest.revisions))
+        shards = list(map(self.shard, range(max(self.manifest.revisions, default=0))))
         return (
             self.manifest.complete
             and [record.revision for record in self.manifest.inputs] == [a.revision for a in self._inputs]
-            and all(shard.is_finished() for shard in artifact.shards)
+            and finished(shards) == shards
         )
 
     def shard(self, number: int) -> Shard:
         return Shard(self.path, number)
 
+    def waiting(self, sources: Sequence[Shard]) -> list[Shard]:
+        """Those of an input's shards from which this has yet to make its own."""
+        made = {shard.number for shard in finished(self.shard(source.number) for source in sources)}
+        return [source for source in sources if source.number not in made]
+
     def with_shards(self, count: int) -> Artifact:
         """The artifact as it will read once it is finished with this many shards."""
-        return Artifact(self.path, replace(self.manifest, revisions=[count]), 1)
+        return Artifact(self.path, replace(self.manifest, revisions=[count]), 1).afresh()
 
     def reuse(self, *needed_files: str) -> Path:
         """The path of an artifact that needs no more work. It becomes the workspace's last."""
@@ -91,14 +97,8 @@ class Output:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Hold the artifact, marked incomplete until `finish`. The system frees a dead writer's lock."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / LOCK)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            raise VltkError(f"Another process is writing {self.path}: wait for it, or stop it.") from None
-        try:
+        """Hold the artifact, marked incomplete until `finish`."""
+        with self._lock.held():
             self.manifest = self._found_or_new()  # a writer may have come and gone since we looked
             for leftover in [path for pattern in LEFTOVERS for path in self.path.rglob(pattern)]:
                 leftover.unlink(missing_ok=True)
@@ -109,8 +109,6 @@ class Output:
             self.save()
             workspace.remember(self.path)
             yield
-        finally:
-            lock.release()
 
     def save(self) -> None:
         """Keep changes to `manifest.details` for a run that resumes this one."""
@@ -133,8 +131,7 @@ class Output:
         return f"{readable(name) or self._kind}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def _record(self, source: Artifact) -> Input:
-        path = Path(os.path.relpath(source.path, self.path)).as_posix()
-        return Input(path, source.kind, source.revision, source.fingerprint)
+        return Input(reference(source.path, self.path), source.kind, source.revision, source.fingerprint)
 
     def _found_or_new(self) -> Manifest:
         if (self.path / MANIFEST).is_file():

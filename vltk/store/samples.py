@@ -1,16 +1,26 @@
 """Reading artifacts' samples in any order, by their byte offsets."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from vltk.errors import VltkError
 from vltk.store.artifact import Artifact
-from vltk.store.shards import BORROWED, concat, open_tar, place_columns, read_range
+from vltk.store.paths import is_remote
+from vltk.store.remote.stretches import Stretches
+from vltk.store.shards import (
+    BORROWED,
+    concat,
+    ends_early,
+    is_gone,
+    open_tar,
+    place_columns,
+    read_range,
+    survey_loans,
+)
 
 
 class Samples:
@@ -25,6 +35,7 @@ class Samples:
         self._tars: list[Path] = []
         parts, tars, starts, sizes = [], [], [], []
         for artifact in [artifacts] if isinstance(artifacts, Artifact) else artifacts:
+            survey_loans(artifact.shards)
             for shard in artifact.shards:
                 if not (part := artifact.stored_in(shard, wanted)):
                     continue
@@ -38,6 +49,12 @@ class Samples:
         self.columns = concat(parts)
         self._tar = np.concatenate(tars)  # [samples]
         self._starts, self._sizes = np.concatenate(starts), np.concatenate(sizes)  # [samples, members]
+        self._is_far = np.array([is_remote(tar) for tar in self._tars])  # [tars]
+        self.is_remote = bool(self._is_far.any())
+        self._stretches: dict[int, Stretches] = {}  # by process: a forked one needs its own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stretches": {}}
 
     def __len__(self) -> int:
         return len(self._tar)
@@ -46,6 +63,9 @@ class Samples:
         """Each sample's members by extension."""
         members: list[dict[str, bytes]] = [{} for _ in numbers]
         starts, sizes = self._starts[numbers].tolist(), self._sizes[numbers].tolist()
+        for at, first, data in self._from_stores(numbers):
+            for extension, start, size in zip(self.extensions, starts[at], sizes[at], strict=True):
+                members[at][extension] = bytes(data[start - first : start - first + size])
         for at, tar in self._in_disk_order(numbers):
             for extension, start, size in zip(self.extensions, starts[at], sizes[at], strict=True):
                 members[at][extension] = read_range(tar, start, size)
@@ -59,22 +79,45 @@ class Samples:
         lengths = rows[:, None] * [target.strides[0] for target in targets]  # [samples, members], in bytes
         starts = self._starts[numbers] + self._sizes[numbers] - lengths
         places = np.stack([starts, lengths, lengths.cumsum(0) - lengths], -1).tolist()
-        views = [memoryview(target).cast("B") for target in targets]
+        views = [target.data.cast("B") for target in targets]
         orders = starts.argsort(1).tolist()
-        skipped = memoryview(np.empty(int(np.ptp(starts, axis=1).max()), np.uint8))
+        skipped = np.empty(int(np.ptp(starts, axis=1).max()), np.uint8).data
+        for at, first, data in self._from_stores(numbers):
+            for view, (start, length, place) in zip(views, places[at], strict=True):
+                view[place : place + length] = data[start - first : start - first + length]
         for at, tar in self._in_disk_order(numbers):
             first = reached = places[at][orders[at][0]][0]
-            pieces = []
+            pieces: list[memoryview] = []
             for member in orders[at]:
                 start, length, place = places[at][member]
                 pieces += skipped[: start - reached], views[member][place : place + length]
                 reached = start + length
             if os.preadv(tar.fileno(), pieces, first) < reached - first:
-                raise VltkError(f"{tar.name} ends early: delete it and run the command that made it again.")
+                raise ends_early(tar.name)
+
+    def _from_stores(self, numbers: np.ndarray) -> Iterable[tuple[int, int, memoryview]]:
+        """Each place in `numbers` whose sample is on a store, with where that starts, and its bytes."""
+        if not self.is_remote:
+            return ()
+        places = np.flatnonzero(self._is_far[self._tar[numbers]])
+        chosen = numbers[places]
+        firsts = self._starts[chosen].min(1)
+        sizes = (self._starts[chosen] + self._sizes[chosen]).max(1) - firsts
+        urls = [str(self._tars[tar]) for tar in self._tar[chosen]]
+        stretches = self._stretches.get(os.getpid()) or self._stretches.setdefault(os.getpid(), Stretches())
+        try:
+            found = stretches.read(list(zip(urls, firsts.tolist(), sizes.tolist(), strict=True)))
+        except EOFError as error:
+            raise ends_early(str(error)) from None
+        except FileNotFoundError as error:
+            raise is_gone(error.filename) from None
+        return zip(places.tolist(), firsts.tolist(), found, strict=True)
 
     def _in_disk_order(self, numbers: np.ndarray) -> Iterator[tuple[int, BinaryIO]]:
-        """Each place in `numbers`, with its sample's tar, which is opened once."""
+        """Each place in `numbers` whose sample is on a disk, with its tar, which is opened once."""
         order = numbers.argsort()
+        if self.is_remote:
+            order = order[~self._is_far[self._tar[numbers[order]]]]
         tars = self._tar[numbers[order]]
         for places in filter(len, np.split(order, np.flatnonzero(np.diff(tars)) + 1)):
             with open_tar(self._tars[self._tar[numbers[places[0]]]]) as tar:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,14 +16,17 @@ import pyarrow.parquet as pq
 
 from vltk.errors import VltkError
 from vltk.store.files import atomic, sha256_of
-from vltk.store.loans import Loan, stamp_of
+from vltk.store.loans import Loan, stamp_of, survey_tars
+from vltk.store.paths import follow, is_remote
+from vltk.store.remote import known
+from vltk.store.remote.service import StoreError
 
 SUCCESS = "success"  # the `status` of a row that has members in the tar
 # In an index's metadata.
 CHECKSUMS_KEY, SOURCE_KEY, LOANS_KEY = b"vltk.sha256", b"vltk.source", b"vltk.borrowed"
 REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"
 
-# The index column that names the tar with a row's members, relative to the artifact. Null is the shard's own.
+# The index column that names the tar with a row's members, as `reference` does. Null is the shard's own.
 BORROWED = "tar"
 # A picture's place is in the `jpg` columns, and a video's in the `mp4` columns, whatever its encoding.
 PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
@@ -50,13 +52,17 @@ def write_parquet(table: pa.Table, path: Path) -> None:
 
 def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(_readable(path)) as file:
             table = file.read(columns)
     except (pa.ArrowInvalid, OSError) as error:
         raise VltkError(f"{path} is missing or damaged: `vltk verify` lists what is wrong.") from error
     for name in columns or ():  # shards have only the optional columns that they use
         table = table if name in table.column_names else table.append_column(name, pa.nulls(len(table)))
     return table
+
+
+def _readable(path: Path) -> Path | pa.BufferReader:
+    return pa.BufferReader(path.read_bytes()) if is_remote(path) else path
 
 
 def concat(parts: Iterable[pa.Table]) -> pa.Table:
@@ -79,7 +85,7 @@ class Shard:
 
     def tar_of(self, borrowed: str | None) -> Path:
         """The tar with the members of a row that has this in its BORROWED column."""
-        return Path(os.path.normpath(self.folder / borrowed)) if borrowed else self.tar_path
+        return follow(self.folder, borrowed) if borrowed else self.tar_path
 
     def table_path(self, name: str) -> Path:
         return self.folder / "tables" / name / self.index_path.name
@@ -116,6 +122,9 @@ class Shard:
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
         return read_parquet(self.index_path, columns)
+
+    def columns(self) -> list[str]:
+        return pq.read_schema(_readable(self.index_path)).names
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
         """The index rows of the samples that it stored, even those that a later shard has replaced."""
@@ -205,8 +214,41 @@ class Shard:
             for name in sorted({row.get(BORROWED) or "" for row in writer.rows})
             if name
         }
-        known = source.loans() if source and tars else {}
-        return {name: writer.loans.get(name) or known.get(tar) or _loan_of(tar) for name, tar in tars.items()}
+        inherited = source.loans() if source and tars else {}
+        return {
+            name: writer.loans.get(name) or inherited.get(tar) or _loan_of(tar) for name, tar in tars.items()
+        }
+
+
+def survey(folder: Path) -> None:
+    """Call before reading many of a folder's indexes: on a store, they are then fetched together."""
+    if is_remote(folder):
+        known.survey(str(folder))
+
+
+def finished(shards: Iterable[Shard]) -> list[Shard]:
+    """Those of one artifact's shards that are. On a store, this takes one listing for them all."""
+    shards = list(shards)
+    if shards and is_remote(shards[0].folder):
+        survey(shards[0].folder)
+        shards = [shard for shard in shards if known.is_listed(str(shard.index_path))]
+    survey_loans(shards)
+    return [shard for shard in shards if shard.is_finished()]
+
+
+def survey_loans(shards: Sequence[Shard]) -> None:
+    """Call before checking the loans of many shards. The first tells whether a store may be their lender."""
+
+    def tars(shard: Shard) -> Iterable[Path]:
+        try:
+            return shard.loans()
+        except StoreError:
+            raise
+        except VltkError:  # its index is missing or damaged, which is for the caller to report
+            return ()
+
+    if shards and any(map(is_remote, [shards[0].folder, *tars(shards[0])])):
+        survey_tars(tar for shard in shards for tar in tars(shard))
 
 
 def replaced_by(shards: Iterable[Shard]) -> dict[str, int]:
@@ -222,18 +264,26 @@ def _loan_of(tar: Path) -> Loan:
     return Loan(stamp, sha256_of(tar))
 
 
+def is_gone(tar: Path | str) -> VltkError:
+    return VltkError(f"{tar} is gone: put it back, or run the command that needs it again.")
+
+
+def ends_early(tar: Path | str) -> VltkError:
+    return VltkError(f"{tar} ends early: delete it and run the command that made it again.")
+
+
 def open_tar(path: Path) -> BinaryIO:
     try:
         return path.open("rb")
     except FileNotFoundError:
-        raise VltkError(f"{path} is gone: put it back, or run the command that needs it again.") from None
+        raise is_gone(path) from None
 
 
 def read_range(tar: BinaryIO, offset: int, size: int) -> bytes:
     tar.seek(offset)
     data = tar.read(size)
     if len(data) < size:
-        raise VltkError(f"{tar.name} ends early: delete it and run the command that made it again.")
+        raise ends_early(tar.name)
     return data
 
 
