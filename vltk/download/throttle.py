@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 TICK_SECONDS = 0.01
 SHORT_BACKLOG, LONG_BACKLOG = 4, 24  # bodies that wait for the caller
-GROWTH = 8  # requests a tick
+# Requests a tick. A cut shows only once the answers are due, so a quick one would go too far.
+GROWTH, SHRINKAGE = 8, 0.2
 
 
 class Throttle:
@@ -18,7 +19,8 @@ class Throttle:
 
     def __init__(self, most: int, backlog: Callable[[], int]) -> None:
         self._most, self._backlog = most, backlog
-        self._width, self._active = min(LONG_BACKLOG, most), 0
+        self._width: float = min(LONG_BACKLOG, most)
+        self._active = 0
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
         self._tickets = itertools.count()
 
@@ -37,7 +39,7 @@ class Throttle:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             if self._backlog() > LONG_BACKLOG:
-                self._width = max(self._width - 1, 1)
+                self._width = max(self._width - SHRINKAGE, 1)
             elif self._backlog() < SHORT_BACKLOG and self._waiting:
                 self._width = min(self._width + GROWTH, self._most)
             self._admit()
