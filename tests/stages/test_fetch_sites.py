@@ -106,9 +106,10 @@ def private_server(routes):
 
 def test_a_page_cannot_lead_to_the_private_network_or_the_disk(tmp_path, files, monkeypatch):
     monkeypatch.setattr(
-        gate, "_look_up", lambda host: [(Public if host == "site.test" else str)("127.0.0.1")]
+        gate, "_look_up", lambda host: [(Public if host == "localhost" else str)("127.0.0.1")]
     )
     monkeypatch.setattr(gate, "is_public", lambda address: isinstance(address, Public))
+    monkeypatch.setenv("no_proxy", "localhost,127.0.0.1")
     (tmp_path / "own.mp4").write_bytes(files["/a.mp4"])
     own = (tmp_path / "own.mp4").as_uri()
     with private_server(files) as private, serve(files) as site:
@@ -132,7 +133,7 @@ def test_a_page_cannot_lead_to_the_private_network_or_the_disk(tmp_path, files, 
             "/file.m3u8": playlist(own),
         }
         site.routes |= pages | {"/moved.mp4": redirect(inside)}
-        urls = [*(f"http://site.test:{site.server_port}{name}" for name in pages), inside, own]
+        urls = [*(f"http://localhost:{site.server_port}{name}" for name in pages), inside, own]
         path = fetch(listed(tmp_path / "a.csv", "url", zip(urls)), engine="yt-dlp", workers=1, retries=0)
         assert [row["url"] for row in samples(path)] == urls[:1]
         assert not private.was_reached.is_set()

@@ -189,8 +189,8 @@ class Sites:
 
     def _subtitles(self, video: dict[str, Any]) -> bytes:
         """Written ones before automatic ones, and `en` before `en-GB`."""
-        for offers in (video.get("subtitles"), video.get("automatic_captions")) if self._language else ():
-            for language in sorted(offers or ()):
+        for kind in ("subtitles", "automatic_captions") if self._language else ():
+            for language in sorted(offers := video.get(kind) or {}):
                 if f"{language}-".lower().startswith(f"{self._language}-".lower()):
                     for offer in offers[language]:
                         if offer.get("ext") in ("vtt", "srt") and "m3u8" not in offer.get("protocol", ""):

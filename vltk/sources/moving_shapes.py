@@ -173,7 +173,7 @@ def frames_of(film: Film) -> np.ndarray:
             image = Image.new("RGB", (side, side), (film.background,) * 3)
             points = (OUTLINES[turn.kind] * radius + (x, y)) * side
             ImageDraw.Draw(image).polygon(points.ravel().tolist(), fill=COLOURS[turn.colour])
-            frames[turn.start * RATE + at] = image.reduce(OVERSAMPLING)
+            frames[turn.start * RATE + at] = np.asarray(image.reduce(OVERSAMPLING))
     return frames
 
 

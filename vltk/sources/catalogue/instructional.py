@@ -20,18 +20,22 @@ WHOLE, CLIPS = (replace(YOUTUBE, typical_bytes=size) for size in (YOUTUBE_BYTES,
 
 
 def _records(files: Holdings, pick: Pick) -> Iterator[tuple[str, Any]]:
-    records = files.value(pick.file, "database").items()
-    return ((video, record) for video, record in records if record["subset"] in SUBSETS[pick.split])
+    for video, record in files.value(pick.file, "database").items():
+        if not any(record["subset"] in names for names in SUBSETS.values()):
+            raise ValueError(f"{video} is of the unknown subset {record['subset']!r}")
+        if record["subset"] in SUBSETS[pick.split]:
+            yield video, record
 
 
 def _youcook_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     for video, record in _records(files, pick):
         for step in record["annotations"]:
             said = {"captions": [step["sentence"].strip()], "extra": {"task": as_text(record["recipe_type"])}}
-            yield clip_row(video, *step["segment"], f"{video}_{step['id']}", **said)
+            start, end = step["segment"]
+            yield clip_row(video, start, end, f"{video}_{step['id']}", **said)
 
 
-def _steps(task: str, labels: list[str], found: Sequence[tuple[int, float, float]], **more: Any) -> Any:
+def _steps(task: str, labels: list[str], found: Sequence[Sequence[float]], **more: Any) -> Any:
     columns = {name: [step[at] for step in found] for at, name in enumerate(("steps", "starts", "ends"))}
     return [("steps", {"task": task, "labels": labels, **columns, **more})]
 
@@ -39,7 +43,10 @@ def _steps(task: str, labels: list[str], found: Sequence[tuple[int, float, float
 def _coin_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     for video, record in _records(files, pick):
         labels = {int(step["id"]): step["label"] for step in record["annotation"]}
-        found = [(list(labels).index(int(step["id"])), *step["segment"]) for step in record["annotation"]]
+        found = [
+            (list(labels).index(int(step["id"])), *map(float, step["segment"]))
+            for step in record["annotation"]
+        ]
         steps = _steps(record["class"], list(labels.values()), found, id=video, label_ids=list(labels))
         yield youtube_row(video, examples=steps)
 

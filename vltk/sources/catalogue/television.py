@@ -61,7 +61,7 @@ def _tvr_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
         if pick.split == "test_public" and "vid_name" not in record:
             unplaced.append(("moments", example | {"is_unplaced": True}))
         else:
-            times = dict(zip(("start", "end"), record["ts"], strict=True))
+            times = dict(zip(("start", "end"), map(float, record["ts"]), strict=True))
             yield _row(files, pick, record["vid_name"], ("moments", example | times))
     if unplaced and not files.has(TVR_VIDEOS):
         files.notes.append(f"The videos of {pick.split} are listed in {TVR_VIDEOS.name}, which is missing.")
@@ -74,7 +74,7 @@ def _tvr_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
 def _tvc_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     subtitles = files.once(_subtitles)
     for record in files.json_lines(pick.file):
-        video, (start, end) = record["vid_name"], record["ts"]
+        video, (start, end) = record["vid_name"], map(float, record["ts"])
         captions = [caption["desc"].strip() for caption in record.get("descs", ())]
         cues = near(subtitles.get(video, ()), (start, end))
         yield clip_row(video, start, end, record["clip_id"], captions=captions, subtitles=cues)

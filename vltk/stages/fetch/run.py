@@ -1,6 +1,7 @@
 """Seeing a fetch through: what is left to do, how it is shared among workers, and when to give up."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, replace
@@ -23,12 +24,14 @@ from vltk.stages.fetch.places import Change, Places
 from vltk.stages.fetch.plan import Plan, ordered_rows
 from vltk.stages.fetch.shards import Job, fetch_shards
 from vltk.store.output import Output
+from vltk.store.paths import is_remote
 from vltk.store.scratch import scratch_folder
 from vltk.store.splits import validation_split
 
 FIRST_URLS = 5000  # more than a worker draws at once, so that none takes a slower starter's share
 FEW_ROWS = 100  # with more, chance holds something out
 ROWS_TO_JUDGE_BY = 200
+SECONDS_BETWEEN_LOOKS = 1  # for a shard on a store, where each look is a round trip
 
 Tries = Mapping[int, Sequence[int]]  # positions, by shard number
 
@@ -161,8 +164,14 @@ class Run:
             number for number, part in rounds[0].items() if judged and part and part[0] < ROWS_TO_JUDGE_BY
         ]
 
+        next_look = 0.0
+
         def advance(count: int) -> None:
+            nonlocal next_look
             bar.advance(count)
+            if time.monotonic() < next_look:
+                return
+            next_look = time.monotonic() + is_remote(self.out.path) * SECONDS_BETWEEN_LOOKS
             while awaited and self.out.shard(awaited[-1]).is_finished():
                 awaited.pop()
                 if not awaited and (ledger := self._ledger()).is_hopeless:

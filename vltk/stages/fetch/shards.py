@@ -83,7 +83,7 @@ class Draft:
         self.rows, self._order, self._recorder, self._scratch = order.rows, order, recorder, scratch
         self._outcomes: dict[int, Outcome] = {}
         self._files: dict[int, tuple[int, int] | Copy] = {}  # a pair is an offset and size in the spool
-        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=scratch)  # noqa: SIM115
+        self._spool: Any = SpooledTemporaryFile(SPOOL_IN_MEMORY, dir=str(scratch))  # noqa: SIM115
 
     def is_whole(self) -> bool:
         return len(self._outcomes) == len(self.rows)
