@@ -16,6 +16,7 @@ from vltk.errors import UsageError, VltkError
 from vltk.stages import adopt as adopt_module
 from vltk.stages.adopt import adopt, is_foreign, open_data
 from vltk.stages.fetch import fetch
+from vltk.stages.fetch.records import VIDEO_INDEX
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
@@ -303,6 +304,12 @@ def test_the_output_of_video2dataset(test_data, tmp_path):
     assert dataset.manifest.counts["failures"] == {"not_video": 3, "failed_to_download": 1}
     assert column(dataset, "duration")["0000008_00001"] == pytest.approx(29.82, abs=0.05)  # as ffprobe says
     assert len(dataset.table("captions")) == 9
+    assert {*dict(VIDEO_INDEX)} <= {*dataset.shards[0].index().column_names}
+    assert column(dataset, "span")["0000038_00003"] == [3564.04, 3571.96]
+    assert dataset.table("subtitles", ["text", "start", "end"]).to_pylist()[-2:] == [
+        {"text": "haha", "start": 0.52, "end": 3.67},
+        {"text": "[Music]", "start": 3.68, "end": 7.92},
+    ]
     assert bytes(Samples(dataset, ["mp4"]).read(np.array([1]))[0]["mp4"]) == clip
     videos = dataset.stored(["url", "split"]).group_by("url").aggregate([("split", "count_distinct")])
     assert videos["split_count_distinct"].to_pylist() == [1] * 5

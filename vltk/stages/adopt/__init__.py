@@ -18,7 +18,7 @@ from vltk.progress import ProgressBar, say
 from vltk.sources import tars
 from vltk.sources.source import TRAIN
 from vltk.sources.tar_samples import field_types
-from vltk.stages.adopt.drafts import DRAFTS, TAKEN, Draft, write_draft, write_shard
+from vltk.stages.adopt.drafts import DRAFTS, TAKEN_BY, Draft, write_draft, write_shard
 from vltk.stages.budget import announce
 from vltk.stages.fetch.holdout import VAL, Holdout
 from vltk.stages.tally import Tally
@@ -183,7 +183,7 @@ def _learn(shards: list[Path]) -> dict[str, Any]:
             media = "video" if 2 * videos >= images else "image"  # a video may come with a thumbnail
             samples = tars.group_samples(members, media)
             spread = samples[:: len(samples) // SAMPLES_TO_LEARN_FROM + 1]
-            return {"media": media, "fields": field_types(spread, TAKEN)}
+            return {"media": media, "fields": field_types(spread, TAKEN_BY[media])}
     found = f"the members end in {', '.join(name for name, _ in endings.most_common(8))}"
     cause = found if endings else damage or "there is no member at all"
     raise VltkError(f"{shards[0]} holds no image or video ({cause}): name tars of WebDataset samples.")

@@ -17,9 +17,11 @@ from vltk.media.recipe import Recipe
 from vltk.sources import tars
 from vltk.sources.cells import BadCell, as_text, as_texts
 from vltk.sources.source import TRAIN
+from vltk.sources.tables import TABLES
 from vltk.sources.tar_samples import ID_FIELDS, as_type, first_of, folder_split, read_said, split_of
+from vltk.sources.times import as_seconds, as_span
 from vltk.stages.fetch.holdout import Holdout
-from vltk.stages.fetch.records import valid
+from vltk.stages.fetch.records import VIDEO_INDEX, valid
 from vltk.store.files import sha256_of
 from vltk.store.loans import Loan
 from vltk.store.paths import reference
@@ -46,6 +48,8 @@ INDEX = [
     ("members", pa.list_(MEMBER)),  # the picture or video first
 ]
 TAKEN = {*dict(INDEX), "captions", "duration", "exif", "final_url", "row_hash"}
+CUES = pa.list_(pa.struct(TABLES["subtitles"]))
+TAKEN_BY = {"image": TAKEN, "video": {*TAKEN, *dict(VIDEO_INDEX), "subtitles"}}
 ARROW_TYPES = {"bool": pa.bool_(), "float": pa.float64(), "str": pa.string()}
 THUMBNAIL = Recipe(image_size=8)  # a decode proves a picture whole, and at this size costs least
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -68,7 +72,7 @@ class Draft:
 
     @property
     def schema(self) -> pa.Schema:
-        columns = INDEX + [("duration", pa.float64())] * (self.media == "video")
+        columns = INDEX + VIDEO_INDEX * (self.media == "video")
         return pa.schema(columns + [(name, ARROW_TYPES[kind]) for name, kind in self.field_types.items()])
 
     def read(self, columns: list[str] | None = None) -> pa.Table:
@@ -80,11 +84,13 @@ def write_draft(draft: Draft) -> None:
     # Hashed now, while it is still in the page cache.
     metadata = {HASH_KEY: "" if draft.foreign.is_dir() else sha256_of(draft.foreign)}
     schema = draft.schema.append(pa.field("captions", TEXTS)).with_metadata(metadata)
+    schema = schema.append(pa.field("subtitles", CUES)) if draft.media == "video" else schema
     write_parquet(pa.Table.from_pylist(rows, schema), draft.path)
 
 
 def write_shard(draft: Draft, holdout: Holdout) -> None:
     member, table, examples = MEDIA_MEMBER[draft.media], draft.read(), []
+    cues = []
     with draft.shard.writer(draft.schema, [member]) as writer:
         if sha256 := table.schema.metadata[HASH_KEY].decode():
             writer.loans = {_relative(draft.foreign, draft): Loan(draft.stamp, sha256)}
@@ -102,7 +108,15 @@ def write_shard(draft: Draft, holdout: Holdout) -> None:
                     }
                     for at, text in enumerate(row["captions"])
                 ]
+                for at, cue in enumerate(row["subtitles"] if draft.media == "video" else ()):
+                    cues.append(
+                        cue | {"id": f"{row['key']}-{at}", "media": [row["key"]], "split": row["split"]}
+                    )
             writer.add(row)
+        if cues:
+            writer.tables["subtitles"] = pa.Table.from_pylist(
+                cues, pa.schema(EXAMPLE_FIELDS + TABLES["subtitles"])
+            )
         if examples:
             schema = pa.schema([*EXAMPLE_FIELDS, ("caption", pa.string())])
             writer.tables["captions"] = pa.Table.from_pylist(examples, schema)
@@ -144,7 +158,9 @@ def _row(sample: tars.Sample, draft: Draft, split: str, damage: str | None) -> R
         return row | problem
 
     row |= (
-        _measure_image(sample.media, fields) if draft.media == "image" else _measure_video(sample.media, row)
+        _measure_image(sample.media, fields)
+        if draft.media == "image"
+        else _measure_video(sample.media, row, fields)
     )
     row["members"] = [
         {"extension": valid(sample.extension(member)), "offset": member.offset, "size": member.size}
@@ -182,7 +198,7 @@ def _measure_image(member: tars.Member, fields: Mapping[str, Any]) -> Row:
     return row | {"sha256": listed if SHA256.fullmatch(listed) else hashlib.sha256(data).hexdigest()}
 
 
-def _measure_video(member: tars.Member, row: Row) -> Row:
+def _measure_video(member: tars.Member, row: Row, fields: Mapping[str, Any]) -> Row:
     from vltk.media.containers import BadVideo, FileRange  # PyAV is slow to import
     from vltk.media.videos import check_video
 
@@ -203,9 +219,28 @@ def _measure_video(member: tars.Member, row: Row) -> Row:
     return sizes | {
         "status": SUCCESS,
         "duration": info.duration,
+        "fps": info.rate,
+        "has_sound": info.has_sound,
+        **_timed(fields, info.duration),
         "sha256": digest.hexdigest(),
         "group": row["url"],
     }
+
+
+def _timed(fields: Mapping[str, Any], duration: float) -> Row:
+    """video2dataset records the span that it was asked for, but not the one that it cut."""
+    from vltk.media.subtitles import Cue, within
+
+    try:
+        [(start, end)] = fields["clips"]
+        span = as_span(start, end) or (0, duration)
+        cues = [
+            Cue(as_seconds(cue["start"]), as_seconds(cue["end"]), valid(" ".join(cue["lines"])))
+            for cue in fields.get("clip_subtitles") or ()
+        ]
+    except (BadCell, LookupError, TypeError, ValueError):  # it is whole, or some other program's
+        return {"start": 0, "end": duration, "subtitles": []}
+    return {"span": list(span), "subtitles": [cue._asdict() for cue in within(cues, *span)]}
 
 
 def _without_media(sample: tars.Sample, fields: Mapping[str, Any], media: str) -> Row:
