@@ -1,6 +1,7 @@
 """Pretrained towers, against their own libraries and through training."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 
@@ -279,6 +280,15 @@ def test_what_does_not_fit_is_refused(tower, shapes, arch, settings, message):
         pretrain(
             shapes.features, arch=arch, **QUICK, settings={key: tower(one) for key, one in settings.items()}
         )
+
+
+@pytest.mark.slow
+def test_a_run_starts_offline_once_its_downloads_are_cached(vltk, shapes):
+    towers = {"text_tower": "FacebookAI/roberta-base", "vision_tower": "facebook/dinov2-small"}
+    download_weights(SYSTEMS["clip"].load().PRESETS["tiny"].override(towers))
+    settings = [f"--set={key}={value}" for key, value in (towers | {"text_layers": 1, "layers": 1}).items()]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    vltk("pretrain", shapes.dataset, "--arch=clip", "--size=tiny", *settings, "--dry-run", env=offline)
 
 
 def test_the_downloads_of_a_preset_are_named():

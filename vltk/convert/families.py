@@ -9,7 +9,7 @@ import torch
 from vltk.batches.tokenizer import Tokenizer
 from vltk.convert import names
 from vltk.convert.names import Names, Tensors, affine, table
-from vltk.convert.source import Source
+from vltk.convert.source import Source, offers
 from vltk.features.preprocessing import Preprocessing
 from vltk.nn.layers import ACTIVATIONS
 from vltk.systems.designs import TextDesign, VisionDesign
@@ -59,7 +59,7 @@ def layers_of(source: Source, config: dict[str, Any]) -> dict[str, Any]:
 
 def pooling_of(source: Source) -> Any:
     """The mean of the tokens, unless the publisher has trained the first for the purpose."""
-    stated = source.checkpoint.settings(POOLING) if source.checkpoint.has(POOLING) else {}
+    stated = source.checkpoint.settings(POOLING) if offers(source.checkpoint, POOLING) else {}
     return "first" if stated.get("pooling_mode_cls_token") or stated.get("pooling_mode") == "cls" else "mean"
 
 

@@ -75,7 +75,7 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     if config["visual_pos_dim"] != 4:
         raise source.refusal(f"it describes a box with {config['visual_pos_dim']} numbers, and vltk with 4")
     text = TextDesign(
-        **families.layers_of(source, config) | {"eps": EPS},
+        **families.layers_of(source, config | {"layer_norm_eps": EPS}),
         vocabulary=config["vocab_size"],
         positions=config["max_position_embeddings"],
         segments=config["type_vocab_size"],

@@ -140,8 +140,9 @@ VIT_PATCHES = PatchNames(
     "embeddings.patch_embeddings.projection", "embeddings.cls_token", "embeddings.position_embeddings", True
 )
 CLIP_PATCHES = PatchNames(
-    *(f"vision_model.embeddings.{name}" for name in ("patch_embedding", "class_embedding")),
-    positions="vision_model.embeddings.position_embedding.weight",
+    "vision_model.embeddings.patch_embedding",
+    "vision_model.embeddings.class_embedding",
+    "vision_model.embeddings.position_embedding.weight",
     is_batched=False,
 )
 

@@ -31,8 +31,18 @@ DESCRIPTIONS = (
 )
 
 
+def offers(checkpoint: Checkpoint, filename: str) -> bool:
+    """Offline, an optional file that is not cached counts as absent. With a mirror, no 404 is cached."""
+    try:
+        return checkpoint.has(filename)
+    except VltkError:
+        return False
+
+
 def fingerprint(checkpoint: Checkpoint) -> str:
-    files = map(checkpoint.file, ["config.json", *filter(checkpoint.has, DESCRIPTIONS)])
+    files = map(
+        checkpoint.file, ["config.json", *(name for name in DESCRIPTIONS if offers(checkpoint, name))]
+    )
     return joint_hash([*map(sha256_of, files), checkpoint.weights_hash()])[:32]
 
 

@@ -129,7 +129,8 @@ class Clip(System):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         texts, images = self.encode_text(batch.text.select(batch.places)), self.encode_images(batch.visual)
-        return {"contrastive": contrast(*self.contrast_head(texts.values, images.values), batch=batch)}
+        text_vectors, image_vectors = self.contrast_head(texts.values, images.values)
+        return {"contrastive": contrast(text_vectors, image_vectors, batch)}
 
     @property
     def decoded_size(self) -> int:

@@ -3,7 +3,7 @@
 It is saved with the model, which is therefore rebuilt with no access to the one that it came from.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from vltk.features.preprocessing import Preprocessing
@@ -65,7 +65,7 @@ class Design:
             stated = vision["preprocessing"].items()
             pixels: dict[str, Any] = {name: tuple(one) if type(one) is list else one for name, one in stated}
             vision = VisionDesign(**vision | {"preprocessing": Preprocessing(**pixels)})
-        return cls(**fields | {"text": text and TextDesign(**text), "vision": vision})
+        return replace(cls(**fields), text=text and TextDesign(**text), vision=vision)
 
 
 OWN = Design()

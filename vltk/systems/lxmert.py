@@ -158,7 +158,8 @@ class Lxmert(System):
             losses["qa"] = classification(self.answer_head(take(pooled, asked)), answers[asked])
         if contrast_head:
             own_texts = take(texts.mean(), needed.searchsorted(batch.places))
-            losses["contrastive"] = contrast(*contrast_head(own_texts, images.mean()), batch=batch)
+            text_vectors, image_vectors = contrast_head(own_texts, images.mean())
+            losses["contrastive"] = contrast(text_vectors, image_vectors, batch)
         return losses
 
     def encode_text(self, text: Stream) -> Stream:

@@ -10,7 +10,7 @@ from vltk.errors import UsageError, unknown
 from vltk.stages.hardware import choose_team_device
 from vltk.stages.import_model import open_model
 from vltk.stages.pretrain.tower_choice import NO_TOWERS, TowerChoice, with_tower_rates
-from vltk.store.artifact import Artifact
+from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import CONFIG
 from vltk.systems import SIZES, find_system
 from vltk.systems.presets import TOWERS, Preset
@@ -41,14 +41,11 @@ class Request:
 
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:
-        init = None if given["init"] is None else open_model(given["init"])
-        arch, size, preset = _system(given["arch"], given["size"], init)
         batch_size = {} if given["batch_size"] is None else {"batch_size": given["batch_size"]}
         settings = dict(given["settings"] or {}) | batch_size
-        if init:
-            towers, preset = NO_TOWERS, _with_changes(preset, settings)
-        else:
-            towers, preset = TowerChoice.settle(preset, settings, given["output"])
+        init, arch, size, towers, preset = settle_system(
+            given["arch"], given["size"], given["init"], settings, given["output"]
+        )
         preset = with_tower_rates(preset)
         if not 0 <= given["seed"] < 2**63:
             raise UsageError(f"--seed must be from 0 to 2^63 - 1, not {given['seed']}.")
@@ -80,6 +77,21 @@ class Request:
             return Budget(seconds=60 * self.length["minutes"])
         steps = self.length.get("steps") or self.length["epochs"] * steps_per_epoch(examples, batch_size)
         return Budget(steps=math.ceil(steps))
+
+
+def settle_system(
+    arch: str | None,
+    size: str | None,
+    init: PathLike | None,
+    settings: Mapping[str, Any],
+    output: PathLike | None,
+) -> tuple[Artifact | None, str, str, TowerChoice, Preset]:
+    """The model to go on from, if any, and the system that is trained."""
+    start = None if init is None else open_model(init)
+    arch, size, preset = _system(arch, size, start)
+    if start:
+        return start, arch, size, NO_TOWERS, _with_changes(preset, settings)
+    return None, arch, size, *TowerChoice.settle(preset, settings, output)
 
 
 def _with_changes(earlier: Preset, settings: Mapping[str, Any]) -> Preset:
