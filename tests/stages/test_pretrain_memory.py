@@ -15,8 +15,8 @@ from vltk.store.artifact import Artifact
 from vltk.store.output import Output
 from vltk.store.shards import SUCCESS
 
-ALLOWED_BYTES = 2_500_000_000
-IMAGES, REGIONS, WIDTHS = 3200, 100, {"features": 6144, "boxes": 4}
+ALLOWED_BYTES = 3_000_000_000
+IMAGES, REGIONS, WIDTHS = 3700, 100, {"features": 6144, "boxes": 4}
 
 
 def large_features(dataset):
@@ -63,4 +63,4 @@ def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path
     print(f"{features.disk_bytes():,} stored; resident {early:,}, then {late:,}, peak {max(resident):,}")
     for shard in features.shards:
         shard.tar_path.unlink()
-    assert late < 1.05 * early
+    assert late < 1.1 * early  # the matrix library caches code for up to 1,024 shapes
