@@ -69,5 +69,5 @@ def _open(path: Path) -> Any:
     try:
         import h5py
     except ImportError:
-        raise VltkError("Fashion-Gen's files are HDF5: install h5py (the extra `fashion-gen`).") from None
+        raise VltkError("Fashion-Gen's files are HDF5: install h5py (the extra `hdf5`).") from None
     return h5py.File(path, "r", locking=False)

@@ -32,7 +32,7 @@ def _sequences(files: Holdings, file: File) -> dict[str, list[tuple[float, float
     try:
         import h5py
     except ImportError:
-        raise VltkError("CMU-MOSI's files are HDF5: install h5py (the extra `cmu-mosi`).") from None
+        raise VltkError("CMU-MOSI's files are HDF5: install h5py (the extra `hdf5`).") from None
     with files.open(file) as opened:
         content = io.BytesIO(opened.read())
     try:
