@@ -185,12 +185,21 @@ def test_the_held_out_images_are_those_that_fetch_holds_out(tmp_path):
         (["cc3m-train-0.tar", "cc3m-validation-0.tar"], {"train": 30, "validation": 30}),
         (["train/0.tar", "val2017/0.tar", "test/0.tar"], {"train": 30, "val": 30, "test": 30}),
         (["interval-0.tar", "dev_0.tar"], {"train": 30, "dev": 30}),
+        (["training/0.tar", "minival/0.tar", "testing/0.tar"], {"train": 30, "minival": 30, "test": 30}),
+        (["trainval-0.tar", "val-0.tar", "ref-testA-0.tar"], {"train": 30, "val": 30, "testa": 30}),
     ],
 )
 def test_names_give_the_splits(tmp_path, names, expected):
     for n, name in enumerate(names):
         write_photos(tmp_path / "tars" / name, range(30 * n, 30 * n + 30))
     assert open_data(tmp_path / "tars").manifest.counts["splits"] == expected
+
+
+def test_a_held_out_split_in_the_json_is_never_trained_on(tmp_path):
+    names = ["Train", "restval", "nominival", "3", "val2014", "testdev", "test_2016_flickr", "holdout"]
+    samples = {str(n): {"jpg": photo(n), "json": {"split": name}} for n, name in enumerate(names)}
+    splits = column(open_data(write_samples(tmp_path / "0.tar", samples)), "split")
+    assert list(splits.values()) == [*4 * ["train"], "val", "testdev", "test_2016_flickr", "holdout"]
 
 
 def test_a_folder_that_grows_gains_a_revision(tmp_path):

@@ -7,14 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.foreign import write_samples
 from tests.servers import picture
 from tests.sources.published import write
 from tests.stages.test_pretrain import QUICK, assert_same_run, metrics, photo_folder
 from vltk.batches.mixture import read_mixture
 from vltk.errors import UsageError
+from vltk.stages.adopt import open_data
 from vltk.stages.evaluate import evaluate
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
+from vltk.stages.filter import filter_dataset
 from vltk.stages.pretrain import pretrain
 from vltk.store.artifact import Artifact
 from vltk.train import loop
@@ -80,6 +83,33 @@ def test_a_mix_leaves_out_what_any_input_holds_out_by_original_id(overlapping, b
     for dataset, split, seen in [(0, "val+test", 0), (2, "val", 0), (2, "train", 2)]:
         scores = evaluate(model, data=overlapping[dataset], split=split)
         assert report(scores)["protocol"]["images_seen_in_training"] == seen
+
+
+@pytest.mark.parametrize("where", ["split == 'train'", "source_id != '4'"])
+def test_a_held_out_image_that_a_filter_dropped_is_still_left_out(overlapping, where):
+    inputs = [filter_dataset(overlapping[0], where=where, workers=1), *overlapping[1:]]
+    mixture = read_mixture(list(map(Artifact.open, inputs)), "train", None)
+    assert sorted(mixture[1].training.texts()) == ["vg 11", "vg 18"]
+
+
+def test_a_collections_own_names_give_the_ids_in_folders_and_tars(overlapping, tmp_path):
+    names = ["COCO_val2014_000000000004", "val2017/000000000005", "VG_100K/16", "000000000004", "mine/16"]
+    files = {
+        f"{'train' * (n < 5) or 'val'}/{name}.jpg": picture(n + 50) for n, name in enumerate([*names, "x"])
+    }
+    files |= {name.replace("jpg", "txt"): name for name in files}
+    urls = ["http://images.cocodataset.org/train2017/000000000004.jpg", "http://a.test/4", "http://a.test/5"]
+    samples = {
+        str(n): {"jpg": picture(n + 60), "txt": url, "json": {"url": url}} for n, url in enumerate(urls)
+    }
+    write_samples(tmp_path / "tars/val.tar", {"9": {"jpg": picture(70), "txt": "held out"}})
+    write_samples(tmp_path / "tars/train.tar", samples)
+    inputs = [*overlapping, fetch(write(tmp_path / "mine", files), workers=1)]
+    *_, folder, tars = read_mixture(
+        [*map(Artifact.open, inputs), open_data(tmp_path / "tars")], "train", None
+    )
+    assert sorted(folder.training.texts()) == ["train/000000000004.jpg", "train/mine/16.jpg"]
+    assert tars.training.texts() == urls[1:]
 
 
 def test_training_on_one_inputs_val_does_not_take_in_anothers_dev(tmp_path):

@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.batches.examples import Examples, Modality, modality_of, no_pairs
-from vltk.batches.identity import image_ids
+from vltk.batches.identity import COLUMNS, image_ids
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.store.artifact import Artifact
-from vltk.store.splits import resolve_splits, validation_split
+from vltk.store.shards import FILTERED, REPLACED, concat
+from vltk.store.splits import TEST, VALIDATION_NAMES, resolve_splits, validation_split
 
 
 def dataset_of(artifact: Artifact) -> Artifact:
@@ -44,18 +45,25 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
         raise no_pairs(datasets[0])
     if not (pictured := with_images(datasets)):
         raise UsageError("Text alone cannot train a vision-language model: add an input that has images.")
-    ids, first_samples = iter(image_ids(pictured)), [0]
+    dropped = [_dropped_by_filter(dataset) for dataset in pictured]
+    all_ids = image_ids(pictured, dropped)
+    ids, first_samples = zip(all_ids, dropped, all_ids[len(pictured) :], strict=False), [0]
     examples: list[Examples] = []
     images: list[dict[str, np.ndarray]] = []
+    lost: list[dict[str, np.ndarray]] = []
     for artifact, dataset in zip(inputs, datasets, strict=True):
         if (modality := modality_of(dataset)) == "texts":
             examples.append(Examples.read_texts(dataset))
             images.append({})
+            lost.append({})
             first_samples.append(first_samples[-1])
             continue
-        read, own_ids = Examples.read if modality == "pairs" else Examples.read_images, next(ids)
+        read = Examples.read if modality == "pairs" else Examples.read_images
+        own_ids, lost_rows, lost_ids = next(ids)
         examples.append(read(dataset, artifact, own_ids).after(first_samples[-1]))
         images.append(_images_by_split(dataset, own_ids))
+        splits = lost_rows["split"].to_numpy()
+        lost.append({split: lost_ids[splits == split] for split in set(splits)})
         first_samples.append(
             first_samples[-1] + sum(len(artifact.stored_in(one, [])) for one in artifact.shards)
         )
@@ -69,9 +77,9 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
     ]
     held_from_all = [
         found
-        for by_split, train, val in zip(images, trained, validated, strict=True)
-        for split, found in by_split.items()
-        if split not in train and (split in val or split.startswith("test"))
+        for by_split, gone, train, val in zip(images, lost, trained, validated, strict=True)
+        for split, found in [*by_split.items(), *gone.items()]
+        if split not in train and (split in (val or VALIDATION_NAMES) or TEST.search(split))
     ]
     ingredients = []
     for at, (artifact, part) in enumerate(zip(inputs, examples, strict=True)):
@@ -102,6 +110,13 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
             )
         )
     return ingredients
+
+
+def _dropped_by_filter(dataset: Artifact) -> pa.Table:
+    """They are still held out: models are compared on the dataset as it was before the filter."""
+    is_dropped = (pc.field("status") == FILTERED) & (pc.field("failure") != REPLACED)
+    parts = (shard.index(["status", "failure", "split", *COLUMNS]) for shard in dataset.shards)
+    return concat(part.filter(is_dropped & (pc.field("split") != "train")) for part in parts)
 
 
 def _resolve(wanted: str, names: Sequence[Collection[str]], by_any_name: bool) -> list[list[str]]:

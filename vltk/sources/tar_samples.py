@@ -11,8 +11,10 @@ from typing import Any
 from vltk.sources.cells import BadCell, Scalar, as_scalar, as_text, as_texts, common_type
 from vltk.sources.columns import plain
 from vltk.sources.tars import Sample
+from vltk.store.splits import TRAINING, VALIDATION_NAMES
 
-SPLITS = "train|validation|valid|val|dev|test"
+SPLITS = "|".join(["train(?:ing)?", *VALIDATION_NAMES, "test(?:ing|dev|std|[ab])?"])
+HELD_OUT = re.compile("test|val|dev|hold|challenge", re.IGNORECASE)
 SPLIT_IN_NAME = re.compile(rf"(?<![a-z])({SPLITS})(?![a-z])")  # cc3m-validation-0001.tar
 SPLIT_FOLDER = re.compile(rf"(?:.*[-_.](?!test))?({SPLITS})\d*")  # val2017 and cc3m_val, but not my_test
 # As `plain` spells them, the likeliest first.
@@ -27,11 +29,19 @@ _plain = lru_cache(maxsize=1024)(plain)  # every sample has the same few names
 def split_of(shard: Path) -> str | None:
     """The split that a shard's name gives, or else its folder's."""
     in_name = SPLIT_IN_NAME.findall(shard.name.lower())
-    return in_name[-1] if in_name else folder_split([shard.parent.name])
+    return in_name[-1].removesuffix("ing") if in_name else folder_split([shard.parent.name])
 
 
 def folder_split(folders: Iterable[str]) -> str | None:
-    return next((found[1] for name in folders if (found := SPLIT_FOLDER.fullmatch(name.lower()))), None)
+    matches = filter(None, (SPLIT_FOLDER.fullmatch(name.lower()) for name in folders))
+    return next((found[1].removesuffix("ing") for found in matches), None)
+
+
+def own_split(sample: Sample, fields: Mapping[str, Any]) -> str | None:
+    """From its JSON, where a held-out split may have any name, or else from its folders."""
+    said = as_text(fields.get("split"))
+    is_held_out = HELD_OUT.search(said) and not TRAINING.search(said)
+    return folder_split([said]) or (said if is_held_out else folder_split(sample.name.split("/")[:-1]))
 
 
 def read_said(sample: Sample) -> tuple[dict[str, Any], list[str]]:

@@ -22,6 +22,8 @@ from vltk.store.remote import known
 from vltk.store.remote.service import StoreError
 
 SUCCESS = "success"  # the `status` of a row that has members in the tar
+FILTERED = "filtered"  # that of a row that `vltk filter` dropped; its `failure` is the reason
+REPLACED = "replaced"  # the reason, where an update had already put another row in its place
 # In an index's metadata.
 CHECKSUMS_KEY, SOURCE_KEY, LOANS_KEY = b"vltk.sha256", b"vltk.source", b"vltk.borrowed"
 REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"

@@ -1,10 +1,13 @@
 """Splits keep their dataset's own names, and the usual names for validation stand for one another."""
 
+import re
 from collections.abc import Collection
 
 from vltk.errors import unknown
 
 VALIDATION_NAMES = ("val", "dev", "validation", "valid", "minival")
+TRAINING = re.compile(r"train|^restval$|^nominival$", re.IGNORECASE)  # the names that hold nothing out
+TEST = re.compile(r"(?<![a-z])test", re.IGNORECASE)  # testA, testdev, public_test
 
 
 def validation_split(available: Collection[str]) -> str | None:

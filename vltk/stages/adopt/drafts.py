@@ -18,7 +18,7 @@ from vltk.sources import tars
 from vltk.sources.cells import BadCell, as_text, as_texts
 from vltk.sources.source import TRAIN
 from vltk.sources.tables import TABLES
-from vltk.sources.tar_samples import ID_FIELDS, as_type, first_of, folder_split, read_said, split_of
+from vltk.sources.tar_samples import ID_FIELDS, as_type, first_of, own_split, read_said, split_of
 from vltk.sources.times import as_seconds, as_span
 from vltk.stages.fetch.holdout import Holdout
 from vltk.stages.fetch.records import VIDEO_INDEX, valid
@@ -148,8 +148,9 @@ def _row(sample: tars.Sample, draft: Draft, split: str, damage: str | None) -> R
         (fields, captions), problem = read_said(sample), None
     except BadCell as error:
         (fields, captions), problem = ({}, []), _failed("bad_row", str(error))
-    folders = [as_text(fields.get("split")), *sample.name.split("/")[:-1]]
-    row = _described(sample.name, fields, captions, draft) | {"split": folder_split(folders) or split}
+    row = _described(sample.name, fields, captions, draft) | {
+        "split": valid(own_split(sample, fields) or split)
+    }
     if damage and sample.is_cut:
         return row | _failed("truncated", damage)
     if not sample.media:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vltk.batches.identity import COLUMNS, origins_of
 from vltk.errors import UsageError
 from vltk.stages.filter.likeness import Likeness
 from vltk.stages.filter.notes import Notes
@@ -15,9 +16,8 @@ from vltk.stages.filter.rules import Verdicts
 from vltk.stages.filter.shards import HASHES, Hashing
 from vltk.store.artifact import Artifact
 from vltk.store.shards import Shard, concat, read_parquet
-from vltk.store.splits import resolve_splits
+from vltk.store.splits import TRAINING, resolve_splits
 
-TRAINING = r"train|^restval$|^nominival$"  # the names of splits. Any other is held out
 OWN_HASHES = "hashes"
 
 
@@ -28,7 +28,7 @@ def is_held_out(dataset: Artifact, shard: Shard, splits: Sequence[str] = ()) -> 
         names = rows["split"].cast(pa.string())
         if splits:
             return pc.is_in(names, pa.array(splits))
-        return pc.invert(pc.match_substring_regex(names, TRAINING, ignore_case=True)).fill_null(False)
+        return pc.invert(pc.match_substring_regex(names, TRAINING.pattern, ignore_case=True)).fill_null(False)
 
     rows = dataset.stored_in(shard, ["key", "split"])
     found = is_chosen(rows).to_numpy()
@@ -57,8 +57,7 @@ def _with_hashes(rows: pa.Table, notes: Notes, topic: str, shard: Shard) -> pa.T
 
 def _ids(rows: pa.Table) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """Names that mean one picture in every dataset, each with the number of its row."""
-    origins = rows["origins"].cast(pa.list_(pa.string())).combine_chunks()
-    yield pc.list_parent_indices(origins).to_numpy(), origins.flatten()
+    yield origins_of(rows)
     urls = rows["url"].cast(pa.string()).combine_chunks()
     numbers = np.flatnonzero(pc.match_substring_regex(urls, "^https?://").fill_null(False))
     yield numbers, urls.take(numbers)
@@ -72,9 +71,8 @@ class Excluded:
         tables = [dataset.table(name, ["split"]) for name in dataset.table_names()] if split else []
         available = concat([dataset.stored(["split"]), *tables])["split"].unique().drop_null().to_pylist()
         splits = resolve_splits(split, available) if split else ()
-        columns = ["key", "sha256", "origins", "url", "source_id"]
         self._parts = {
-            shard: dataset.stored_in(shard, columns).filter(is_held_out(dataset, shard, splits))
+            shard: dataset.stored_in(shard, ["key", *COLUMNS]).filter(is_held_out(dataset, shard, splits))
             for shard in dataset.shards
         }
         self.count = sum(map(len, self._parts.values()))
@@ -171,7 +169,7 @@ class Comparison:
         numbers, ids = first + np.concatenate(their_numbers), pa.concat_arrays(their_ids)
         found = np.full(len(self._rows), -1)
         for shard in self.verdicts:
-            for own_numbers, own_ids in _ids(self.dataset.stored_in(shard, ["origins", "url"])):
+            for own_numbers, own_ids in _ids(self.dataset.stored_in(shard, COLUMNS)):
                 places = pc.index_in(own_ids, ids).fill_null(-1).to_numpy()
                 found[self._spans[shard]][own_numbers[places >= 0]] = numbers[places[places >= 0]]
         return found

@@ -21,6 +21,8 @@ from vltk.stages.filter.rules import CAPTIONS
 from vltk.store.paths import as_path
 from vltk.store.shards import (
     BORROWED,
+    FILTERED,
+    REPLACED,
     SUCCESS,
     Shard,
     ShardWriter,
@@ -30,8 +32,7 @@ from vltk.store.shards import (
     write_parquet,
 )
 
-FILTERED = "filtered"  # the status of a row that a filter dropped; its `failure` is the reason
-REPLACED = {"failure": "replaced", "error_message": "a later shard has a newer row for it"}
+OUTDATED = {"failure": REPLACED, "error_message": "a later shard has a newer row for it"}
 HASHES = pa.schema({"key": pa.string(), "phash": pa.uint64(), "colours": pa.binary(COLOUR_BYTES)})
 NAME_BYTES, HEADER_BYTES = 100, 512  # of a tar's header
 LONGEST_EXTENSION = 20  # characters, which leave room for the key in any encoding
@@ -69,7 +70,7 @@ def write_shard(job: Writing) -> None:
     index = job.source.index()
     rows, placed = index.to_pylist(), _placed(index.column_names, job.media)
     for row in rows:
-        verdict = verdicts.get(row["key"], REPLACED)
+        verdict = verdicts.get(row["key"], OUTDATED)
         if row["status"] == SUCCESS and verdict["failure"]:
             row.update(verdict, status=FILTERED)
         elif row["status"] == SUCCESS and job.is_scored:
