@@ -1,4 +1,4 @@
-"""SeaweedFS, a real S3 server, on loopback, and a relay in front of it that can be slow or drop a connection."""
+"""SeaweedFS, a real S3 server, on loopback, behind a relay that can be slow or drop a connection."""
 
 import json
 import os

@@ -132,6 +132,7 @@ def test_samples_outlast_a_dropped_connection_and_an_outage(bucket, relay):
     assert read(samples, [7]) == [content(7, 700_000)]
 
 
+@pytest.mark.slow
 def test_an_outage_is_not_taken_for_damage(bucket, relay, monkeypatch):
     path = write(bucket).path
     monkeypatch.setattr(service._service(bucket), "patience", 0)

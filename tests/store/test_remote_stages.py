@@ -11,6 +11,7 @@ import torch
 import vltk
 from tests.conftest import VLTK
 from tests.foreign import photo, write_photos, write_samples
+from tests.numbered import ENCODINGS, write_numbered
 from tests.object_store import BUCKET, SECRET, client
 from tests.stages.test_import_features import line
 from vltk.errors import UsageError, VltkError
@@ -137,7 +138,7 @@ def test_a_codebook_is_fitted_and_read_on_a_store(near, far, bucket):
         vltk.extract(near["dataset"], **options),
     )
     assert fingerprint(there) == fingerprint(here)
-    assert client().find(f"{bucket}/fitting") == []
+    assert not list((there / "fitting").rglob("*"))
     again = vltk.extract(near["dataset"], features="codes", codebook=bucket)
     assert torch.equal(vltk.ArtifactDataset(again)[0]["features"], vltk.ArtifactDataset(there)[0]["features"])
 
@@ -181,6 +182,7 @@ def test_features_of_shared_pictures_are_borrowed_within_a_store(bucket, tmp_pat
     assert torch.equal(vltk.ArtifactDataset(both)[3]["features"], vltk.ArtifactDataset(first)[3]["features"])
 
 
+@pytest.mark.slow
 def test_a_killed_fetch_continues_with_the_shards_that_it_has(vltk, bucket, relay, tmp_path):
     arguments = ["fetch", "shapes", "--limit=1200", "--image-size=32", "--workers=2", "-o"]
     with subprocess.Popen([*VLTK, *arguments, bucket], stderr=subprocess.DEVNULL) as process:
@@ -194,3 +196,20 @@ def test_a_killed_fetch_continues_with_the_shards_that_it_has(vltk, bucket, rela
     assert not [path for method, path, _ in relay.requests if method == "PUT" and "00001" in path]
     vltk(*arguments, tmp_path / "near")
     assert fingerprint(bucket) == fingerprint(tmp_path / "near")
+
+
+def test_videos_are_fetched_to_a_store_and_decoded_from_it(bucket, tmp_path):
+    (folder := tmp_path / "videos").mkdir()
+    for number in range(3):
+        write_numbered(folder / f"{number}.mp4", range(30 + 10 * number), encoding=next(iter(ENCODINGS)))
+        (folder / f"{number}.txt").write_text(f"video number {number}")
+    options = GRID | {"features": "frame"}
+    there = vltk.extract(vltk.fetch(folder, output=bucket, workers=1), **options)
+    assert fingerprint(there) == fingerprint(vltk.extract(vltk.fetch(folder, workers=1), **options))
+    assert inspect(bucket)["video_seconds"] == pytest.approx(120 / 25, abs=0.1)
+
+
+@pytest.mark.slow
+def test_two_ranks_write_one_model_to_a_store(near, far, bucket):
+    there = vltk.pretrain(far["features"], **TRAINING, devices=2, output=bucket)
+    assert_same_weights(there, vltk.pretrain(near["features"], **TRAINING, devices=2))
