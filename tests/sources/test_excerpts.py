@@ -48,6 +48,24 @@ def test_coco(test_data):
         assert back == [pytest.approx(box, abs=0.01) for box in given]
 
 
+def test_coco_beside_its_masks_and_as_pandas_saves_it(test_data, tmp_path):
+    document = load(test_data / "coco-mini/annotations/captions_val2017.json")
+    kept, masked = document["images"] = document["images"][:2]
+    expected = sorted(a["caption"].strip() for a in document["annotations"] if a["image_id"] == kept["id"])
+    document["annotations"] = [a | {"image_id": float(a["image_id"])} for a in document["annotations"]]
+    files = {f"annotations/panoptic_val2017/{one['id']:012d}.png": photo(one["id"]) for one in (kept, masked)}
+    folder = write(tmp_path / "coco", files | {"annotations/captions_val2017.json": document})
+    shutil.copy(
+        test_data / "coco-mini/val2017" / kept["file_name"], folder / f"COCO_val2014_{kept['file_name']}"
+    )
+    name = f"COCO_val2014_{kept['id']:012d}"
+    assert examples("coco", folder, "captions", "caption") == [(name, text) for text in expected]
+
+    write(folder, {"annotations/captions_val2017.json": {"images": document["images"]}})
+    with pytest.raises(VltkError, match=r"captions_val2017\.json .*no captions"):
+        fetch("coco", from_=folder, workers=1)
+
+
 def test_vqa(test_data):
     folder = test_data / "annotations/vqa-v2"
     questions = load(folder / "v2_OpenEnded_mscoco_train2014_questions.json")["questions"]

@@ -322,6 +322,16 @@ def test_folders_named_for_splits_keep_their_images_apart(tmp_path, above):
     )
 
 
+@pytest.mark.parametrize(
+    ("folders", "is_named"),
+    [("training validation", True), ("train test_images", True), ("train Test", False), ("a test", False)],
+)
+def test_a_folder_that_only_looks_like_a_split_is_named(tmp_path, capsys, folders, is_named):
+    files = {f"{name}/a.jpg": picture(n) for n, name in enumerate(folders.split())}
+    fetch(make_folder(tmp_path / "folder", files), workers=1)
+    assert (f"{folders.split()[1]}/ is no split" in capsys.readouterr().err) == is_named
+
+
 def test_questions_get_a_table(photos, tmp_path):
     records = [{"image": "000.jpg", "question": "Who?", "answers": ["me", 2]}] * 2
     (tmp_path / "qa.json").write_text(json.dumps(records))

@@ -15,6 +15,7 @@ from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import is_of_videos, read_rows, read_text
 from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing, Obtain, Request, Row, Source
+from vltk.sources.tar_samples import SPLIT_IN_NAME
 from vltk.store.splits import VALIDATION_NAMES
 
 # COCO adds a year.
@@ -44,7 +45,10 @@ def source(path: Path, request: Request) -> Source:
         else:
             rows = chain(_rows_beside(folder, images, texts, request), boxes)
         listing = gather(_split_by_folder(map(matcher.locate, rows), images), limit)
-        listing.read, listing.notes = folder.read, matcher.notes()
+        listing.read, listing.notes = (
+            folder.read,
+            [*matcher.notes(), *_overlooked_splits(images, listing, request)],
+        )
         if not (request.captions or request.boxes) and (
             bare := [name for name in images if name not in texts]
         ):
@@ -83,7 +87,7 @@ def _of_videos(folder: Folder, names: list[str], videos: list[str], request: Req
         rows = with_subtitles(map(matcher.locate, rows), subtitles, folder.read, request)
         listing = gather(_split_by_folder(rows, videos), limit)
         notes, bare = (
-            matcher.notes(),
+            [*matcher.notes(), *_overlooked_splits(videos, listing, request)],
             [name for name in videos if name not in texts and name not in subtitles],
         )
         if bare and not request.captions:
@@ -125,6 +129,22 @@ def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
     return (
         row._replace(split=row.split or splits.get(row.location.rpartition("/")[0], TRAIN)) for row in rows
     )
+
+
+def _overlooked_splits(names: list[str], listing: Listing, request: Request) -> Iterator[str]:
+    """`testing/` beside `training/` may be meant as a split, but so loose a rule would take `test_tubes/`."""
+    words = {
+        folder: found[1].removesuffix("ing")
+        for folder in {name.rpartition("/")[0] for name in names}
+        if (found := SPLIT_IN_NAME.search(folder.lower()))
+    }
+    others = [folder for folder, word in words.items() if word != TRAIN and word not in listing.counts]
+    is_settled = request.split or (request.captions and len(listing.counts) > 1)
+    if others and TRAIN in words.values() and not is_settled:
+        yield (
+            f"{min(others)}/ is no split, and will be trained on: to keep it apart, name the folders "
+            "train, val and test."
+        )
 
 
 def _rows_beside(folder: Folder, images: list[str], texts: dict[str, str], request: Request) -> Iterator[Row]:

@@ -18,6 +18,7 @@ from vltk.sources.catalogue.photos import (
     stem,
     unit_box,
 )
+from vltk.sources.cells import as_text
 from vltk.sources.downloads import Download
 from vltk.sources.source import TRAIN, Boxes, Request, Row, Source
 
@@ -43,12 +44,14 @@ LXMERT_FILES = {
 def _official_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     sizes = {}
     for image in pick.until_full(files.value(pick.file, "images")):
-        sizes[str(image["id"])] = [image["width"], image["height"]]
-        yield coco_row(image["id"], image.get("flickr_url") or "")
+        sizes[photo := as_text(image["id"])] = [image["width"], image["height"]]
+        yield coco_row(photo, image.get("flickr_url") or "")
     captions = defaultdict(list)
     for annotation in files.items(pick.file, "annotations"):
-        if (photo := str(annotation["image_id"])) in pick.chosen:
+        if (photo := as_text(annotation["image_id"])) in pick.chosen:
             captions[photo].append(annotation["caption"].strip())
+    if pick.chosen and not captions:
+        raise ValueError("it has no captions for its images")
     yield from (Row(photo, captions=texts) for photo, texts in captions.items())
 
     instances = File(pick.file.name.replace("captions", "instances"), pick.file.download)
@@ -59,7 +62,7 @@ def _official_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
     }
     labels = category_names(files, instances)
     for annotation in files.items(instances, "annotations"):
-        if (found := boxes.get(str(annotation["image_id"]))) and not annotation.get("iscrowd"):
+        if (found := boxes.get(as_text(annotation["image_id"]))) and not annotation.get("iscrowd"):
             box = unit_box(corners_of(*annotation["bbox"]), found["drawn_on"])
             if box[0] < box[2] and box[1] < box[3]:
                 found["boxes"].append(box)

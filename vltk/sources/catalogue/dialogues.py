@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from vltk.sources.catalogue.holdings import File, Holdings, loose, published
 from vltk.sources.catalogue.named import Named, Pick, Split
-from vltk.sources.catalogue.photos import COCO, COCO_ALL, Collection, coco_id, coco_row, corners_of, unit_box
+from vltk.sources.catalogue.photos import COCO, COCO_ALL, coco_id, coco_row, corners_of, unit_box
 from vltk.sources.downloads import Download
 from vltk.sources.source import TRAIN, Row
 
@@ -101,5 +102,5 @@ VISDIAL = Named(
         ),
     },
     _visdial_rows,
-    Collection(COCO.name, _visdial_id, COCO.folder),
+    replace(COCO, id_of=_visdial_id),
 )

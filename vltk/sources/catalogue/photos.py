@@ -22,6 +22,7 @@ class Collection:
     typical_bytes: float = 0  # of a video
     url_of: Callable[[str], str] | None = None  # from an id, where that is what the annotations give
     frame_rate: int = 0  # if its videos may be folders of frames
+    lookalikes: str = ""  # a pattern in the paths of pictures that have its photos' names, and are not them
 
     @property
     def noun(self) -> str:
@@ -30,6 +31,9 @@ class Collection:
     @property
     def ending(self) -> re.Pattern[str]:
         return VIDEO_NAME if self.media == "video" else IMAGE_NAME
+
+    def is_genuine(self, entry: Entry) -> bool:
+        return not (self.lookalikes and re.search(self.lookalikes, entry.location, re.IGNORECASE))
 
 
 def stem(path: str) -> str:
@@ -66,7 +70,8 @@ def corners_of(x: float, y: float, width: float, height: float) -> list[float]:
 
 
 COCO_HOST = "https://s3.amazonaws.com/images.cocodataset.org"  # its own name has no valid certificate
-COCO = Collection("coco", coco_id, "coco|201[457]")
+COCO_MASKS = r"(annotations|panoptic|stuff|mask).*\.png$"
+COCO = Collection("coco", coco_id, "coco|201[457]", lookalikes=COCO_MASKS)
 COCO_ZIPS = {
     name: published(f"{COCO_HOST}/zips/{name}.zip", "coco", size, sha256)
     for name, size, sha256 in [
@@ -97,7 +102,7 @@ class Finder:
 
     def __init__(self, collection: Collection, files: Holdings) -> None:
         self._collection, self._files = collection, files
-        self._own = self._by_id(files.own_photos)
+        self._own = self._by_id(filter(collection.is_genuine, files.own_photos))
         if collection.frame_rate:
             files.places |= (places := frame_folders(files.own_photos, collection.frame_rate))
             entries = (

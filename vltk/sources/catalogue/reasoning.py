@@ -22,7 +22,7 @@ def _nlvr2_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
                 "id": record["identifier"],
                 "media": [left, right],
                 "sentence": record["sentence"],
-                "label": str(record["label"]).title() if "label" in record else None,
+                "label": str(record["label"]).title() if record.get("label") is not None else None,
                 "group": f"{split}-{photo_set}-{sentence}",
             }
             together = f"{split}-{photo_set}"  # so that holding out never parts a sentence's pairs
