@@ -31,13 +31,12 @@ def muon(
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.div_(matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
-    wide = wide.mT.contiguous() if tall else wide
-    linear, cubic, quintic = COEFFICIENTS
+    is_tall, (linear, cubic, quintic) = matrices.shape[1] > matrices.shape[2], COEFFICIENTS
+    # A CPU takes twice as long over a batch of one as over the matrix itself.
+    result = matrices.div_(matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype).squeeze(0)
+    add_product = torch.addmm if result.ndim == 2 else torch.baddbmm
     for _ in range(ITERATIONS):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(
-            wide, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), wide, beta=linear
-        )
-    return (wide.mT.contiguous() if tall else wide).float()
+        gram = result.mT @ result if is_tall else result @ result.mT
+        change = add_product(gram, gram, gram, beta=cubic, alpha=quintic)
+        result = add_product(result, *((result, change) if is_tall else (change, result)), beta=linear)
+    return result.float().view_as(matrices)
