@@ -11,6 +11,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from vltk.batches.torch_dataset import ArtifactDataset as ArtifactDataset
     from vltk.errors import VltkError as VltkError
+    from vltk.stages.cache import cache_weights as cache_weights
     from vltk.stages.evaluate import evaluate as evaluate
     from vltk.stages.export import export as export
     from vltk.stages.extract import extract as extract
@@ -34,6 +35,7 @@ _MODULES = {
     "import_model": "stages.import_model",
     "export": "stages.export",
     "verify": "stages.verify",
+    "cache_weights": "stages.cache",
     "load_model": "train.saved",
     "Artifact": "store.artifact",
     "ArtifactDataset": "batches.torch_dataset",

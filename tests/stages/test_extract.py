@@ -113,7 +113,7 @@ def test_every_key_gets_its_own_image_s_regions(tmp_path):
 def test_workers_and_processes_change_no_byte(dataset, tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     one, threaded = (extract(dataset, workers=count, output=tmp_path / f"{count}") for count in (1, 3))
-    monkeypatch.setattr(stage, "CORES_PER_PROCESS", 1)
+    monkeypatch.setattr("vltk.stages.placement.CORES_PER_PROCESS", 1)
     spawned = extract(dataset, workers=2, output=tmp_path / "spawned")
     assert contents(one) == contents(threaded) == contents(spawned)
     assert torch.get_num_threads() == threads

@@ -14,7 +14,6 @@ from vltk.features import autoencoder_training
 from vltk.features.codebook import CODEBOOK, Codebook
 from vltk.features.grid_extractor import GridExtractor
 from vltk.stages import codebooks
-from vltk.stages import extract as stage
 from vltk.stages.extract import extract, options_like
 from vltk.stages.fetch import fetch
 from vltk.stages.verify import verify
@@ -146,7 +145,7 @@ def test_other_data_is_coded_alike(dataset, tmp_path, options):
 @pytest.mark.slow
 def test_worker_processes_use_the_codebook_that_the_stage_fitted(dataset, tmp_path, monkeypatch):
     alone = codes(dataset, **KMEANS, workers=1)
-    monkeypatch.setattr(stage, "share_cores", lambda *_: (2, 1))
+    monkeypatch.setattr("vltk.stages.placement.CORES_PER_PROCESS", 1)
     np.testing.assert_equal(arrays(codes(dataset, **KMEANS, output=tmp_path / "spawned")), arrays(alone))
 
 

@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw
 from tests.foreign import captions_by, photo, write_photos, write_samples
 from vltk.errors import UsageError, VltkError
 from vltk.media.perceptual import look_of
-from vltk.stages import filter as stage
 from vltk.stages.adopt import open_data
 from vltk.stages.fetch import fetch
 from vltk.stages.filter import filter_dataset
+from vltk.stages.filter import run as stage
 from vltk.stages.filter.likeness import Likeness
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact

@@ -15,7 +15,19 @@ INTERRUPTED = 130
 CLEAR_LINE = "\r\x1b[K"  # another stage of the pipe may have its progress bar there
 
 # Each module has a click command called `command`, and imports its stage only when that runs.
-COMMANDS = ("fetch", "filter", "extract", "pretrain", "eval", "import", "export", "inspect", "verify", "list")
+COMMANDS = (
+    "fetch",
+    "filter",
+    "extract",
+    "pretrain",
+    "eval",
+    "import",
+    "export",
+    "inspect",
+    "verify",
+    "cache",
+    "list",
+)
 
 
 class Commands(click.Group):

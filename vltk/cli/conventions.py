@@ -28,16 +28,41 @@ device_option = click.option(
 precision_option = click.option(
     "--precision", type=click.Choice(["bf16", "fp32"]), help="Default: bf16 where the hardware has it."
 )
+runner_option = click.option(
+    "--runner", default="local", metavar="NAME", help="local (the default), or ray for a running Ray cluster."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON on stdout.")
 
 
+def _forget_part(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    """The command that an artifact remembers is the one that finishes it, whichever parts are left."""
+    if text is not None:
+        from vltk.store.parts import Part
+
+        Part.parse(text)  # before any pipe
+        words = shlex.split(context.meta["command"])
+        pairs = zip(["", *words], words, strict=False)
+        kept = [word for before, word in pairs if "--part" not in (before, word.partition("=")[0])]
+        context.meta["command"] = shlex.join(kept)
+    return text
+
+
+part_option = click.option(
+    "--part",
+    metavar="I/N",
+    callback=_forget_part,
+    help="Do one share of the shards, as a task of a job array.",
+)
+
+
 def run_stage(stage: Callable[..., Path], *inputs: Any, quiet: bool = False, **options: Any) -> Path:
-    """Call a stage, and print its artifact's path unless `quiet` or a dry run."""
+    """Call a stage, and print its artifact's path unless `quiet`, a dry run, or other parts are left."""
+    from vltk.store.manifest import Manifest
     from vltk.store.output import current_command
 
     current_command.set(click.get_current_context().meta["command"])
     path = stage(*inputs, **options)
-    if not quiet and not options.get("dry_run"):
+    if not (quiet or options.get("dry_run")) and (not options.get("part") or Manifest.read(path).complete):
         click.echo(path)
     return path
 

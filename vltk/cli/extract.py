@@ -5,7 +5,7 @@ import click
 from vltk.cli import conventions
 from vltk.features import EXTRACTORS, make_plan
 
-STAGE_OPTIONS = ("output", "workers", "device", "precision", "dry_run")
+STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "dry_run")
 
 
 @click.command("extract")
@@ -42,7 +42,9 @@ STAGE_OPTIONS = ("output", "workers", "device", "precision", "dry_run")
 @click.option("--codebook", metavar="DIR", help="codes: use the codebook of these codes, and fit none.")
 @conventions.output_option
 @conventions.workers_option
-@conventions.device_option
+@conventions.part_option
+@conventions.runner_option
+@click.option("--device", metavar="NAME", help="cuda, cuda:N, mps or cpu. Default: every GPU, if any.")
 @conventions.precision_option
 @conventions.dry_run_option
 def command(dataset: tuple[str, ...], **options: Any) -> None:

@@ -4,7 +4,14 @@ from typing import Any
 
 import click
 
-from vltk.cli.conventions import dry_run_option, output_option, run_stage, workers_option
+from vltk.cli.conventions import (
+    dry_run_option,
+    output_option,
+    part_option,
+    run_stage,
+    runner_option,
+    workers_option,
+)
 from vltk.cli.img2dataset_flags import translate
 
 COUNT, POSITIVE = click.IntRange(min=0), click.IntRange(min=1)
@@ -67,6 +74,8 @@ class Fetch(click.Command):
 @click.option("--self-contained", is_flag=True, help="Copy the images that a dataset nearby could lend.")
 @output_option
 @workers_option
+@part_option
+@runner_option
 @dry_run_option
 def command(source: tuple[str, ...], **options: Any) -> None:
     """Fetch images or videos, and their text, into a dataset.

@@ -25,6 +25,8 @@ from vltk.cli import conventions
 @click.option("--exclude-split", metavar="A+B", help="Its splits to exclude. Default: all but training.")
 @conventions.output_option
 @conventions.workers_option
+@conventions.part_option
+@conventions.runner_option
 @conventions.device_option
 @conventions.precision_option
 @conventions.dry_run_option

@@ -15,6 +15,12 @@ def _weights(context: click.Context, parameter: click.Parameter, text: str | Non
         raise click.BadParameter(f"it takes a number for each input, as in 3,1, not {text!r}.") from None
 
 
+def settings_of(assignments: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [assignment for assignment in assignments if "=" not in assignment]:
+        raise UsageError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
+    return {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in assignments)}
+
+
 @click.command("pretrain")
 @click.argument("data", metavar="[IN]...", nargs=-1)
 @click.option("--arch", metavar="NAME", help=f"One of: {', '.join(SYSTEMS)}.")
@@ -50,11 +56,7 @@ def command(data: tuple[str, ...], assignments: tuple[str, ...], **options: Any)
     """Pretrain a published system on features or pixels. Several inputs are mixed."""
     if options["arch"]:
         find_system(options["arch"])  # before the slow import
-    if malformed := [assignment for assignment in assignments if "=" not in assignment]:
-        raise UsageError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
-    options["settings"] = {
-        key.strip(): value.strip() for key, _, value in (one.partition("=") for one in assignments)
-    }
+    options["settings"] = settings_of(assignments)
     from vltk.stages.pretrain import pretrain
     from vltk.stages.pretrain.request import Execution, Request
     from vltk.train.ranks import Team

@@ -6,7 +6,7 @@ import pickle
 import queue
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
@@ -22,6 +22,7 @@ POLL_SECONDS = 0.2
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Environments = Sequence[Mapping[str, str]]  # variables to set in the first worker, in the second, and so on
 
 _on_progress: ContextVar[Callable[[int], None]] = ContextVar("on_progress")
 _supply: "ContextVar[Queue[bytes]]" = ContextVar("supply")
@@ -41,11 +42,17 @@ def report_progress(count: int = 1) -> None:
     _on_progress.get()(count)
 
 
+def report_progress_to(on_progress: Callable[[int], None]) -> None:
+    """Called by a worker, before its first job."""
+    _on_progress.set(on_progress)
+
+
 def run_jobs(
     function: Callable[[Job], Result],
     jobs: Iterable[Job],
     workers: int,
     on_progress: Callable[[int], None] = lambda count: None,
+    environments: Environments = (),
 ) -> Iterator[Result]:
     """Yield `function(job)` for each job as it finishes. One worker means this process.
 
@@ -58,7 +65,7 @@ def run_jobs(
 
     waiting = iter(jobs)
     running: set[Future[Result]] = set()
-    with _open_pool(workers, on_progress) as (pool, watch):
+    with _open_pool(workers, on_progress, environments) as (pool, watch):
         while running := running | {
             pool.submit(function, job) for job in islice(waiting, workers + 1 - len(running))
         }:
@@ -72,6 +79,7 @@ def share_jobs(
     jobs: Iterable[Job],
     workers: int,
     on_progress: Callable[[int], None],
+    environments: Environments = (),
 ) -> None:
     """As `run_jobs`, but each worker calls `function` once, and that draws jobs until there are no more.
 
@@ -85,7 +93,7 @@ def share_jobs(
 
     supply: Queue[bytes] = multiprocessing.get_context("spawn").Queue(1)
     supply.cancel_join_thread()  # after an error, nobody will read what is in it
-    with _open_pool(workers, on_progress, supply) as (pool, watch):
+    with _open_pool(workers, on_progress, environments, supply) as (pool, watch):
         running = {pool.submit(_draw_jobs, function, job) for job in islice(waiting, workers)}
 
         def check(seconds: float) -> bool:
@@ -112,10 +120,10 @@ def _draw_jobs(function: Callable[[Iterator[Job]], None], first: Job) -> None:
 
 @contextmanager
 def _open_pool(
-    workers: int, on_progress: Callable[[int], None], supply: Any = None
+    workers: int, on_progress: Callable[[int], None], environments: Environments, supply: Any = None
 ) -> Iterator[tuple[ProcessPoolExecutor, Callable[[], None]]]:
     """The pool, and a function to call often, which passes progress on and notices a dead worker."""
-    context = _Spawner()
+    context = _Spawner(environments)
     counter, reported = context.Value("q", 0), 0
     # Workers exit when this pipe closes, which also happens if this process is killed.
     lifeline, held_end = context.Pipe(duplex=False)
@@ -142,14 +150,32 @@ def _open_pool(
         pool.shutdown(cancel_futures=True)
 
 
+class _Worker(SpawnProcess):
+    """Its variables hold from its first import on: CUDA reads them once, whenever a library first asks."""
+
+    environment: Mapping[str, str]
+
+    def start(self) -> None:
+        before = {name: os.environ[name] for name in self.environment if name in os.environ}
+        os.environ.update(self.environment)
+        try:
+            super().start()
+        finally:
+            for name in self.environment.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+
+
 class _Spawner(SpawnContext):
     """Remembers the processes that a pool starts through it."""
 
-    def __init__(self) -> None:
-        self.started: list[SpawnProcess] = []
+    def __init__(self, environments: Environments) -> None:
+        self.started: list[_Worker] = []
+        self._environments = list(environments)
 
     def Process(self, *arguments: Any, **options: Any) -> SpawnProcess:  # type: ignore[override]
-        self.started.append(SpawnProcess(*arguments, **options))
+        self.started.append(_Worker(*arguments, **options))
+        self.started[-1].environment = self._environments.pop(0) if self._environments else {}
         return self.started[-1]
 
 

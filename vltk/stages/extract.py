@@ -16,17 +16,16 @@ from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import GivenBoxes
 from vltk.features.interface import Extent, Plan, member_types
 from vltk.features.sharing import Lenders, meaning_of, siblings
-from vltk.jobs.local import run_jobs, worker_count
+from vltk.jobs.local import worker_count
+from vltk.jobs.runner import Runner, open_runner
 from vltk.progress import ProgressBar, say
 from vltk.stages.adopt import Names, open_data
 from vltk.stages.budget import announce, flop_rate
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
+from vltk.store.parts import Part
 from vltk.store.shards import SUCCESS, Shard, survey_loans
 
-CORES_PER_PROCESS = 8  # threads share one copy of the weights, but more than this queue for the interpreter
-# Enough to keep a GPU fed: images take turns on it, while each video's thread has a batch in its memory.
-CUDA_THREADS = {"image": 16, "video": 4}
 START_SECONDS = 1
 DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
@@ -39,6 +38,8 @@ def extract(
     features: str = "region",
     output: PathLike | None = None,
     workers: int | None = None,
+    part: str | None = None,
+    runner: str = "local",
     device: str | None = None,
     precision: str | None = None,
     dry_run: bool = False,
@@ -49,8 +50,23 @@ def extract(
     The keywords are the options of `vltk extract`; `settings` are those of the kind of features. Calling it
     again finishes an interrupted run, and computes only the shards that the dataset has gained.
     """
-    cores = worker_count(workers)
-    source = open_data(dataset, "dataset", workers=workers)
+    share = Part.parse(part)
+    with open_runner(runner, workers) as opened:
+        source = open_data(dataset, "dataset", workers=workers)
+        return _extract(source, features, settings, output, opened, share, device, precision, dry_run)
+
+
+def _extract(
+    source: Artifact,
+    features: str,
+    settings: dict[str, Any],
+    output: PathLike | None,
+    runner: Runner,
+    part: Part | None,
+    device: str | None,
+    precision: str | None,
+    dry_run: bool,
+) -> Path:
     plan = plan_for(source, features, settings)
     given = GivenBoxes.read(source, settings.get("regions")) if settings.get("boxes") else None
     details = json.loads(json.dumps(given.describe(plan.details) if given else plan.details))
@@ -70,12 +86,16 @@ def extract(
         say(f"extract: {out.path} is already complete.")
         return out.path if dry_run else out.reuse(*files)
 
-    from vltk.devices import PRECISIONS, choose_device, choose_precision
+    from vltk.devices import PRECISIONS, choose_device
     from vltk.features.shard import ShardJob, extract_shard, load_extractor
     from vltk.stages.codebooks import Fitting, keep_codebook
+    from vltk.stages.placement import Placement
 
-    hardware = choose_device(device)
-    details["precision"] = precision = choose_precision(precision, hardware)
+    place = Placement.choose(runner, device, precision)
+    details["precision"] = precision = place.precision
+    own = [shard for shard in source.shards if not part or part.owns(shard.number)]
+    waiting = [shard for shard in own if shard not in finished]
+    staff = place.staff(runner, plan.media, len(waiting))
     fitting = Fitting(plan, source) if isinstance(plan, CodesPlan) and not plan.book.file.is_file() else None
     alike = [] if given or fitting else list(siblings(source, out.path, options))
     if alike:
@@ -86,16 +106,18 @@ def extract(
         say(f"extract: {shared:,} {plan.media}s are shared with another dataset, whose features they borrow.")
 
     extents = extents_left(borrowed)
-    done = sum(len(shard.stored(["key"])) for shard in finished)
+    done = sum(len(shard.stored(["key"])) for shard in finished.intersection(own))
     disk_bytes, flops, pixels = needs(plan, details, given, extents)
     flops += fitting.flops() if fitting else 0
     announce(
-        f"extract: {features} features of {extents.total():,} {plan.media}s ({hardware}, {precision})",
+        f"extract: {features} features of {extents.total():,} {plan.media}s ({place})",
         out.path,
         disk_bytes=disk_bytes,
         seconds=START_SECONDS
-        + flops / flop_rate(hardware.type, precision, cores)
-        + pixels * DECODING_SECONDS_PER_PIXEL / cores,
+        + flops
+        / flop_rate(place.device.type, precision, runner.cores)
+        / (staff.workers if staff.has_gpu else 1)
+        + pixels * DECODING_SECONDS_PER_PIXEL / runner.cores,
         rows=extents.total(),
         rows_done=done + shared,
     )
@@ -103,13 +125,21 @@ def extract(
         return out.path
 
     details["weights"] = details.get("weights") or plan.weights_hash()
-    processes, threads = share_cores(cores, hardware.type, plan.media, len(waiting))
-    with out.writing():
+    with out.writing(part):
+        if part:  # others may have fitted the codebook since, or begun on other hardware
+            left = out.waiting(source.shards)
+            waiting = [shard for shard in left if shard in borrowed]
+            if fitting and fitting.plan.book.file.is_file():
+                fitting, details["weights"] = None, plan.weights_hash()
+            if not out.is_alone or len(left) < len(source.shards):
+                details["precision"] = precision = out.manifest.details["precision"]
+                refuse_to_mix(out, details)
         out.manifest.details = details
         out.save()
         try:
             if fitting:
-                fitting.run(hardware, PRECISIONS[precision], processes * threads)
+                cores = min(staff.workers * staff.cores_each, max(worker_count(), staff.cores_each))
+                fitting.run(choose_device(device), PRECISIONS[precision], cores)
                 details["weights"] = plan.weights_hash()
                 out.save()
             if isinstance(plan, CodesPlan):
@@ -123,16 +153,19 @@ def extract(
                     json.dumps([meaning_of(options), details], sort_keys=True),
                     given and given.only(shard.index(["key"])["key"]),
                     borrowed[shard],
-                    hardware,
+                    place.device,
                     PRECISIONS[precision],
-                    threads,
+                    staff.cores_each,
                 )
                 for shard in waiting
             )
-            with ProgressBar("extract", done + shared + extents.total(), f"{plan.media}s", done) as bar:
-                list(run_jobs(extract_shard, jobs, processes, bar.advance))
+            bar = ProgressBar("extract", done + shared + extents.total(), f"{plan.media}s", done)
+            with out.side_by_side(), bar:
+                runner.each(extract_shard, jobs, staff, bar.advance, out.path)
         finally:
             load_extractor.cache_clear()
+        if part and out.leaves_to_others(len(out.waiting(source.shards))):
+            return out.path
         counts = count_rows(out.with_shards(len(source.shards)), plan.media)
         return out.finish(counts, shards=len(source.shards), files=files)
 
@@ -195,16 +228,6 @@ def needs(
         sum(count * cost.flops for count, cost in costs),
         sum(count * extent.height * extent.width for extent, count in extents.items()),
     )
-
-
-def share_cores(cores: int, device_type: str, media: str, shards: int) -> tuple[int, int]:
-    """How many processes to run, and how many threads in each."""
-    if device_type == "mps":  # which is not safe to call from several threads
-        return 1, 1
-    if device_type == "cuda":
-        return 1, min(cores, CUDA_THREADS[media])
-    processes = max(min(cores // CORES_PER_PROCESS, shards), 1)
-    return processes, cores // processes
 
 
 def count_rows(features: Artifact, media: str) -> dict[str, int]:

@@ -4,23 +4,24 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
+from vltk.progress import say
 from vltk.store import workspace
 from vltk.store.artifact import KIND_PHRASES, Artifact
-from vltk.store.files import PARTIAL_SUFFIX, sha256_of
-from vltk.store.locks import Lock
+from vltk.store.files import PARTIAL_SUFFIX, remove_folder, sha256_of
+from vltk.store.locks import LOCK, Lock
 from vltk.store.manifest import FORMAT_VERSION, MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
-from vltk.store.paths import PathLike, locate, reference
+from vltk.store.parts import PARTS, Part, part_at_work
+from vltk.store.paths import PathLike, is_remote, locate, reference
 from vltk.store.shards import Shard, finished
 
-LOCK = ".lock"
 LEFTOVERS = (f".*{PARTIAL_SUFFIX}", ".tmp??????")  # of a killed writer; safetensors makes the second kind
 
 # The shell command being run, if there is one. An incomplete artifact names it as the way to finish.
@@ -42,6 +43,10 @@ class Output:
         folder: PathLike | None = None,
     ) -> None:
         self._kind, self._inputs = kind, inputs
+        self.part: Part | None = None
+        self._has_left = False  # whether that part has done its share
+        self._other_part: Part | None = None  # one that was at work when this run last took its turn
+        self._turn, self._share = ExitStack(), ExitStack()  # hold the artifact's lock, and this part's
         self._options = json.loads(json.dumps(options))  # as they will read back: tuples become lists
         path = locate(folder) if folder is not None else workspace.home() / self._default_name(name)
         self._lock = Lock(path / LOCK)
@@ -96,12 +101,17 @@ class Output:
         return self.path
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Hold the artifact, marked incomplete until `finish`."""
-        with self._lock.held():
-            self.manifest = self._found_or_new()  # a writer may have come and gone since we looked
-            for leftover in [path for pattern in LEFTOVERS for path in self.path.rglob(pattern)]:
-                leftover.unlink(missing_ok=True)
+    def writing(self, part: Part | None = None) -> Iterator[None]:
+        """Hold the artifact, marked incomplete until `finish`. Parts take turns, but for `side_by_side`."""
+        self.part, self._has_left = part, False
+        with self._turn, self._share:
+            self._take_turn()
+            if (other := self._other_part) and not (part and part.of == other.of):
+                raise VltkError(f"Part {other} is writing {self.path}: wait for it, or stop it.")
+            if part:
+                lock = Lock(part.folder(self.path) / LOCK)
+                self._share.enter_context(lock.held())
+                self.path = lock.guard(self.path)
             self.manifest.inputs = [self._record(artifact) for artifact in self._inputs]
             self.manifest.complete = False
             self.manifest.format_version = FORMAT_VERSION  # an older vltk may misread what is added
@@ -109,6 +119,54 @@ class Output:
             self.save()
             workspace.remember(self.path)
             yield
+
+    def _take_turn(self, is_leaving: bool = False) -> None:
+        if self.part and self._lock.is_held():
+            say(f"Part {self.part} is waiting for its turn at {self.path}.")
+        self._turn.enter_context(self._lock.held(wait=self.part is not None))
+        self.manifest = self._found_or_new()  # a writer may have come and gone since we looked
+        self._other_part = part_at_work(self.path, but=self.part if is_leaving else None)
+        if is_leaving:
+            self._share.close()
+            self._has_left = True
+            self.path = self._lock.guard(self.path)
+        if self.is_alone:
+            if not is_remote(self.path):  # where the mark that ousts a sleeping part must stay
+                remove_folder(self.path / PARTS)
+            for leftover in [path for pattern in LEFTOVERS for path in self.path.rglob(pattern)]:
+                leftover.unlink(missing_ok=True)
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[None]:
+        """For work on what this run `owns`, and nothing else. Afterwards `manifest` is read afresh."""
+        if self.part:
+            self._turn.close()
+        yield
+        if self.part:
+            self._take_turn(is_leaving=True)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other part is at work."""
+        return self._other_part is None
+
+    @property
+    def own_folder(self) -> Path:
+        """For what only this run uses."""
+        return self.part.folder(self.path) if self.part and not self._has_left else self.path
+
+    def owns(self, shard_number: int) -> bool:
+        return self.part is None or self.part.owns(shard_number)
+
+    def leaves_to_others(self, left: int) -> bool:
+        """Whether this is a part that is not the last, with `left` shards to do. If so, it says so."""
+        if self.part is None or (self.is_alone and not left):
+            return False
+        say(
+            f"Part {self.part} is done, with {left:,} shard{'s' * (left != 1)} of {self.path} left to other "
+            "parts. The last to finish completes it, and so does the same command without --part."
+        )
+        return True
 
     def save(self) -> None:
         """Keep changes to `manifest.details` for a run that resumes this one."""
@@ -140,6 +198,8 @@ class Output:
                 raise UsageError(f"{self.path} {difference}: repeat what made it, or choose another -o.")
             return found
         if self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            if (self.path / MANIFEST).is_file():  # another part has only now begun it
+                return self._found_or_new()
             raise UsageError(f"{self.path} holds files that vltk did not write: choose a new folder for -o.")
         return Manifest(self._kind, self._options)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vltk.download.cache import obtain
 from vltk.errors import UsageError, VltkError
-from vltk.jobs.local import worker_count
+from vltk.jobs.runner import Runner, open_runner
 from vltk.progress import say
 from vltk.sources import DATASETS, find_source
 from vltk.sources.columns import SITE
@@ -16,7 +16,7 @@ from vltk.sources.source import TRAIN, Listing, Source
 from vltk.sources.tars import names_shards
 from vltk.stages.fetch.copies import Lenders
 from vltk.stages.fetch.destination import destination
-from vltk.stages.fetch.engines import check_sites, is_downloaded, workers_for
+from vltk.stages.fetch.engines import check_sites, is_downloaded, shared_among, workers_for
 from vltk.stages.fetch.estimate import announce_fetch, measured_cost, published_cost
 from vltk.stages.fetch.options import Options, request_of
 from vltk.stages.fetch.places import Places
@@ -25,6 +25,7 @@ from vltk.stages.fetch.records import Recorder, TextRecorder
 from vltk.stages.fetch.run import ROWS_TO_JUDGE_BY, Run
 from vltk.store.artifact import PathLike
 from vltk.store.output import Output
+from vltk.store.parts import Part
 from vltk.store.shards import finished
 from vltk.store.splits import resolve_splits
 
@@ -35,6 +36,8 @@ def fetch(
     update: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
+    part: str | None = None,
+    runner: str = "local",
     dry_run: bool = False,
     **keywords: Any,
 ) -> Path:
@@ -43,11 +46,11 @@ def fetch(
     The keywords are the options of `vltk fetch`: `limit=1000`, `image_size=256`, `from_="downloads"`.
     Calling it again finishes an interrupted run, follows a raised `limit` and retries temporary failures.
     """
-    names, workers = _names(source), worker_count(workers)
+    names, share = _names(source), Part.parse(part)
     if _are_tars(names):
         from vltk.stages.adopt import adopt  # it builds on this package
 
-        if Options.of(keywords) != Options.of({}):
+        if Options.of(keywords) != Options.of({}) or share or runner != "local":
             raise UsageError(
                 "Tars are indexed as they are, with no options but -o and --workers: leave the others out, "
                 "and choose among the samples with `vltk filter`."
@@ -57,17 +60,28 @@ def fetch(
     options = Options.of(keywords, found)
     options = replace(options, limit=options.limit or found.default_limit)
     out = destination(found.name, found.identity | options.identity(), options.limit, output, update)
-    return _fetch(found, options, out, workers, dry_run)
+    with open_runner(runner, workers) as opened:
+        return _fetch(found, options, out, opened, share, dry_run)
 
 
-def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run: bool) -> Path:
+def _fetch(
+    source: Source, options: Options, out: Output, runner: Runner, part: Part | None, dry_run: bool
+) -> Path:
+    workers = runner.cores
     plan, limit, identity = Plan.of(out), options.limit, source.identity | options.identity()
     is_outdated = out.manifest.options != identity
     again = sum(out.manifest.counts.get("failures", {}).get(name, 0) for name in options.worth_retrying)
+    has_moved = is_outdated or plan.was_updated  # the dataset's rows may then be anywhere in the source
+    hint = f" Without --part, this tries {again:,} failed rows again." if part and again else ""
+    again = 0 if part else again  # one process must number the shards of second tries
     if out.is_complete and (plan.is_whole_source or plan.rows == limit) and not (again or is_outdated):
-        say(f"{out.path} is already complete.")
+        say(f"{out.path} is already complete.{hint}")
         return out.path if dry_run else out.reuse()
 
+    if part and has_moved:
+        raise UsageError(
+            "The keys of a dataset that follows --update depend on all its shards at once: leave --part out."
+        )
     _check_programs(source.has_clips, source.is_on_sites)
     is_published = options.request.from_ is None
     lenders = Lenders(out.path, source, options.recorder, is_published, options.self_contained)
@@ -79,7 +93,6 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
         if dry_run:
             return out.path
 
-    has_moved = is_outdated or plan.was_updated  # the dataset's rows may then be anywhere in the source
     listing = source.open(None if has_moved else limit, obtain)
     splits, rows = _select(listing.counts, options, listing.names_splits)
     if listing.media == "video":
@@ -88,7 +101,10 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
         )
         _check_programs(listing.has_clips, any(SITE.match(row.location) for row in first))
     options = replace(options, recorder=_recorder_for(listing, options.recorder))
-    workers = workers_for(options.engine, listing, options.policy, workers)
+    if is_downloaded(listing):
+        machines = runner.machines * (part.of if part else 1)
+        options = replace(options, policy=shared_among(machines, options.policy))
+    workers = workers_for(options.engine, listing, options.policy.per_host * runner.machines, workers)
     for note in listing.notes:
         say(note)
     images, places = listing.images(splits), None
@@ -105,9 +121,9 @@ def _fetch(source: Source, options: Options, out: Output, workers: int, dry_run:
     if dry_run:
         return out.path
 
-    with out.writing():
+    with out.writing(part):
         out.manifest.options = identity  # saved with the plan, which then says that it was updated
-        run = Run(out, listing, splits, options, lenders, places)
+        run = Run(out, listing, splits, options, lenders, places, runner)
         return run.complete(rows, is_whole_source=limit is None or rows < limit, workers=workers)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -45,13 +46,23 @@ def check_sites() -> None:
         )
 
 
-def workers_for(engine: str, listing: Listing, policy: Policy, wanted: int) -> int:
+def workers_for(engine: str, listing: Listing, per_host: int, wanted: int) -> int:
     """Only vltk's own workers take turns at a host. Another engine's each get a share of the limit."""
     if engine == OWN:
         return wanted
     if not is_downloaded(listing):
         raise UsageError("--engine is for lists of URLs, and this source has none: leave it out.")
-    return min(wanted, policy.per_host)
+    return min(wanted, per_host)
+
+
+def shared_among(machines: int, policy: Policy) -> Policy:
+    """Machines cannot take turns at a host, so each gets a share of the limit."""
+    if machines > policy.per_host:
+        raise UsageError(
+            f"{machines} parts or machines would ask a host for {machines} files at once, and --per-host "
+            f"allows {policy.per_host}: use fewer, or pass --per-host {machines} if the hosts can bear it."
+        )
+    return replace(policy, per_host=policy.per_host // machines)
 
 
 def is_downloaded(listing: Listing) -> bool:

@@ -2,16 +2,17 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import accumulate, chain, islice, repeat
 from pathlib import Path
 
 from vltk.download.policy import Crew
 from vltk.errors import VltkError
-from vltk.jobs.local import share_jobs
+from vltk.jobs.runner import Runner, Staff
 from vltk.progress import ProgressBar, say
 from vltk.sources.source import TRAIN, Listing, Row
 from vltk.stages.fetch.copies import LENDS, Lenders
@@ -44,6 +45,7 @@ class Run:
     options: Options
     lenders: Lenders
     places: Places | None  # where the source has changed since the first keys were given
+    runner: Runner
 
     def __post_init__(self) -> None:
         self.plan = Plan.of(self.out)
@@ -54,18 +56,16 @@ class Run:
         self.plan.grow_to(rows, is_whole_source, self.options.recorder.most_shard_rows, clips)
         self._describe()
         ledger = self._ledger()
-        is_first_run = not ledger.finished
-        if ledger.is_hopeless and not self.out.manifest.revisions:
+        is_first_run = not any(map(self.out.owns, ledger.finished))
+        if not self.out.manifest.revisions:
             ledger = self._start_afresh(ledger)
-        while True:
-            try:
-                self._fetch(self._plan_tries(ledger), ledger, workers, may_give_up=is_first_run)
-                break
-            except VltkError as error:
-                before, ledger = ledger, self._ledger()
-                if not isinstance(error.__cause__, BrokenExecutor) or ledger.finished == before.finished:
-                    raise
-                say("A worker process died, so the unfinished shards are being tried again.")
+        if self.out.part:
+            self.plan.save(self.out)
+            self._persist(self._own_first_tries, ledger, workers, is_first_run, is_shared=True)
+            self.plan, ledger = Plan.of(self.out), self._ledger()
+            if self.out.leaves_to_others(len(self.plan.first_tries().keys() - ledger.finished.keys())):
+                return self.out.path
+        self._persist(self._plan_tries, ledger, workers, is_first_run)
         self._drop_fruitless_retries()
 
         ledger = self._ledger()
@@ -76,6 +76,36 @@ class Run:
         ledger.summarise(counts, self.options.recorder.noun)
         return path
 
+    def _persist(
+        self,
+        plan_tries: Callable[[Ledger], list[Tries]],
+        ledger: Ledger,
+        workers: int,
+        may_give_up: bool,
+        is_shared: bool = False,
+    ) -> None:
+        """A dead worker's shards are tried again, for as long as that brings more of them to an end."""
+        while True:
+            try:
+                return self._fetch(plan_tries(ledger), ledger, workers, may_give_up, is_shared)
+            except VltkError as error:
+                before, ledger = ledger, self._ledger()
+                gained = filter(self.out.owns, ledger.finished.keys() - before.finished.keys())
+                if not isinstance(error.__cause__, BrokenExecutor) or not list(gained):
+                    raise
+                say("A worker process died, so the unfinished shards are being tried again.")
+
+    def _own_first_tries(self, before: Ledger) -> list[Tries]:
+        """All that are left, where one job must see every image to hold any out."""
+        is_all = self._holdout(before)[1]
+        return [
+            {
+                number: before.unsettled(positions)
+                for number, positions in self.plan.first_tries().items()
+                if number not in before.finished and (is_all or self.out.owns(number))
+            }
+        ]
+
     def _describe(self) -> None:
         details = self.out.manifest.details
         if self.listing.media != "image":
@@ -85,7 +115,8 @@ class Run:
 
     def _plan_tries(self, before: Ledger) -> list[Tries]:
         mended, changes = self.places.mended() if self.places else (), self._changes(before)
-        wanted = {*before.failed_with(self.options.worth_retrying, mended), *changes}
+        classes = () if self.out.part else self.options.worth_retrying  # they may have failed a moment ago
+        wanted = {*before.failed_with(classes, mended), *changes}
         first_tries = {}
         for number, positions in self.plan.first_tries().items():
             if number in before.finished:
@@ -134,12 +165,18 @@ class Run:
 
     def _start_afresh(self, before: Ledger) -> Ledger:
         """When nearly all failed, the fault was not in the rows, and the user may have mended it since."""
-        for shard in before.finished.values():
+        is_all_tried = self.out.is_alone and self.plan.first_tries().keys() <= before.finished.keys()
+        own = [shard for number, shard in before.finished.items() if is_all_tried or self.out.owns(number)]
+        if not (before if len(own) == len(before.finished) else Ledger(own, self.plan.rows)).is_hopeless:
+            return before
+        for shard in own:
             if not stores_any(shard):
                 shard.delete()
         return self._ledger()
 
-    def _fetch(self, rounds: list[Tries], before: Ledger, workers: int, may_give_up: bool) -> None:
+    def _fetch(
+        self, rounds: list[Tries], before: Ledger, workers: int, may_give_up: bool, is_shared: bool
+    ) -> None:
         sizes = [len(positions) for tries in rounds for positions in tries.values()]
         rows, options = sum(sizes), self.options
         holdout, must_hold_out = self._holdout(before)
@@ -160,9 +197,8 @@ class Run:
 
         # Failures arrive sooner than images, so a run is judged only once its first shards are whole.
         judged = may_give_up and rows >= ROWS_TO_JUDGE_BY
-        awaited = [
-            number for number, part in rounds[0].items() if judged and part and part[0] < ROWS_TO_JUDGE_BY
-        ]
+        starts = zip(rounds[0], accumulate(sizes, initial=0), strict=False)
+        awaited = [number for number, start in starts if judged and start < ROWS_TO_JUDGE_BY]
 
         next_look = 0.0
 
@@ -178,17 +214,18 @@ class Run:
                     raise ledger.error(options.recorder.noun, stopped_early=True)
 
         with (
-            scratch_folder(self.out.path) as scratch,
-            crew_file(self.out.path) as turns,
+            self.out.side_by_side() if is_shared and not must_hold_out else nullcontext(),
+            scratch_folder(self.out.own_folder) as scratch,
+            crew_file(self.out.own_folder) as turns,
             ProgressBar("Fetching", rows, options.recorder.noun) as bar,
         ):
-            crew = Crew(turns, workers, before.served_before_refusal())
+            crew = Crew(turns, math.ceil(workers / self.runner.machines), before.served_before_refusal())
             policy = (
                 replace(options.policy, spool=scratch) if self.listing.media == "video" else options.policy
             )
             receive = receiver(self.listing, options.engine, policy, crew, options.site_subtitles)
-            job = Job(receive, options.recorder, holdout, must_hold_out, scratch)
-            share_jobs(partial(fetch_shards, job), batches, workers, advance)
+            job = Job(receive, options.recorder, holdout, must_hold_out, scratch, turns)
+            self.runner.share(partial(fetch_shards, job), batches, Staff(workers), advance, self.out.path)
 
     def _holdout(self, before: Ledger) -> tuple[Holdout, bool]:
         """How to hold images out, and whether one job must see them all to be sure of holding out any."""

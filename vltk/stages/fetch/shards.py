@@ -37,9 +37,13 @@ class Job:
     holdout: Holdout
     must_hold_out: bool
     scratch: Path
+    crew_file: Path
 
 
 def fetch_shards(job: Job, batches: Iterator[list[Order]]) -> None:
+    for folder in (job.scratch, job.crew_file.parent):  # another machine needs its own
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    job.crew_file.touch(0o600)
     orders = chain.from_iterable(batches)
     if not job.must_hold_out:
         _fill(job, orders, lambda draft: draft.write(job.holdout))
