@@ -19,7 +19,6 @@ from tempfile import gettempdir
 
 from filelock import FileLock, Timeout
 
-from vltk.progress import say
 from vltk.store.remote import service
 from vltk.store.remote.path import OUSTED
 from vltk.store.remote.service import Entry, StoreError
@@ -94,6 +93,8 @@ def _acquire(claim: str, wait: bool) -> None:
             return
         service.remove(claim)
         if attempt == 1 and not wait:
+            from vltk.progress import say  # rich is slow to import, and readers never need it
+
             host = min(watched).rpartition("/")[2].rpartition("-")[0]
             say(f"A writer on {host} was here lately: waiting up to {LEASE_SECONDS} s for a sign of life.")
         time.sleep(random.uniform(0.1, 0.4) * RENEW_SECONDS)
