@@ -37,6 +37,7 @@ VALIDATION_EXAMPLES = 2048
 SECONDS_WORTH_COMPILING = 900
 # A CPU has no core to spare, and MPS must be used from one thread.
 LOADER_WORKERS = {"cpu": 0, "mps": 0, "cuda": 3}
+STORE_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait
 
 
 def run_pretraining(
@@ -115,11 +116,8 @@ def _train(
         names = execution.log if team.leads else ()
         writers = stack.enter_context(open_writers(names, out.path, request.options, run.step))
         peak_pairs = team.size * hardware.matrix_rate() / needs.example_flops if writers else 0
-        workers = (
-            LOADER_WORKERS[hardware.device.type]
-            if execution.loader_workers is None
-            else execution.loader_workers
-        )
+        usual = (STORE_LOADER_WORKERS if visuals.samples.is_remote else LOADER_WORKERS)[hardware.device.type]
+        workers = usual if execution.loader_workers is None else execution.loader_workers
         train(
             trainer,
             run,
