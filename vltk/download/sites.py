@@ -27,6 +27,7 @@ from vltk.download.img2dataset.gate import Call, Gate, failure_of
 from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.errors import VltkError
 from vltk.media.containers import BadVideo
+from vltk.media.isolation import call_isolated
 from vltk.media.joining import join_tracks
 
 PAGE_BYTES = 100_000_000  # of any answer that yt-dlp reads into memory: all but a video that is one file
@@ -182,7 +183,7 @@ class Sites:
             if not downloader.download(str(paths[-1]), video | track)[0]:
                 raise Failed("site_error", "yt-dlp cannot receive this kind of stream by itself")
         if len(paths) > 1:
-            paths = [join_tracks(paths[0], paths[1], folder / "joined")]
+            paths = [call_isolated(join_tracks, paths[0], paths[1], folder / "joined")]
         # By its descriptor alone, since its name goes with the folder.
         with paths[0].open("rb") as named:
             return Body(b"", file=open(os.dup(named.fileno()), "rb"), subtitles=subtitles)  # noqa: PTH123

@@ -33,7 +33,7 @@ class AudioExtractor(Extractor):
         plan = self.plan
         try:
             with open_video(sample) as video:
-                windows = self.states(sound_pieces(video, plan.rate))
+                windows = self.states(video.each(sound_pieces, plan.rate))
                 rows = self.averaged(windows) if plan.fps else self.every_state(windows)
         except BadVideo as error:
             return BadSample(str(error))

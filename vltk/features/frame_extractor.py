@@ -13,6 +13,7 @@ from vltk.features.interface import Arrays, BadSample, Extent, Extractor, Sample
 from vltk.features.spans import open_video, row_count, row_spans, timed_rows
 from vltk.media.containers import BadVideo
 from vltk.media.decord_frames import decord_frames
+from vltk.media.isolation import IsolatedVideo
 from vltk.media.videos import Video
 
 if TYPE_CHECKING:
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
 BATCHES_AT_ONCE = 6  # short videos go together until they fill this many, since a last batch is part blank
 
 
-def distinct_frames(video: Video, times: np.ndarray, decoder: str) -> tuple[Iterator[np.ndarray], np.ndarray]:
+def distinct_frames(
+    video: IsolatedVideo, times: np.ndarray, decoder: str
+) -> tuple[Iterator[np.ndarray], np.ndarray]:
     """The frames on screen at `times`, each once, and for each time its frame's place among them."""
-    _, firsts, places = np.unique(video.frame_numbers(times), return_index=True, return_inverse=True)
-    frames = decord_frames(video, times[firsts]) if decoder == "decord" else video.frames(times[firsts])
+    _, firsts, places = np.unique(video.timeline.frames_at(times), return_index=True, return_inverse=True)
+    frames = video.each(decord_frames if decoder == "decord" else Video.frames, times[firsts])
     return (frame.pixels for frame in frames), places
 
 

@@ -7,14 +7,14 @@ import numpy as np
 from vltk.errors import UsageError
 from vltk.features.interface import Arrays, Sample
 from vltk.media.containers import FileRange
-from vltk.media.videos import Video
+from vltk.media.isolation import IsolatedVideo
 
 RATES = 0.001, 120  # of --fps
 SLIVER = 0.1  # of a row's span: a shorter remainder joins the row before it
 
 
-def open_video(sample: Sample) -> Video:
-    return Video(FileRange(sample.tar, sample.offset, sample.size))
+def open_video(sample: Sample) -> IsolatedVideo:
+    return IsolatedVideo(FileRange(sample.tar, sample.offset, sample.size))
 
 
 def checked_rate(fps: float) -> float:

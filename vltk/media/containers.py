@@ -15,6 +15,7 @@ import av
 from av.container import InputContainer
 
 from vltk.errors import VltkError
+from vltk.media.failures import BadMedia
 from vltk.media.images import HEIF_BRANDS, MAX_PIXELS
 
 # FFmpeg's readers, and the extension for each. It has hundreds more, among them playlists and
@@ -38,19 +39,12 @@ PATIENCE_SECONDS = 120.0
 MATROSKA, MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
-class BadVideo(Exception):
+class BadVideo(BadMedia):
     """A file that gives no frames.
 
     `failure` is `not_video`, `no_video_stream`, `unsupported_codec`, `corrupt_video`, `too_large`,
     `too_slow` or, for a clip, `bad_span`.
     """
-
-    def __init__(self, failure: str, message: str) -> None:
-        super().__init__(failure, message)
-        self.failure, self.message = failure, message
-
-    def __str__(self) -> str:
-        return self.message
 
 
 @dataclass(frozen=True)

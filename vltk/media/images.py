@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vltk.media.blur import blurred
 from vltk.media.colour import needs_conversion, to_srgb
+from vltk.media.failures import BadMedia
 from vltk.media.jpeg import can_scale, without_metadata
 from vltk.media.recipe import ENCODE_FORMATS, WHOLE, Box, Recipe, Size
 
@@ -27,15 +28,8 @@ DAMAGE = (
 )
 
 
-class BadImage(Exception):
+class BadImage(BadMedia):
     """Bytes that give no picture: `failure` is `not_image`, `corrupt_image`, `too_large` or `filtered`."""
-
-    def __init__(self, failure: str, message: str) -> None:
-        super().__init__(failure, message)
-        self.failure, self.message = failure, message
-
-    def __str__(self) -> str:
-        return self.message
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,14 @@ class Video:
         codec = self.stream.codec_context.codec.canonical_name
         return VideoInfo(self.duration, width, height, rate, has_sound, codec, extension)
 
+    def check(self) -> VideoInfo:
+        """`info`, once keyframes from the middle and the end have decoded too."""
+        info, timeline = self.info, self.timeline
+        keys = timeline.seconds[np.isin(timeline.packet_of, timeline.keys)]
+        if timeline.is_stamped and len(keys) > 1:
+            list(self.frames([keys[len(keys) // 2], keys[-1]], short_side=16))
+        return info
+
     def frames(self, times: Sequence[float] | np.ndarray, short_side: int | None = None) -> Iterator[Frame]:
         """The frame on screen at each of `times`, which must not fall. Memory holds one at a time.
 
@@ -185,13 +193,8 @@ def probe_video(source: VideoSource) -> VideoInfo:
 
 
 def check_video(source: VideoSource) -> VideoInfo:
-    """As `probe_video`, and keyframes from its middle and its end must decode too."""
     with Video(source) as video:
-        info, timeline = video.info, video.timeline
-        keys = timeline.seconds[np.isin(timeline.packet_of, timeline.keys)]
-        if timeline.is_stamped and len(keys) > 1:
-            list(video.frames([keys[len(keys) // 2], keys[-1]], short_side=16))
-        return info
+        return video.check()
 
 
 def even_times(count: int, start: float, end: float) -> np.ndarray:

@@ -201,10 +201,12 @@ def _measure_image(member: tars.Member, fields: Mapping[str, Any]) -> Row:
 
 def _measure_video(member: tars.Member, row: Row, fields: Mapping[str, Any]) -> Row:
     from vltk.media.containers import BadVideo, FileRange  # PyAV is slow to import
-    from vltk.media.videos import check_video
+    from vltk.media.isolation import IsolatedVideo
+    from vltk.media.videos import Video
 
     try:
-        info = check_video(FileRange(member.file, member.offset, member.size))
+        with IsolatedVideo(FileRange(member.file, member.offset, member.size)) as video:
+            info = video.call(Video.check)
     except BadVideo as error:
         return _failed(error.failure, str(error))
     digest = hashlib.sha256()

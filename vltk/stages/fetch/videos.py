@@ -15,6 +15,7 @@ import pyarrow as pa
 from vltk.download.policy import Body, Failed
 from vltk.media.containers import BadVideo
 from vltk.media.cutting import cut_video
+from vltk.media.isolation import IsolatedVideo, call_isolated
 from vltk.media.subtitles import BadSubtitles, Cue, read_subtitles, within
 from vltk.media.videos import Video, VideoInfo, check_video, probe_video
 from vltk.sources.files import DAMAGED_MEMBER
@@ -61,10 +62,11 @@ class VideoRecorder(Recorder):
 
     def measure(self, row: Row, received: Body) -> tuple[float, float] | None:
         """From the header, since one trial could take minutes."""
-        started = time.perf_counter()
         try:
             with _on_disk(received, None) as path:
-                info, size = probe_video(path), path.stat().st_size
+                call_isolated(probe_video, path)  # which may have to start a process
+                started = time.perf_counter()
+                info, size = call_isolated(probe_video, path), path.stat().st_size
         except (BadVideo, Failed):
             return None
         seconds = time.perf_counter() - started
@@ -89,7 +91,7 @@ class VideoRecorder(Recorder):
                 known[SOURCE_SHA256] = known["sha256"]
                 if "status" not in known:
                     cues = read_subtitles(received.subtitles)
-                    video = stack.enter_context(Video(path))
+                    video = stack.enter_context(IsolatedVideo(path))
             except Failed as error:
                 known = self.prepare(rows[0], error)[1]
             except (BadVideo, BadSubtitles) as error:
@@ -108,13 +110,14 @@ class VideoRecorder(Recorder):
                     aligned = within(said, outcome["start"], outcome["end"])
                     yield file, known | outcome | {"examples": [("subtitles", c._asdict()) for c in aligned]}
 
-    def _converted(self, row: Row, video: Video, path: Path, target: Path) -> tuple[Path, Outcome]:
+    def _converted(self, row: Row, video: IsolatedVideo, path: Path, target: Path) -> tuple[Path, Outcome]:
         original, start, end = video.info, 0.0, video.duration
         if self._must_convert(row, original):
             span = (row.span[0], row.span[1]) if row.span else None
-            start, end, _ = cut_video(video, target, span, self.image_size, self.fps)
-            path = target
-        stored = check_video(path)
+            start, end, _ = video.call(cut_video, target, span, self.image_size, self.fps)
+            path, stored = target, call_isolated(check_video, target)
+        else:
+            stored = video.call(Video.check)
         outcome = described(stored) | {"status": SUCCESS, "start": start, "end": end}
         outcome |= {"original_width": original.width, "original_height": original.height}
         if row.span:  # samples with one hash are taken for one sample
