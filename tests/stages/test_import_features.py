@@ -218,3 +218,20 @@ def test_labels_are_stored_compactly_and_a_model_trains_on_them(tmp_path):
     assert {"region_class", "region_attribute"} <= set(read_parquet(model / "metrics.parquet").column_names)
     scores = json.loads((evaluate(model, workers=1) / "scores.json").read_text())
     assert scores["protocol"]["images"] == 4
+
+
+def test_files_of_one_format_and_another_width_are_neither_mixed_nor_scored(tmp_path):
+    from vltk.stages.evaluate import evaluate
+    from vltk.stages.pretrain import pretrain
+
+    dataset(tmp_path / "d/train.tar", range(8))
+    dataset(tmp_path / "e/val.tar", [9])
+    wide = imported(write(tmp_path / "f", "bottom-up", range(8)), tmp_path / "d").path
+    halved = encoded(regions(9)["features"][:, :8])
+    (tmp_path / "narrow.tsv").write_text(line("bottom-up", 9).rpartition("\t")[0] + f"\t{halved}\n")
+    narrow = imported(tmp_path / "narrow.tsv", tmp_path / "e").path
+    options = {"arch": "lxmert", "size": "tiny", "steps": 1, "batch_size": 4, "workers": 1}
+    with pytest.raises(UsageError, match=r"widths.*same detector"):
+        pretrain([wide, narrow], **options)
+    with pytest.raises(UsageError, match=r"widths.*same detector"):
+        evaluate(pretrain(wide, **options), data=narrow, workers=1)

@@ -30,11 +30,8 @@ EXTRACTORS = {
     "audio": Kind("vltk.features.audio", "A speech model's states for a video's sound"),
     "codes": Kind("vltk.features.codes", "Discrete tokens from a codebook fitted to the training split"),
 }
-MODEL_NAMES = (
-    "model",
-    "backbone",
-    "codebook",
-)  # options that may be paths; the weights' hash stands for them
+# Options that may be paths. The weights' hash stands for them.
+MODEL_NAMES = ("model", "backbone", "codebook")
 IMAGE_SIZES = range(32, 2049)  # from one cell of a backbone's map; memory grows with the square
 
 

@@ -76,7 +76,7 @@ def counting_flops() -> Any:
 def refusal(checkpoint: Checkpoint, error: Exception) -> UsageError:
     if "trust_remote_code" in str(error):
         return UsageError(f"{checkpoint.name} needs code of its own, which vltk never runs: choose another.")
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0].partition(". ")[0].rstrip(".")
     return UsageError(f"{checkpoint.name} cannot be used here ({cause}): choose another model.")
 
 

@@ -27,6 +27,7 @@ from vltk.stages.hardware import Hardware, forward_flops
 from vltk.stages.import_model import check_features, is_imported, open_model
 from vltk.stages.model_inputs import (
     artifact_for,
+    cure_for_differences,
     extractor_differences,
     extractor_of,
     visual_source,
@@ -178,7 +179,7 @@ def source_for(
     if source and other and (differing := extractor_differences(own, other)):
         raise UsageError(
             f"{source.path} differs from the model's own features in {', '.join(differing)}, "
-            "so its scores would be wrong: give --data the dataset, and they are extracted alike."
+            f"so its scores would be wrong: {cure_for_differences(own, differing)}."
         )
     return source
 

@@ -8,6 +8,7 @@ from vltk.batches.examples import modality_of
 from vltk.batches.mixture import dataset_of, with_images
 from vltk.batches.visuals import Patches, StoredFeatures, VisualSource
 from vltk.errors import UsageError
+from vltk.features import MODEL_NAMES
 from vltk.progress import say
 from vltk.stages.extract import extract
 from vltk.store.artifact import Artifact
@@ -16,7 +17,7 @@ from vltk.systems.presets import PixelPreset
 from vltk.systems.system import System
 
 # The weights' hash stands for these options, which may be paths.
-NAMES_OF_WEIGHTS = ("model", "backbone", "codebook", "files")
+NAMES_OF_WEIGHTS = (*MODEL_NAMES, "files")
 
 
 def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_options: Any) -> Artifact | None:
@@ -43,13 +44,25 @@ def extractor_of(artifact: Artifact) -> dict[str, Any] | None:
         return None
     options = {name: value for name, value in artifact.manifest.options.items() if name != "precision"}
     details = artifact.manifest.details
-    return {"options": options} | {name: details.get(name) for name in ("weights", "classes", "attributes")}
+    names = ["weights", "classes", "attributes"]
+    if options.get("features") == "imported":  # files of one format come from many detectors
+        names.append("widths")
+    return {"options": options} | {name: details.get(name) for name in names}
 
 
 def extractor_differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     one, other = ({**extractor, **extractor["options"]} for extractor in (first, second))
     names = [name for name in one | other if name not in ("options", *NAMES_OF_WEIGHTS)]
     return [name for name in names if one.get(name) != other.get(name)]
+
+
+def cure_for_differences(extractor: dict[str, Any], differing: list[str]) -> str:
+    """How to come by features that are like `extractor`'s."""
+    if extractor["options"].get("features") == "imported":
+        return "import files that the same detector wrote, in the same format"
+    if extractor["options"].get("boxes") and set(differing) <= {"classes", "attributes"}:
+        return "choose a dataset whose boxes have the same labels and attributes"
+    return "give its dataset instead, and they are extracted alike"
 
 
 def visual_source(artifacts: Sequence[Artifact], model: System, cores: int) -> VisualSource:

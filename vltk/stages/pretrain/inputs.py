@@ -10,7 +10,7 @@ from vltk.errors import UsageError
 from vltk.progress import say, show_table
 from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
-from vltk.stages.model_inputs import artifact_for, extractor_differences, extractor_of
+from vltk.stages.model_inputs import artifact_for, cure_for_differences, extractor_differences, extractor_of
 from vltk.stages.pretrain.request import Request
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
@@ -51,8 +51,8 @@ def open_inputs(
         if differing := extractor_differences(wanted or {}, extractor_of(features) or {}):
             raise UsageError(
                 f"{features.path} differs in {', '.join(differing)} from the features that "
-                f"{'--init was trained on' if request.init else 'come first'}: give its dataset instead, "
-                "and they are extracted alike."
+                f"{'--init was trained on' if request.init else 'come first'}: "
+                f"{cure_for_differences(wanted or {}, differing)}."
             )
     return inputs
 
