@@ -39,7 +39,7 @@ def main():
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
-    # With the dashboard and statistics off, this server still asks the clouds' metadata addresses where it is.
+    # Even with the dashboard and statistics off, this server would contact the clouds' metadata addresses.
     assert Node.start_api_server
     Node.start_api_server = lambda *arguments, **options: None
     cluster = Cluster()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from ipaddress import ip_address
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from tests.jobs.test_parts import PATCHES, contents, start, wait_until, write_list
+from tests.object_store import BUCKET, find_server, object_store
 from tests.ray_cluster import ENVIRONMENT, ray_cluster
 from tests.servers import answer, picture, serve
 from vltk.errors import UsageError, VltkError
@@ -28,11 +30,12 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     """The process that runs it. This one joins it once, for all the tests."""
     if not find_spec("ray"):
         pytest.skip("needs the extra `ray`")
-    with ray_cluster() as (address, pid), pytest.MonkeyPatch.context() as patch:
+    store = object_store(tmp_path_factory.mktemp("seaweed")) if find_server() else nullcontext()
+    with store, ray_cluster() as (address, pid), pytest.MonkeyPatch.context() as patch:
         for name, value in (ENVIRONMENT | {"RAY_ADDRESS": address}).items():
             patch.setenv(name, value)
         with open_runner("ray", None):
@@ -146,6 +149,28 @@ def test_the_stages_make_what_they_make_here(cluster, tmp_path):
 
 
 @slow
+def test_ray_and_parts_write_to_a_store(cluster, tmp_path):
+    if not find_server():
+        pytest.skip("needs SeaweedFS: put `weed` on PATH, or name it in VLTK_WEED")
+    whole = contents(fetch("shapes", limit=130, image_size=32, workers=1))
+    assert contents(fetch("shapes", limit=130, image_size=32, runner="ray", output=f"{BUCKET}/ray")) == whole
+    command = ["fetch", "shapes", "--limit", 130, "--image-size", 32, "--workers", 1, "-o", f"{BUCKET}/parts"]
+    parts = [start(*command, "--part", f"{number}/3") for number in (1, 2, 3)]
+    printed = [part.communicate(timeout=120) for part in parts]
+    assert [part.returncode for part in parts] == [0, 0, 0], printed
+    assert contents(f"{BUCKET}/parts") == whole
+
+
+@slow
+def test_extract_asks_the_node_that_has_a_gpu_about_it(cluster):
+    import torch  # the workers import this module, and most need none
+
+    is_real = torch.cuda.is_available()
+    with nullcontext() if is_real else pytest.raises(UsageError, match="no device 'cuda'"):
+        extract(fetch("shapes", limit=3), runner="ray", **PATCHES)
+
+
+@slow
 @pytest.mark.parametrize("victim", ["worker", "driver", "interrupt"])
 def test_after_a_kill_or_ctrl_c_the_same_command_finishes(victim, cluster, tmp_path):
     opened = threading.Event()
@@ -156,7 +181,8 @@ def test_after_a_kill_or_ctrl_c_the_same_command_finishes(victim, cluster, tmp_p
         driver = start("fetch", urls, "--allow-private", "--runner", "ray", "-o", path)
         try:
             wait_until(lambda: "/149.jpg" in server.paths and any(path.glob("*.parquet")))
-            assert (workers := workers_of(cluster))
+            workers = workers_of(cluster)
+            assert workers
             if victim == "worker":
                 workers[0].kill()
             else:

@@ -49,6 +49,9 @@ def test_a_share_sets_the_bar_for_shards_that_come_later(tmp_path):
     best = sorted(scores, key=scores.get)[-12:]
     result = filter_dataset(first.path, **options)
     assert pairs(result) == set(best)
+    for part in ("2/2", "1/2"):  # they share the scoring, and one bar holds for both
+        shared = filter_dataset(first.path, part=part, output=tmp_path / "parts", **options)
+    assert Artifact.open(shared).fingerprint == Artifact.open(result).fingerprint
     for row in Artifact.open(result).stored(["key", "match_score"]).to_pylist():
         own = max(score for (key, _), score in scores.items() if key == row["key"])
         assert row["match_score"] == pytest.approx(own, abs=1e-3)

@@ -110,6 +110,8 @@ class RayRunner(Runner):
             return ray.get(ray.remote(num_gpus=1, num_cpus=0)(_call).remote(function))
         except RayTaskError as error:
             raise error.cause from error
+        except RayError as error:
+            raise VltkError(f"A Ray worker died ({type(error).__name__}): run the command again.") from error
 
     def gpus(self, seen_here: int) -> int:
         return sum(node.gpus for node in self._nodes)

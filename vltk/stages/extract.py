@@ -94,7 +94,7 @@ def _extract(
     place = Placement.choose(runner, device, precision)
     details["precision"] = precision = place.precision
     own = [shard for shard in source.shards if not part or part.owns(shard.number)]
-    waiting = [shard for shard in own if shard not in finished]
+    all_left, waiting = len(waiting), [shard for shard in own if shard not in finished]
     staff = place.staff(runner, plan.media, len(waiting))
     fitting = Fitting(plan, source) if isinstance(plan, CodesPlan) and not plan.book.file.is_file() else None
     alike = [] if given or fitting else list(siblings(source, out.path, options))
@@ -112,13 +112,13 @@ def _extract(
     announce(
         f"extract: {features} features of {extents.total():,} {plan.media}s ({place})",
         out.path,
-        disk_bytes=disk_bytes,
+        disk_bytes=disk_bytes * all_left / max(len(waiting), 1),  # all the parts fill one disk
         seconds=START_SECONDS
         + flops
         / flop_rate(place.device.type, precision, runner.cores)
         / (staff.workers if staff.has_gpu else 1)
         + pixels * DECODING_SECONDS_PER_PIXEL / runner.cores,
-        rows=extents.total(),
+        rows=None if part else extents.total(),
         rows_done=done + shared,
     )
     if dry_run:

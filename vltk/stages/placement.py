@@ -28,7 +28,7 @@ class Placement(NamedTuple):
                 cause = "The cluster has no GPU" if takes_all else "Ray gives each worker its GPU"
                 raise UsageError(f"{cause}: leave out --device {device}.")
             device = "cpu"
-        settle = partial(_settle, device, precision)
+        settle = partial(_settle, "cuda" if gpus else device, precision)
         return cls(*(runner.on_gpu(settle) if gpus else settle()), gpus)
 
     def __str__(self) -> str:
