@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.foreign import write_samples
+from tests.foreign import write_photos, write_samples
 from tests.servers import picture
 from tests.sources.published import write
 from tests.stages.test_pretrain import QUICK, assert_same_run, metrics, photo_folder
@@ -110,6 +110,13 @@ def test_a_collections_own_names_give_the_ids_in_folders_and_tars(overlapping, t
     )
     assert sorted(folder.training.texts()) == ["train/000000000004.jpg", "train/mine/16.jpg"]
     assert tars.training.texts() == urls[1:]
+
+
+def test_tars_in_a_folder_called_test_are_refused_with_the_cause(tmp_path):
+    tars = open_data(write_photos(tmp_path / "test/0.tar", range(4)).parent)
+    with pytest.raises(UsageError, match=r"held out as test, by their names.*--train-split test"):
+        read_mixture([tars], "train", None)
+    assert len(read_mixture([tars], "test", None)[0].training) == 4
 
 
 def test_training_on_one_inputs_val_does_not_take_in_anothers_dev(tmp_path):

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from vltk.batches.examples import Examples, Modality, modality_of, no_pairs
 from vltk.batches.identity import COLUMNS, image_ids
 from vltk.errors import UsageError, VltkError, unknown
+from vltk.sources.source import TRAIN
 from vltk.store.artifact import Artifact
 from vltk.store.shards import FILTERED, REPLACED, concat
 from vltk.store.splits import TEST, VALIDATION_NAMES, resolve_splits, validation_split
@@ -69,6 +70,9 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
         )
 
     names = [part.splits() for part in examples]
+    if train_split == TRAIN:
+        for dataset, own_names in zip(datasets, names, strict=True):
+            _refuse_held_out_tars(dataset, own_names)
     trained = _resolve(train_split, names, by_any_name=False)
     asked = _resolve(val_split, names, by_any_name=True) if val_split else [[] for _ in names]
     validated = [
@@ -112,11 +116,21 @@ def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | 
     return ingredients
 
 
+def _refuse_held_out_tars(dataset: Artifact, splits: Collection[str]) -> None:
+    """People call a trial's folder `test`, and do not expect that to name a split."""
+    if dataset.manifest.options.get("source") == "tars" and TRAIN not in splits:
+        found = "+".join(sorted(splits))
+        raise UsageError(
+            f"All the tars of {dataset.path} are held out as {found}, by their names, their folder's or "
+            f"their JSON: rename them, or train on them as they are with --train-split {found}."
+        )
+
+
 def _dropped_by_filter(dataset: Artifact) -> pa.Table:
     """They are still held out: models are compared on the dataset as it was before the filter."""
     is_dropped = (pc.field("status") == FILTERED) & (pc.field("failure") != REPLACED)
     parts = (shard.index(["status", "failure", "split", *COLUMNS]) for shard in dataset.shards)
-    return concat(part.filter(is_dropped & (pc.field("split") != "train")) for part in parts)
+    return concat(part.filter(is_dropped & (pc.field("split") != TRAIN)) for part in parts)
 
 
 def _resolve(wanted: str, names: Sequence[Collection[str]], by_any_name: bool) -> list[list[str]]:

@@ -34,7 +34,7 @@ FIXED = {
     "disable_all_reencoding": ("false", "every image is checked, and --resize-mode no keeps its size"),
     "extract_exif": ("false", "EXIF is never stored, since it holds locations"),
     "incremental_mode": ("incremental", "the same command resumes, and another -o starts afresh"),
-    "distributor": ("multiprocessing", "it runs on one machine"),
+    "distributor": ("multiprocessing", "--runner ray and --part spread it over machines"),
     "enable_wandb": ("false", "progress goes to stderr"),
     "oom_shard_count": ("5", "shards' names have five digits"),
     "number_sample_per_shard": (None, "the size of a shard follows from the number of rows"),
