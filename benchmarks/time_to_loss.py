@@ -1,9 +1,9 @@
 """The held-out loss of a small LXMERT: a plain transformers loop, and `vltk pretrain` in a third of its time.
 
-    python benchmarks/time_to_loss.py FEATURES [--seconds 45] [--share 0.333]
+    python benchmarks/time_to_loss.py FEATURES [--size small] [--seconds 60] [--share 0.333]
 
 FEATURES are region features of a captioned dataset, as pipelines/02-flickr8k-retrieval.sh makes them.
-Both sides have `tiny`'s shape, the published objectives and weights, no dropout, bf16, batches of 64, the
+Both sides have one shape, the published objectives and weights, no dropout, bf16, batches of 64, the
 same tokenizer, standardised features, initial scale and schedule. The peer uses fused AdamW, and vltk its own
 default, Muon. Each tries three learning rates with seed 0, and then runs its best with three other seeds.
 Both are scored on the same corrupted held-out batches. Only vltk's clock includes loading and corrupting.
@@ -12,6 +12,7 @@ Both are scored on the same corrupted held-out batches. Only vltk's clock includ
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -39,15 +40,13 @@ SETTINGS = {
     "batch_size": 64,
 }
 SETTINGS |= {f"{name}_weight": 1 for name in ("matching", "region_class", "region_feature")}
-RATES = {"transformers": (1e-3, 2e-3, 4e-3), "vltk": (4e-3, 8e-3, 16e-3)}
+RATES = {"transformers": (5e-4, 1e-3, 2e-3), "vltk": (2e-3, 4e-3, 8e-3)}
 HELD_OUT_EXAMPLES = 1024
 
 
-def pretrained(features, **options):
+def pretrained(features, size, **options):
     settings = SETTINGS | options.pop("settings", {})
-    folder = vltk.pretrain(
-        features, arch="lxmert", size="tiny", precision="bf16", settings=settings, **options
-    )
+    folder = vltk.pretrain(features, arch="lxmert", size=size, precision="bf16", settings=settings, **options)
     return vltk.load_model(folder).train()  # so that it corrupts as in training
 
 
@@ -59,17 +58,17 @@ def loaders(features, model):
         yield Loader(examples, source, model.tokenizer, model.preset.max_tokens, [], torch.device("cpu"))
 
 
-def run_vltk(features, seconds, rate, seed):
+def run_vltk(features, size, seconds, rate, seed):
     model = pretrained(
-        features, minutes=seconds / 60, seed=seed, settings={"learning_rate": rate}, device="cpu"
+        features, size, minutes=seconds / 60, seed=seed, settings={"learning_rate": rate}, device="cpu"
     )
     _, held_out = loaders(features, model)
     with torch.no_grad():
         return statistics.mean(model.total(model(batch)).item() for batch in held_out.held_out(64))
 
 
-def run_transformers(features, seconds, rate, seed):
-    corrupter = pretrained(features, steps=1, device="cpu")
+def run_transformers(features, size, seconds, rate, seed):
+    corrupter = pretrained(features, size, steps=1, device="cpu")
     preset, widths = replace(corrupter.preset, learning_rate=rate), corrupter.data.widths
     training, held_out = loaders(features, corrupter)
     config = LxmertConfig(
@@ -103,6 +102,7 @@ def run_transformers(features, seconds, rate, seed):
         optimiser.step()
         optimiser.zero_grad()
         if (spent := spent + time.perf_counter() - started) >= seconds:
+            print(f"transformers took {batch.draws.step + 1} steps", file=sys.stderr)
             break
     with torch.no_grad():
         return statistics.mean(model(**peer_inputs(corrupter, b)).loss.item() for b in held_out.held_out(64))
@@ -111,16 +111,23 @@ def run_transformers(features, seconds, rate, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("features", type=Path)
-    parser.add_argument("--seconds", type=float, default=45)
+    parser.add_argument("--size", choices=["tiny", "small"], default="small")
+    parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--share", type=float, default=1 / 3)
     arguments = parser.parse_args()
     budgets = {"transformers": arguments.seconds, "vltk": arguments.share * arguments.seconds}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VLTK_HOME"] = scratch
         for name, run in {"transformers": run_transformers, "vltk": run_vltk}.items():
-            tried = {rate: alone(run, arguments.features, budgets[name], rate, 0) for rate in RATES[name]}
+            tried = {
+                rate: alone(run, arguments.features, arguments.size, budgets[name], rate, 0)
+                for rate in RATES[name]
+            }
             best = min(tried, key=tried.get)
-            losses = [alone(run, arguments.features, budgets[name], best, seed) for seed in (1, 2, 3)]
+            losses = [
+                alone(run, arguments.features, arguments.size, budgets[name], best, seed)
+                for seed in (1, 2, 3)
+            ]
             print(f"{name}: rates tried", ", ".join(f"{rate:g} ({loss:.3f})" for rate, loss in tried.items()))
             print(f"{name}: after {budgets[name]:.0f} s,", *(f"{loss:.3f}" for loss in losses), flush=True)
 
