@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from vltk.stages.filter import filter_dataset as filter_dataset
     from vltk.stages.import_features import import_features as import_features
     from vltk.stages.import_model import import_model as import_model
+    from vltk.stages.load import load_model as load_model
     from vltk.stages.pretrain import pretrain as pretrain
     from vltk.stages.verify import verify as verify
     from vltk.store.artifact import Artifact as Artifact
-    from vltk.train.saved import load_model as load_model
 
 # Each is imported when it is first used, since torch takes seconds and most commands never need it.
 _MODULES = {
@@ -36,7 +36,7 @@ _MODULES = {
     "export": "stages.export",
     "verify": "stages.verify",
     "cache_weights": "stages.cache",
-    "load_model": "train.saved",
+    "load_model": "stages.load",
     "Artifact": "store.artifact",
     "ArtifactDataset": "batches.torch_dataset",
     "VltkError": "errors",

@@ -1,6 +1,7 @@
 """Errors meant for the user. Any other exception is a bug, and keeps its traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -26,3 +27,13 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
 def is_out_of_memory(error: Exception) -> bool:
     """Torch's errors cannot be named without importing it."""
     return any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+
+
+@contextmanager
+def if_out_of_memory(cure: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise VltkError(f"The device ran out of memory: {cure}.") from error

@@ -5,7 +5,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file
 
+import vltk
 from vltk.batches.visuals import StoredFeatures
 from vltk.errors import UsageError, VltkError
 from vltk.stages.evaluate import evaluate
@@ -88,6 +90,15 @@ def test_a_damaged_model_is_refused(model, shapes, tmp_path, name):
     (copy / name).write_bytes((copy / name).read_bytes()[:-64] + bytes(64))
     with pytest.raises(VltkError, match=f"{name} is missing or has changed"):
         evaluate(copy, data=shapes.features)
+
+
+def test_loading_takes_what_eval_takes(model, shapes):
+    loaded, stored = vltk.load_model(model, best=True).state_dict(), load_file(model / "best.safetensors")
+    torch.testing.assert_close(loaded, stored, atol=0, rtol=0)
+    with pytest.raises(UsageError, match="has no average"):
+        vltk.load_model(model, average=True)
+    with pytest.raises(UsageError, match="needs a model"):
+        vltk.load_model(shapes.features)
 
 
 def test_one_image_gives_no_matching_or_retrieval_score(model):

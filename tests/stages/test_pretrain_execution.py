@@ -33,6 +33,7 @@ from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 from vltk.systems.lxmert import Lxmert
 from vltk.train import loop, run
+from vltk.train.slots import Slot
 from vltk.train.stopping import Allowance, Stopped
 
 # Without dropout, which follows the division of the batch.
@@ -63,9 +64,13 @@ def test_a_run_may_change_its_ranks_and_passes_when_it_resumes(shapes, tmp_path)
     assert_close_runs(model, train(output=tmp_path / "plain"))
 
 
+ALL_BUT_SOME_HEADS = "text_embedder text_stack region_embedder region_stack fusion contrast_head match_head"
+
+
+@pytest.mark.parametrize("frozen", ["text_embedder", ALL_BUT_SOME_HEADS], ids=["a part", "whole objectives"])
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_ranks_agree_when_steps_leave_parts_of_the_model_idle(shapes, tmp_path, fsdp):
-    settings = PLAIN | {"one_objective": True, "rates": "text_embedder:0"}
+def test_ranks_agree_when_steps_leave_parts_of_the_model_idle(shapes, tmp_path, fsdp, frozen):
+    settings = PLAIN | {"one_objective": True, "rates": ",".join(f"{part}:0" for part in frozen.split())}
     train = partial(pretrain, shapes.features, **EXACT | {"steps": 8}, settings=settings)
     assert_close_runs(train(devices=2, fsdp=fsdp), train(output=tmp_path / "plain"))
 
@@ -116,6 +121,18 @@ def test_a_killed_rank_is_an_error_a_signal_is_a_checkpoint_and_the_command_then
     assert disturbed(lambda process, ranks: process.send_signal(signal.SIGTERM))[0] == 130
     assert "continuing after step" in vltk(*command).stderr
     assert metrics(folder)["step"] == list(range(1, 61))
+
+
+def test_ctrl_c_while_the_ranks_start_is_a_plain_interruption(shapes):
+    command = [*VLTK, *arguments(shapes.features, 10**6, "--devices=2")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        children = psutil.Process(process.pid).children
+        while sum("spawn_main" in " ".join(child.cmdline()) for child in children()) < 2:
+            time.sleep(0.01)
+        time.sleep(0.3)  # they are importing torch
+        os.killpg(process.pid, signal.SIGINT)
+        errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors
 
 
 def test_ranks_share_each_epoch_of_uneven_shards_with_no_sample_repeated():
@@ -238,6 +255,19 @@ def test_running_out_of_memory_says_what_to_change(shapes, monkeypatch):
     monkeypatch.setattr(loop.Gradients, "fill", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with pytest.raises(VltkError, match="--micro-batch-size 8 or --recompute"):
         pretrain(shapes.features, arch="lxmert", steps=1, **QUICK)
+    monkeypatch.setattr(Slot, "of", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(VltkError, match="--fsdp"):
+        pretrain(shapes.features, arch="lxmert", steps=1, **QUICK)
+
+
+def test_a_checkpoint_whose_metrics_lack_steps_is_refused(shapes, tmp_path):
+    train = partial(pretrain, shapes.features, arch="lxmert", steps=6, output=tmp_path / "model", **QUICK)
+    with pytest.raises(Stopped):
+        train(stop_after="3steps")
+    path = tmp_path / "model" / "metrics.parquet"
+    pq.write_table(pq.read_table(path).slice(0, 2), path)
+    with pytest.raises(VltkError, match="lacks some of the checkpoint's 3 steps"):
+        train()
 
 
 def test_tensorboard_has_every_step_once_and_the_speed(shapes):

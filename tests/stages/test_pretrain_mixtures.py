@@ -201,6 +201,8 @@ def test_a_second_stage_starts_from_the_first_and_parts_have_their_own_rates(sha
     for options, message in [
         ({"settings": {"rates": "text_stak:0"}}, "did you mean 'text_stack'"),
         ({"settings": {"width": 64}}, "change a size"),
+        ({"settings": {"heads": 4}}, "keeps its heads"),
+        ({"settings": {"root_features": False}}, "keeps its root_features"),
         ({"arch": "clip"}, "has --arch lxmert"),
     ]:
         with pytest.raises(UsageError, match=message):

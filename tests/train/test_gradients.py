@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests import made_up
 from vltk.nn.encoders import set_execution
@@ -107,6 +108,11 @@ def test_both_passes_of_a_contrastive_step_drop_the_same_units():
         scale.data += change
         losses.append(gradients.fill(batch)["loss"].item())
     assert slope == pytest.approx((losses[0] - losses[1]) / 0.02, rel=0.01)
+
+
+def test_fsdp_of_any_version_finds_the_losses_tensors():
+    (loss,) = (losses := made_up.model("clip")(made_up.batch())).values()
+    assert {id(loss.total), *map(id, loss.coupling.vectors)} <= set(map(id, tree_leaves(losses)))
 
 
 def test_an_objective_that_is_left_out_leaves_its_head_alone():

@@ -79,6 +79,9 @@ class Layer(nn.Module):
 
 @cache
 def _compiled_finish() -> Any:
+    from torch._dynamo import config
+
+    config.optimize_ddp = False  # it splits graphs so that DDP can overlap them, but these are one layer each
     return torch.compile(Layer.finish, dynamic=True)
 
 

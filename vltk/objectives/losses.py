@@ -43,6 +43,11 @@ class Loss:
         return self.total / (self.count or 1)
 
 
+# FSDP collects gradients only if it finds tensors in the output, and older torch does not look into these.
+for _container in (Coupling, Loss):
+    torch.export.register_dataclass(_container)
+
+
 def classification(logits: Tensor, targets: Tensor | np.ndarray) -> Loss:
     if isinstance(targets, np.ndarray):
         targets = on_device_of(logits, targets.astype(np.int64))

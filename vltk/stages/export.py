@@ -13,7 +13,6 @@ from vltk.stages.import_model import BYTES_A_SECOND, open_model
 from vltk.store import workspace
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import atomic_folder, is_vacant
-from vltk.store.names import CONFIG, TOKENIZER
 from vltk.store.output import stem
 from vltk.store.paths import locate
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
@@ -40,8 +39,6 @@ def export(
 
 
 def _to_transformers(trained: Artifact, which: str, folder: Path, dry_run: bool) -> None:
-    for name in (CONFIG, TOKENIZER, WEIGHTS[which]):
-        trained.file(name)
     config = Config.read(trained.path)
     if config.arch not in COUNTERPARTS:
         raise UsageError(f"transformers has no {config.arch}: vltk exports {', '.join(COUNTERPARTS)}.")

@@ -40,9 +40,7 @@ class Gradients:
         parts = batch.split(min(math.ceil(share / self._micro_batch), int(share)))  # as many on every rank
         if len(parts) == 1 and team.size == 1:
             losses = _forward(model, batch)
-            total = model.total(losses)
-            if total.requires_grad:  # not if all that its objectives use is frozen
-                total.backward()
+            _backward(total := model.total(losses))
             return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
 
         if self._replica is None and team.size > 1 and not self._optimiser.is_sharded:
@@ -71,7 +69,7 @@ class Gradients:
                 if is_last:
                     self._optimiser.restore_gradients()
                 # DDP and FSDP take the mean over ranks.
-                (team.size * model.weigh(terms)).backward()
+                _backward(team.size * model.weigh(terms))
                 if not is_last:
                     self._optimiser.set_gradients_aside()
         self._optimiser.average_unsharded_gradients()
@@ -94,15 +92,21 @@ class Gradients:
 
 
 def _forward(model: nn.Module, batch: Batch) -> Losses:
-    torch.manual_seed(int(batch.draws.below(2**53, "dropout", batch.places[0])[0]))
+    torch.manual_seed(int(batch.draws.below(2**53, "dropout")[0] + batch.places[0]))
     return model(batch)
+
+
+def _backward(total: Tensor) -> None:
+    if total.requires_grad:  # not if all that the step's objectives use is frozen
+        total.backward()
 
 
 def _leaves_weights_idle(model: System, batch: Batch) -> bool:
     """DDP must be told to look for those, which slows its every step."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(model.total(model(batch)), trained, allow_unused=True)
-    return any(gradient is None for gradient in gradients)
+    if not (total := model.total(model(batch))).requires_grad:
+        return True
+    return any(gradient is None for gradient in torch.autograd.grad(total, trained, allow_unused=True))
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from typing import Any
 
 from vltk.errors import UsageError, unknown
 from vltk.store.files import mirrored
+from vltk.train.history import History
 
 Write = Callable[[int, Mapping[str, float]], None]
 SPEED_EVERY_SECONDS = 2
@@ -70,13 +71,13 @@ class Log:
         yield
         self._waited += time.monotonic() - started
 
-    def catch_up(self, rows: Sequence[Mapping[str, float]], is_final: bool = False) -> None:
+    def catch_up(self, history: History, is_final: bool = False) -> None:
         """Write the rows that are new."""
-        if not self._writers or len(rows) == self._written:
+        if not self._writers or len(history) == self._written:
             return
-        for row in rows[self._written :]:
+        for row in history.after(self._written):
             self._write(int(row["step"]), {name: value for name, value in row.items() if name != "step"})
-        self._written = step = len(rows)
+        self._written = step = len(history)
         if (seconds := time.monotonic() - self._timed_at) >= SPEED_EVERY_SECONDS or is_final:
             pairs = (step - self._timed_step) * self._batch_size / seconds
             speed = {"pairs_per_second": pairs, "data_wait_share": self._waited / seconds}

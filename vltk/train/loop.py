@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from vltk.batches.loader import Batch, Loader
-from vltk.errors import VltkError, is_out_of_memory
+from vltk.errors import if_out_of_memory
 from vltk.progress import ProgressBar, say
 from vltk.systems.system import System
 from vltk.train.gradients import Gradients
@@ -36,16 +36,10 @@ class Trainer:
         self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch, varies)
 
     def update(self, batch: Batch, rate: float) -> dict[str, Tensor]:
-        try:
+        half = max(min(self.micro_batch, len(batch.places)) // 2, 1)
+        cure = f"--micro-batch-size {half} or --recompute, which leave the batch as it is"
+        with if_out_of_memory(f"run the same command with {cure}"):
             values = self.gradients.fill(batch)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            smaller = max(min(self.micro_batch, len(batch.places)) // 2, 1)
-            raise VltkError(
-                f"The device ran out of memory: run the same command with --micro-batch-size {smaller} or "
-                "--recompute, which leave the batch as it is."
-            ) from error
         norm = self.optimiser.gradient_norm()
         self.optimiser.step(rate, norm)
         if decay := self.model.preset.average_decay:
@@ -62,8 +56,12 @@ def train(
     log: Log,
     deadline: float,
     last_step: float,
-) -> None:
-    """Continue `run` to the end of its budget, unless `last_step` or the clock's `deadline` comes first."""
+) -> BaseException | None:
+    """Continue `run` to the end of its budget, unless `last_step` or the clock's `deadline` comes first.
+
+    An early stop is returned, to be raised once the leader has saved and closed everything: the first rank to
+    exit ends the others.
+    """
     model, team = trainer.model, trainer.team
     (seconds,) = team.largest(run.seconds)  # ranks must agree on all that decides a step
     spent = budget.spent(run.step, seconds) if run.step else 0
@@ -80,7 +78,7 @@ def train(
                 run.seconds, signalled.is_set(), is_over, run.is_checkpoint_due
             )
             before, spent = spent, budget.spent(run.step, seconds)
-            bar.note = f"loss {run.rows[-1]['loss']:.3f}"
+            bar.note = f"loss {run.history.last['loss']:.3f}"
             bar.total = budget.steps or round(run.step / min(spent, 1))
             bar.advance()
             crossed = int(spent * VALIDATIONS) > int(before * VALIDATIONS)
@@ -90,15 +88,15 @@ def train(
             is_stopping = bool(is_signalled or is_late) and spent < 1
             if is_due or is_stopping:
                 run.checkpoint()
-            log.catch_up(run.rows, is_final=is_stopping or spent >= 1)
+            log.catch_up(run.history, is_final=is_stopping or spent >= 1)
             if is_stopping:
-                team.wait()  # for the leader's checkpoint
                 message = (
                     f"Stopped after step {run.step:,}, as asked: run the same command again to continue."
                 )
-                raise KeyboardInterrupt if is_signalled else Stopped(message)
-    run.finish(averaged=model.preset.average_decay > 0)
-    log.catch_up(run.rows, is_final=True)
+                return KeyboardInterrupt() if is_signalled else Stopped(message)
+        run.finish(averaged=model.preset.average_decay > 0)
+    log.catch_up(run.history, is_final=True)
+    return None
 
 
 def _validate(model: System, held_out: Loader, run: Run) -> None:

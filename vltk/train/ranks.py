@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,9 +14,16 @@ from torch import Tensor
 from vltk.errors import VltkError
 from vltk.progress import silence
 
-# A dead rank is noticed at once. This only bounds the wait for a live one, which may be extracting features.
-PATIENCE = timedelta(hours=24)
-LOST_RANK_SIGNS = ("gloo", "NCCL", "Connection closed by peer", "Connection reset by peer")
+# A dead process is noticed at once, but a dead machine, or on a GPU a dead peer, only by its silence.
+PATIENCE = timedelta(minutes=30)
+PATIENCE_WITH_LEADER = timedelta(days=7)  # which may be extracting features
+# Other errors of these libraries are faults of the set-up, and keep their own words.
+LOST_RANK_SIGNS = (
+    "gloo/transport",
+    "ncclRemoteError",
+    "Connection closed by peer",
+    "Connection reset by peer",
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Team:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1  # on this machine
+    _patient: list[Any] = field(default_factory=list, compare=False)  # once assembled, the group for `wait`
 
     @classmethod
     def of_this_process(cls) -> "Team":
@@ -48,16 +57,19 @@ class Team:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
         try:
+            self._patient[:] = [dist.new_group(backend="gloo", timeout=PATIENCE_WITH_LEADER)]
             with silence(not self.leads):
                 yield
         except RuntimeError as error:
             if not any(sign in str(error) for sign in LOST_RANK_SIGNS):
                 raise
             raise LostRank(f"rank {self.rank} lost its connection to the others") from error
+        self._patient.clear()
         dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 
     def wait(self) -> None:
-        self.largest(0)
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self._patient[0])
 
     @contextmanager
     def leader_first(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from vltk.errors import VltkError
 from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
 from vltk.store.shards import read_parquet, write_parquet
+from vltk.train.history import History, Row
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import Team
 from vltk.train.saved import load_tensors, save_tensors
@@ -20,31 +21,29 @@ CHECKPOINT_EVERY_SECONDS = 30
 CHECKPOINT_SHARE = 0.02  # of the time, at most: a large model is saved less often
 UNREAD_STEPS = 10  # reading a loss waits for the GPU, which then idles until the next step is queued
 
-Row = dict[str, float]
-
 
 class Run:
     """Starts from the checkpoint in `folder`, if there is one. Of a team's, only the leader's writes."""
 
     def __init__(self, folder: Path, optimiser: Optimiser, team: Team) -> None:
         self._folder, self._optimiser, self._team = folder, optimiser, team
-        self.rows: list[Row] = []  # one per step whose losses have been read
+        self.history = History()  # of the steps whose losses have been read
         self._unread: list[tuple[Row, Mapping[str, Tensor]]] = []
         if (folder / CHECKPOINT).exists():
             state, notes = load_tensors(folder / CHECKPOINT)
             optimiser.restore(state)
-            self.rows = read_parquet(folder / METRICS).slice(0, notes["step"]).to_pylist()
+            self.history = History(_saved_metrics(folder, notes["step"]))
         if len(set(map(abs, team.largest(self.step, -self.step)))) > 1:
             raise VltkError(
                 f"The ranks see different checkpoints in {folder}: put it on a disk that all share."
             )
-        self._started = time.monotonic() - (self.rows[-1]["seconds"] if self.rows else 0)
+        self._started = time.monotonic() - (self.history.last["seconds"] if self.history else 0)
         self._next_checkpoint = self.seconds + CHECKPOINT_EVERY_SECONDS
 
     @property
     def step(self) -> int:
         """How many steps are done."""
-        return len(self.rows) + len(self._unread)
+        return len(self.history) + len(self._unread)
 
     @property
     def seconds(self) -> float:
@@ -57,7 +56,7 @@ class Run:
     def record(self, values: Mapping[str, Tensor], learning_rate: float) -> None:
         row = {"step": self.step + 1, "seconds": self.seconds, "learning_rate": learning_rate}
         self._unread.append((row, values))
-        if not values["loss"].is_cuda or len(self._unread) >= UNREAD_STEPS or not self.rows:
+        if not values["loss"].is_cuda or len(self._unread) >= UNREAD_STEPS or not self.history:
             self._read_losses()
 
     def record_validation(self, values: Row) -> None:
@@ -67,10 +66,8 @@ class Run:
             raise VltkError(
                 f"The held-out loss is not finite at step {self.step:,}: lower --set learning_rate=..."
             )
-        best = min(
-            (row["val_loss"] for row in self.rows if row.get("val_loss") is not None), default=math.inf
-        )
-        self.rows[-1] |= {f"val_{name}": value for name, value in values.items()}
+        best = self.history.lowest("val_loss")
+        self.history.last.update({f"val_{name}": value for name, value in values.items()})
         if self._team.largest(values["loss"] < best)[0]:
             self._save(BEST_WEIGHTS, self._optimiser.weights())
 
@@ -78,6 +75,7 @@ class Run:
         before = self.seconds
         self._write_metrics()  # first, so that they never lack a step that the checkpoint has
         self._save(CHECKPOINT, self._optimiser.state())
+        self._team.wait()  # or the others, who write nothing, would soon find the next one due
         wait = max(CHECKPOINT_EVERY_SECONDS, (self.seconds - before) / CHECKPOINT_SHARE)
         self._next_checkpoint = self.seconds + wait
 
@@ -99,7 +97,7 @@ class Run:
                     f"The loss or its gradient is not finite at step {row['step']:,}: "
                     "lower the rate with --set learning_rate=..., or check the input with `vltk verify`."
                 )
-            self.rows.append(row)
+            self.history.append(row)
         self._unread = []
 
     def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
@@ -109,6 +107,14 @@ class Run:
     def _write_metrics(self) -> None:
         self._read_losses()
         if self._team.leads:
-            names = dict.fromkeys(name for row in self.rows for name in row)
-            table = pa.table({name: [row.get(name) for row in self.rows] for name in names})
-            write_parquet(table, self._folder / METRICS)
+            write_parquet(self.history.table(), self._folder / METRICS)
+
+
+def _saved_metrics(folder: Path, steps: int) -> pa.Table:
+    """A run that went on from fewer rows would repeat steps with the checkpoint's weights."""
+    if not (folder / METRICS).exists() or len(table := read_parquet(folder / METRICS)) < steps:
+        raise VltkError(
+            f"{folder / METRICS} lacks some of the checkpoint's {steps:,} steps: restore it, or delete "
+            f"{CHECKPOINT} to start again."
+        )
+    return table.slice(0, steps)

@@ -75,14 +75,17 @@ def load_model(folder: PathLike, weights: str = LAST_WEIGHTS) -> System:
 
 
 def which_weights(model: Artifact, best: bool, average: bool) -> str:
-    """A key of WEIGHTS."""
+    """A key of WEIGHTS, once the files that they need are known to be as they were written."""
     if best and average:
         raise UsageError("--best and --average each choose the weights: give only one.")
     if best and BEST_WEIGHTS not in model.manifest.files:
         raise UsageError(f"{model.path} was imported, and has one set of weights: leave out --best.")
     if average and AVERAGE_WEIGHTS not in model.manifest.files:
         raise UsageError(f"{model.path} has no average: pretrain with --set average_decay=0.999.")
-    return "best" if best else "average" if average else "last"
+    which = "best" if best else "average" if average else "last"
+    for name in (CONFIG, TOKENIZER, WEIGHTS[which]):
+        model.file(name)
+    return which
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: Any) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from vltk.errors import UsageError, VltkError
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 UNIT_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
@@ -30,7 +31,7 @@ class Allowance:
     def parse(cls, text: str | None) -> "Allowance":
         if text is None:
             return cls()
-        typed = text.strip().lower()
+        typed = str(text).strip().lower()
         if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", typed):  # as Slurm writes a time limit
             days, hours, minutes, seconds = map(int, clock.groups("0"))
             return cls(seconds=((24 * days + hours) * 60 + minutes) * 60 + seconds)
@@ -58,7 +59,7 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, request) for number in STOP_SIGNALS}
     try:
         yield stop
     finally:

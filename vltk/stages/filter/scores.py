@@ -14,7 +14,7 @@ from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, VltkError
 from vltk.nn.layers import set_precision
 from vltk.progress import ProgressBar, say
-from vltk.stages.evaluate import source_for
+from vltk.stages.evaluate.source import source_for
 from vltk.stages.filter.notes import Notes
 from vltk.stages.filter.rules import Verdicts, captions_of
 from vltk.stages.hardware import Hardware, forward_flops

@@ -21,6 +21,8 @@ from vltk.train.schedule import Budget
 from vltk.train.stopping import Allowance
 
 LENGTHS = ("steps", "epochs", "minutes")
+# With another value of one of these, a model's weights could still fit, and would mean something else.
+KEPT_WITH_WEIGHTS = ("tokenizer", "heads", "text_heads", "root_features", *TOWERS)
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,8 @@ def settle_system(
 
 def _with_changes(earlier: Preset, settings: Mapping[str, Any]) -> Preset:
     preset = earlier.override(settings)
-    for name in ("tokenizer", *TOWERS):
-        if getattr(preset, name) != getattr(earlier, name):
+    for name in KEPT_WITH_WEIGHTS:
+        if getattr(preset, name, None) != getattr(earlier, name, None):
             raise UsageError(f"A model keeps its {name}: leave out --set {name}, or --init.")
     return preset
 

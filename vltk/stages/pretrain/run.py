@@ -14,7 +14,7 @@ from vltk.batches.loader import Loader
 from vltk.batches.mixture import Ingredient, read_mixture
 from vltk.batches.order import Order
 from vltk.devices import PRECISIONS, can_run_triton
-from vltk.errors import UsageError
+from vltk.errors import UsageError, if_out_of_memory
 from vltk.nn.encoders import set_execution
 from vltk.progress import say
 from vltk.stages.hardware import Hardware, choose_team_device
@@ -61,8 +61,11 @@ def run_pretraining(
             say(f"pretrain: {out.path} is already complete.")
             return out.reuse(CONFIG, TOKENIZER, LAST_WEIGHTS) if team.leads and not dry_run else out.path
         deadline = time.monotonic() + started + execution.stop_after.seconds - time.time()
-        _train(inputs, out, request, execution, team, deadline, dry_run)
-        return out.path
+        with if_out_of_memory("stop what else is using it, or use --fsdp on several or a smaller --size"):
+            stop = _train(inputs, out, request, execution, team, deadline, dry_run)
+    if stop:
+        raise stop
+    return out.path
 
 
 def _train(
@@ -73,7 +76,7 @@ def _train(
     team: Team,
     deadline: float,
     dry_run: bool,
-) -> None:
+) -> BaseException | None:
     precision = out.manifest.details.get("precision", request.precision)
     hardware = Hardware.claim(execution.device, precision, execution.workers, team)
     mixture = read_mixture(inputs, request.train_split, request.val_split)
@@ -94,7 +97,7 @@ def _train(
     needs.announce(model, len(training), hardware, team, out.path)
     optimiser = Optimiser(model, PRECISIONS[hardware.precision], team, execution.fsdp)
     if dry_run:
-        return
+        return None
     is_long = can_run_triton(hardware.device) and needs.seconds > SECONDS_WORTH_COMPILING
     set_execution(
         model, execution.recompute, compiled=is_long if execution.compile is None else execution.compile
@@ -118,7 +121,7 @@ def _train(
         peak_pairs = team.size * hardware.matrix_rate() / needs.example_flops if writers else 0
         usual = (STORE_LOADER_WORKERS if visuals.samples.is_remote else LOADER_WORKERS)[hardware.device.type]
         workers = usual if execution.loader_workers is None else execution.loader_workers
-        train(
+        stop = train(
             trainer,
             run,
             stack.enter_context(closing(loader.training(order, run.step, workers, team.rank, team.size))),
@@ -128,11 +131,12 @@ def _train(
             deadline,
             last_step=run.step + execution.stop_after.steps,
         )
-        if team.leads:
+        if team.leads and not stop:
             counts = {"parameters": needs.parameters, "steps": run.step, "examples": len(training)}
             out.finish(counts, files=[*MODEL_FILES, *[AVERAGE_WEIGHTS] * bool(preset.average_decay)])
             (out.path / CHECKPOINT).unlink(missing_ok=True)
     team.wait()
+    return stop
 
 
 def _order(mixture: Sequence[Ingredient], request: Request, team: Team) -> Order:

@@ -1,44 +1,34 @@
 """The eval stage: a model's objectives and zero-shot retrieval on a held-out split."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
-from vltk.batches.identity import image_ids
 from vltk.batches.loader import HELD_OUT_SEED, Loader
-from vltk.batches.mixture import dataset_of, read_mixture, with_images
+from vltk.batches.mixture import dataset_of
 from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics.retrieval import TIE_RULE
 from vltk.nn.layers import set_precision
 from vltk.progress import ProgressBar, say
-from vltk.stages.adopt import open_data
 from vltk.stages.budget import announce
-from vltk.stages.extract import options_like
+from vltk.stages.evaluate.overlap import images_seen
+from vltk.stages.evaluate.source import source_for
 from vltk.stages.hardware import Hardware, forward_flops
-from vltk.stages.import_model import check_features, is_imported, open_model
-from vltk.stages.model_inputs import (
-    artifact_for,
-    cure_for_differences,
-    extractor_differences,
-    extractor_of,
-    visual_source,
-)
+from vltk.stages.import_model import open_model
+from vltk.stages.model_inputs import visual_source
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
-from vltk.store.names import CONFIG, PREDICTIONS, SCORES, SCORES_FILES, TOKENIZER
+from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
-from vltk.systems import find_system
 from vltk.systems.system import System
 from vltk.tasks import TASKS
 from vltk.tasks.retrieval import PREDICTIONS_SCHEMA, Retrieval
@@ -75,9 +65,6 @@ def evaluate(
             raise UsageError(f"--{name} must be at least 2, not {value}.")
     trained = open_model(model)
     which = which_weights(trained, best, average)
-    weights = WEIGHTS[which]
-    for name in (CONFIG, TOKENIZER, weights):
-        trained.file(name)
     config = Config.read(trained.path)
     source = source_for(trained, config, data, dry_run, workers=workers, device=device)
     if source is None:
@@ -101,7 +88,7 @@ def evaluate(
     examples = Examples.read(dataset_of(source), source)
     split = split or _default_split(examples, trained if data is None else None)
     examples = _some_images(examples.in_splits(split), limit)
-    system = load_model(trained.path, weights).to(hardware.device)
+    system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
     # These give no score, and an imported model may have been trained on other labels.
     system.idle |= {name for name in system.objectives if name.startswith("region_")}
     if not system.objectives:
@@ -129,7 +116,7 @@ def evaluate(
     protocol = {
         "split": split,
         "examples": len(examples),
-        "images_seen_in_training": _images_seen(trained, source, examples),
+        "images_seen_in_training": images_seen(trained, source, examples),
         "weights": which,
         "precision": hardware.precision,
         "scale": "0-100",
@@ -156,34 +143,6 @@ def evaluate(
         return out.finish({"examples": len(examples)}, files=SCORES_FILES)
 
 
-def source_for(
-    trained: Artifact, config: Config, data: PathLike | None, dry_run: bool, **hardware: Any
-) -> Artifact | None:
-    def own_data() -> Artifact:
-        return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
-
-    if data is None and is_imported(trained):
-        raise UsageError("An imported model has no data of its own: name what to score it on with --data.")
-    if data is None:
-        return own_data()
-    own, given = config.extractor or {"options": {}}, open_data(data, "features", "dataset")
-    check_features(config, given)
-    kind = own["options"].get("features") if given.kind == "dataset" else None
-    if kind == "imported":
-        raise UsageError("This model reads imported features: give --data those that `vltk import` makes.")
-    if kind == "codes" and is_imported(trained):
-        raise UsageError("An imported model does not have its codebook: give --data the codes themselves.")
-    alike = options_like(own_data()) if kind == "codes" else own["options"]  # which names their codebook
-    source = artifact_for(find_system(config.arch), given, dry_run, **alike, **hardware)
-    other = source and config.extractor and extractor_of(source)
-    if source and other and (differing := extractor_differences(own, other)):
-        raise UsageError(
-            f"{source.path} differs from the model's own features in {', '.join(differing)}, "
-            f"so its scores would be wrong: {cure_for_differences(own, differing)}."
-        )
-    return source
-
-
 def _default_split(examples: Examples, trained: Artifact | None) -> str:
     """The model's held-out split if this is its own data, or else the data's validation split."""
     names = examples.splits()
@@ -200,38 +159,6 @@ def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
     return (
         "the split has fewer than two images with captions" if len(examples.captions().images()) < 2 else None
     )
-
-
-def _images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int | None:
-    """How many of the images to be scored were trained on, in any stage. None if that cannot be known."""
-    try:
-        stages = list(_training_stages(trained))
-    except VltkError:
-        return None
-    datasets = [dataset_of(source), *(dataset_of(artifact) for artifact, _ in stages)]
-    scored, *others = (
-        ids[pc.index_in(_keys(artifact, samples), dataset.stored(["key"])["key"]).to_numpy()]
-        for (artifact, samples), dataset, ids in zip(
-            [(source, examples["sample"]), *stages], datasets, image_ids(datasets), strict=True
-        )
-    )
-    seen = int(np.isin(np.unique(scored), np.concatenate([scored[:0], *others])).sum())
-    return (seen or None) if any(map(is_imported, trained.lineage())) else seen
-
-
-def _training_stages(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:
-    """Each input of a model and of those that it started from, with its samples that were trained on."""
-    inputs, options = model.inputs(), model.manifest.options
-    if data := [artifact for artifact in inputs if artifact.kind != "model"]:
-        for part in read_mixture(data, options["train_split"], options["val_split"]):
-            if with_images([part.artifact]):
-                yield part.artifact, part.training["sample"] - part.first_sample
-    for earlier in (artifact for artifact in inputs if artifact.kind == "model"):
-        yield from _training_stages(earlier)
-
-
-def _keys(artifact: Artifact, samples: np.ndarray) -> pa.ChunkedArray:
-    return artifact.stored(["key"])["key"].take(np.unique(samples))
 
 
 def _some_images(examples: Examples, limit: int | None) -> Examples:
