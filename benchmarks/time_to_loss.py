@@ -1,11 +1,11 @@
 """The held-out loss of a small LXMERT: a plain transformers loop, and `vltk pretrain` in a third of its time.
 
-    python benchmarks/time_to_loss.py FEATURES [--size small] [--seconds 60] [--share 0.333]
+    python benchmarks/time_to_loss.py FEATURES [--size tiny] [--seconds 45] [--shares 0.333 0.5]
 
 FEATURES are region features of a captioned dataset, as pipelines/02-flickr8k-retrieval.sh makes them.
 Both sides have one shape, the published objectives and weights, no dropout, bf16, batches of 64, the
-same tokenizer, standardised features, initial scale and schedule. The peer uses fused AdamW, and vltk its own
-default, Muon. Each tries three learning rates with seed 0, and then runs its best with three other seeds.
+same tokenizer, standardised features, initial scale and schedule. The peer uses fused AdamW, and vltk
+Muon, with three iterations. Each tries six settings with seed 0, and runs its best with three other seeds.
 Both are scored on the same corrupted held-out batches. Only vltk's clock includes loading and corrupting.
 """
 
@@ -16,6 +16,8 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -40,7 +42,10 @@ SETTINGS = {
     "batch_size": 64,
 }
 SETTINGS |= {f"{name}_weight": 1 for name in ("matching", "region_class", "region_feature")}
-RATES = {"transformers": (5e-4, 1e-3, 2e-3), "vltk": (2e-3, 4e-3, 8e-3)}
+TRIALS = {  # learning rates and momenta
+    "transformers": list(product((1e-3, 2e-3, 3e-3), (0.9, 0.7))),
+    "vltk": list(product((4e-3, 8e-3, 12e-3), (0.8, 0.6))),
+}
 HELD_OUT_EXAMPLES = 1024
 
 
@@ -58,16 +63,21 @@ def loaders(features, model):
         yield Loader(examples, source, model.tokenizer, model.preset.max_tokens, [], torch.device("cpu"))
 
 
-def run_vltk(features, size, seconds, rate, seed):
+def run_vltk(features, size, seconds, rate, momentum, seed):
     model = pretrained(
-        features, size, minutes=seconds / 60, seed=seed, settings={"learning_rate": rate}, device="cpu"
+        features,
+        size,
+        minutes=seconds / 60,
+        seed=seed,
+        settings={"learning_rate": rate, "muon_momentum": momentum, "muon_iterations": 3},
+        device="cpu",
     )
     _, held_out = loaders(features, model)
     with torch.no_grad():
         return statistics.mean(model.total(model(batch)).item() for batch in held_out.held_out(64))
 
 
-def run_transformers(features, size, seconds, rate, seed):
+def run_transformers(features, size, seconds, rate, momentum, seed):
     corrupter = pretrained(features, size, steps=1, device="cpu")
     preset, widths = replace(corrupter.preset, learning_rate=rate), corrupter.data.widths
     training, held_out = loaders(features, corrupter)
@@ -90,7 +100,7 @@ def run_transformers(features, size, seconds, rate, seed):
     )
     torch.manual_seed(seed)
     model = LxmertForPreTraining(config)
-    optimiser = torch.optim.AdamW(model.parameters(), rate, (0.9, preset.beta2), fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), rate, (momentum, preset.beta2), fused=True)
     spent = 0
     for batch in training.training(Order([len(training.examples)], [1], ["pairs"], 64, seed), 0):
         inputs, started = peer_inputs(corrupter, batch), time.perf_counter()
@@ -111,25 +121,22 @@ def run_transformers(features, size, seconds, rate, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("features", type=Path)
-    parser.add_argument("--size", choices=["tiny", "small"], default="small")
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--share", type=float, default=1 / 3)
+    parser.add_argument("--size", choices=["tiny", "small"], default="tiny")
+    parser.add_argument("--seconds", type=float, default=45)
+    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3, 1 / 2])
     arguments = parser.parse_args()
-    budgets = {"transformers": arguments.seconds, "vltk": arguments.share * arguments.seconds}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VLTK_HOME"] = scratch
-        for name, run in {"transformers": run_transformers, "vltk": run_vltk}.items():
-            tried = {
-                rate: alone(run, arguments.features, arguments.size, budgets[name], rate, 0)
-                for rate in RATES[name]
-            }
-            best = min(tried, key=tried.get)
-            losses = [
-                alone(run, arguments.features, arguments.size, budgets[name], best, seed)
-                for seed in (1, 2, 3)
-            ]
-            print(f"{name}: rates tried", ", ".join(f"{rate:g} ({loss:.3f})" for rate, loss in tried.items()))
-            print(f"{name}: after {budgets[name]:.0f} s,", *(f"{loss:.3f}" for loss in losses), flush=True)
+        for name, run, shares in [
+            ("transformers", run_transformers, [1]),
+            ("vltk", run_vltk, arguments.shares),
+        ]:
+            loss_of = partial(alone, run, arguments.features, arguments.size)
+            tried = {trial: loss_of(shares[0] * arguments.seconds, *trial, 0) for trial in TRIALS[name]}
+            print(f"{name} tried", ", ".join(f"{trial}: {loss:.3f}" for trial, loss in tried.items()))
+            for seconds in (share * arguments.seconds for share in shares):
+                losses = [loss_of(seconds, *min(tried, key=tried.get), seed) for seed in (1, 2, 3)]
+                print(f"{name} after {seconds:.0f} s:", *(f"{loss:.3f}" for loss in losses), flush=True)
 
 
 if __name__ == "__main__":

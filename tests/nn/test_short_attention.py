@@ -79,7 +79,9 @@ def test_the_kernel_on_a_gpu():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux")
-@pytest.mark.parametrize("absent", [("asking_gradient", "read_gradient", "causal"), ()], ids=["forward", "back"])
+@pytest.mark.parametrize(
+    "absent", [("asking_gradient", "read_gradient", "causal"), ()], ids=["forward", "back"]
+)
 def test_the_kernel_compiles_for_an_h100(absent):
     import triton
 
@@ -87,7 +89,9 @@ def test_the_kernel_compiles_for_an_h100(absent):
 
     constants = dict.fromkeys(absent) | {"RATE": 0.1, "HEADS": 12, "SIZE": 64, "QUERIES": 32, "KEYS": 64}
     types = {"asking_offsets": "*i64", "read_offsets": "*i64", "causal": "*i1", "seed": "i32"}
-    signature = {name: "constexpr" if name in constants else types.get(name, "*bf16") for name in _attend.arg_names}
+    signature = {
+        name: "constexpr" if name in constants else types.get(name, "*bf16") for name in _attend.arg_names
+    }
     source = triton.compiler.ASTSource(_attend, signature, constants)
     kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32))
     assert "mma" in kernel.asm["ptx"]

@@ -324,12 +324,24 @@ def test_folders_named_for_splits_keep_their_images_apart(tmp_path, above):
 
 @pytest.mark.parametrize(
     ("folders", "is_named"),
-    [("training validation", True), ("train test_images", True), ("train Test", False), ("a test", False)],
+    [("train test_tubes", True), ("train Test", False), ("a test", False)],
 )
 def test_a_folder_that_only_looks_like_a_split_is_named(tmp_path, capsys, folders, is_named):
     files = {f"{name}/a.jpg": picture(n) for n, name in enumerate(folders.split())}
     fetch(make_folder(tmp_path / "folder", files), workers=1)
     assert (f"{folders.split()[1]}/ is no split" in capsys.readouterr().err) == is_named
+
+
+@pytest.mark.parametrize(
+    "folders",
+    ["training validation testing", "train validation_set test_images", "images_train Validation TestSet"],
+)
+def test_splits_are_kept_apart_as_people_name_their_folders(tmp_path, folders):
+    files = {f"{name}/a.jpg": picture(n) for n, name in enumerate(folders.split())}
+    path = fetch(make_folder(tmp_path / "folder", files), workers=1)
+    found = {row["url"]: row["split"] for row in index(path)}
+    assert found == dict(zip(files, ["train", "validation", "test"], strict=True))
+    assert Artifact.open(path).manifest.options["splits"] == ["test", "train", "validation"]
 
 
 def test_questions_get_a_table(photos, tmp_path):

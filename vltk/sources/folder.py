@@ -18,8 +18,13 @@ from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing
 from vltk.sources.tar_samples import SPLIT_IN_NAME
 from vltk.store.splits import VALIDATION_NAMES
 
-# COCO adds a year.
-SPLIT_FOLDER = re.compile(rf"/({TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*/", re.IGNORECASE)
+CONTENTS = "images?|imgs?|photos|videos?|clips|data|set|split"
+SPLIT_FOLDER = re.compile(  # COCO adds a year
+    rf"/(?:(?:{CONTENTS})[-_ ])?(?P<split>{TRAIN}|test|{'|'.join(VALIDATION_NAMES)})(?:ing)?\d*"
+    rf"(?:[-_ ]?(?:{CONTENTS}))?/",
+    re.IGNORECASE,
+)
+BARE_SPLIT_FOLDER = re.compile(rf"/(?P<split>{TRAIN}|test|{'|'.join(VALIDATION_NAMES)})\d*/", re.IGNORECASE)
 
 
 def source(path: Path, request: Request) -> Source:
@@ -34,7 +39,7 @@ def source(path: Path, request: Request) -> Source:
         raise VltkError(f"{path} has no images: name a folder that has.")
     if not images:
         return url_list.source(url_list.lists_among(path, names), request, folder.path.name)
-    identity = _identity(request, "a folder of images", "boxes", LIST_OPTIONS)
+    identity = _identity(request, "a folder of images", "boxes", LIST_OPTIONS) | _inferred(images)
     texts = {} if request.captions else _texts_beside(images, names)
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
@@ -117,14 +122,26 @@ def _texts_beside(images: list[str], names: list[str]) -> dict[str, str]:
     return {image: text for image, text in found.items() if text}
 
 
-def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
+def _folder_splits(names: list[str], pattern: re.Pattern[str] = SPLIT_FOLDER) -> dict[str, str]:
     """Images kept apart in `train/`, `val/` or `test/` must stay apart, however deep those lie."""
     splits = {
-        folder: found[1].lower()
-        for folder in {name.rpartition("/")[0] for name in images}
-        if (found := SPLIT_FOLDER.search(f"/{folder}/"))
+        folder: found["split"].lower()
+        for folder in {name.rpartition("/")[0] for name in names}
+        if (found := BARE_SPLIT_FOLDER.search(f"/{folder}/") or pattern.search(f"/{folder}/"))
     }
-    if TRAIN not in splits.values():
+    return splits if TRAIN in splits.values() else {}
+
+
+def _inferred(names: list[str]) -> dict[str, Any]:
+    """Splits that the folders do not name outright are among the dataset's options."""
+    splits = _folder_splits(names)
+    return (
+        {} if splits == _folder_splits(names, BARE_SPLIT_FOLDER) else {"splits": sorted({*splits.values()})}
+    )
+
+
+def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
+    if not (splits := _folder_splits(images)):
         return rows
     return (
         row._replace(split=row.split or splits.get(row.location.rpartition("/")[0], TRAIN)) for row in rows
@@ -132,7 +149,7 @@ def _split_by_folder(rows: Iterator[Row], images: list[str]) -> Iterator[Row]:
 
 
 def _overlooked_splits(names: list[str], listing: Listing, request: Request) -> Iterator[str]:
-    """`testing/` beside `training/` may be meant as a split, but so loose a rule would take `test_tubes/`."""
+    """`test_hard/` beside `train/` may be meant as a split, but so loose a rule would take `test_tubes/`."""
     words = {
         folder: found[1].removesuffix("ing")
         for folder in {name.rpartition("/")[0] for name in names}

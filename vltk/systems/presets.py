@@ -16,7 +16,7 @@ TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false",
 
 
 def off(value: Any) -> Any:
-    """The default of a setting that does nothing, and is listed nowhere, until it is given another value."""
+    """The default of a setting that is listed nowhere until it is given another value."""
     return field(default=value, metadata={"off": True})
 
 
@@ -53,6 +53,8 @@ class Preset:
     weight_decay: float = 0.01
     beta2: float = 0.999
     clip_norm: float = 1.0
+    muon_momentum: float = off(0.95)
+    muon_iterations: int = off(5)  # of the orthogonalisation
     rates: str = off("")  # "part:factor,...": a factor on the learning rate for a part; 0 freezes it
     average_decay: float = off(0.0)  # of a moving average of the weights
     one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
@@ -68,7 +70,7 @@ class Preset:
                 raise UsageError(f"{name} must be finite and not negative, which {value} is not.")
             if name.endswith("_share") and value > 1:
                 raise UsageError(f"{name} must be at most 1, not {value}.")
-            if name.endswith(("dropout", "warmup", "beta2", "average_decay")) and value >= 1:
+            if name.endswith(("dropout", "warmup", "beta2", "average_decay", "momentum")) and value >= 1:
                 raise UsageError(f"{name} must be below 1, not {value}.")
         if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
             raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")

@@ -165,7 +165,7 @@ class Optimiser:
             group.flat /= excess
         if rule.muon_shape:
             matrices = group.flat.view(len(group.slots), *group.slots[0].master.shape)
-            muon(group.slots, matrices, rate, rule.decay, self._dtype)
+            muon(group.slots, matrices, rate, self._model.preset, self._dtype)
             return
         means, squares, updates = (
             [slot.moments[moment] for slot in group.slots] for moment in ("mean", "square", "updates")
