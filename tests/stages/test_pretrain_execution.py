@@ -118,6 +118,7 @@ def test_a_killed_rank_is_an_error_a_signal_is_a_checkpoint_and_the_command_then
 
     status, errors = disturbed(lambda process, ranks: ranks[1].kill())
     assert (status, "A training process died" in errors) == (1, True)
+    disturbed(lambda process, ranks: process.kill())  # the ranks end too, and so leave steps to be taken
     assert disturbed(lambda process, ranks: process.send_signal(signal.SIGTERM))[0] == 130
     assert "continuing after step" in vltk(*command).stderr
     assert metrics(folder)["step"] == list(range(1, 61))

@@ -1,18 +1,23 @@
-"""Only the leader writes. The others must allow for the time that takes."""
+"""Checkpoints, stops and validation, in which the leader does more than the others."""
 
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests import made_up
+from tests.stages.test_pretrain import metrics
 from vltk.stages.pretrain.request import Execution, Request
 from vltk.stages.pretrain.run import run_pretraining
-from vltk.train import logs, run
+from vltk.train import logs, loop, run
 from vltk.train.launch import launch
 from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import ALONE
 from vltk.train.stopping import Allowance, Stopped
 
 
@@ -31,6 +36,15 @@ def test_a_slow_checkpoint_puts_off_the_next_on_every_rank(tmp_path):
     assert not launch(partial(is_due_after_a_slow_checkpoint, tmp_path), 2)
 
 
+def work_for(shapes, folder, **changes):
+    """What `pretrain` gives each rank, so that a test can first change something in the rank's process."""
+    given = dict.fromkeys(["init", "mix", "epochs", "minutes", "val_split", "output"])
+    given |= {"arch": "clip", "size": "tiny", "steps": 4, "batch_size": 8, "precision": "fp32", "seed": 0}
+    request = Request.settle(given | {"settings": {"width": 32, "text_width": 32}, "train_split": "train"})
+    execution = replace(Execution(None, "cpu", False, None, False, None, None, Allowance(), []), **changes)
+    return partial(run_pretraining, [shapes.dataset], request, execution, folder, False, time.time())
+
+
 @contextmanager
 def slow_to_close(folder, config, step):
     try:
@@ -46,11 +60,22 @@ def with_a_slow_log(work, team, store):
 
 
 def test_a_team_that_stops_early_lets_the_leader_close_its_logs(shapes, tmp_path):
-    given = dict.fromkeys(["init", "mix", "epochs", "minutes", "val_split", "precision", "output"])
-    given |= {"arch": "clip", "size": "tiny", "steps": 5, "batch_size": 4, "settings": {}}
-    request = Request.settle(given | {"seed": 0, "train_split": "train"})
-    execution = Execution(None, "cpu", False, None, False, None, None, Allowance(steps=1), ["slow"])
-    work = partial(run_pretraining, [shapes.dataset], request, execution, tmp_path, False, time.time())
+    work = work_for(shapes, tmp_path, stop_after=Allowance(steps=1), log=["slow"])
     with pytest.raises(Stopped):
         launch(partial(with_a_slow_log, work), 2)
     assert (tmp_path / "closed").exists()
+
+
+def validating_often(work, team, store):
+    with mock.patch.object(loop, "LEAST_STEPS_PER_VALIDATION", 0):
+        return work(team, store)
+
+
+def test_sliced_weights_are_validated_between_steps_as_whole_ones_are(shapes, tmp_path):
+    sliced = launch(partial(validating_often, work_for(shapes, tmp_path / "sliced", fsdp=True)), 2)
+    whole = validating_often(work_for(shapes, tmp_path / "whole"), ALONE, None)
+    assert None not in metrics(whole)["val_loss"]
+    for name in ("loss", "val_loss"):
+        assert metrics(sliced)[name] == pytest.approx(metrics(whole)[name], rel=1e-4)
+    best = (load_file(folder / "best.safetensors") for folder in (sliced, whole))
+    torch.testing.assert_close(*best, atol=2e-3, rtol=0)

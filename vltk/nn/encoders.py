@@ -19,6 +19,7 @@ from vltk.nn.attention import Attention, Grid, round_rows
 from vltk.nn.layers import Dropout, Linear, Shape, activate
 
 UNREAD = np.empty(0, np.int64)  # as `keep`, for a stream that no batch will ever read
+MOST_VARIANTS = 64  # of a compiled layer: by its width, its input's type, and what needs a gradient
 
 _are_layers_skipped = ContextVar("are_layers_skipped", default=False)
 
@@ -82,6 +83,8 @@ def _compiled_finish() -> Any:
     from torch._dynamo import config
 
     config.optimize_ddp = False  # it splits graphs so that DDP can overlap them, but these are one layer each
+    # Past the limit a variant runs uncompiled, with other dropout than a contrastive step's first pass had.
+    config.recompile_limit = max(config.recompile_limit, MOST_VARIANTS)
     return torch.compile(Layer.finish, dynamic=True)
 
 
