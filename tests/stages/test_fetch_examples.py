@@ -56,7 +56,7 @@ class Catalogue:
 def catalogue(monkeypatch):
     catalogue = Catalogue()
     monkeypatch.setattr(sys.modules[fetch.__module__], "find_source", catalogue.source)
-    monkeypatch.setattr(sys.modules[fetch.__module__], "worker_count", lambda asked: 1)
+    monkeypatch.setattr("vltk.jobs.runner.worker_count", lambda asked: 1)
     catalogue.rows["photos"] = [shared(n, captions=[f"photo {n}"]) for n in range(40)]
     catalogue.rows["questions"] = [shared(n, questions=[(f"{n}?", ["yes"])]) for n in range(20, 60)]
     return catalogue
