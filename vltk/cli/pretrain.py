@@ -45,7 +45,7 @@ def settings_of(assignments: tuple[str, ...]) -> dict[str, str]:
 @click.option("--fsdp", is_flag=True, help="Slice the weights and the optimiser's state among the devices.")
 @click.option("--micro-batch-size", type=int, metavar="B", help="Examples a pass. Default: all that fit.")
 @click.option("--recompute", is_flag=True, help="Save memory by running each layer again going backward.")
-@click.option("--compile/--no-compile", default=None, help="Default: for long runs on CUDA.")
+@click.option("--compile", is_flag=True, help="On CUDA, fuse the layers' small steps. For large batches.")
 @click.option("--loader-workers", type=int, metavar="N", help="Batches loaded ahead. Default: 3 on CUDA.")
 @click.option("--stop-after", metavar="TIME", help="Save and stop after 90m, 11.5h, 11:30:00 or 500steps.")
 @click.option("--log", multiple=True, metavar="tensorboard|wandb", help="Also send the figures there.")

@@ -29,13 +29,16 @@ class Gradients:
     def __init__(
         self, model: System, optimiser: Optimiser, team: Team, micro_batch: int, varies: bool = False
     ) -> None:
-        self._model, self._optimiser, self._team, self._micro_batch = model, optimiser, team, micro_batch
+        self._model, self._optimiser = model.train(), optimiser
+        self._team, self._micro_batch = team, micro_batch
         self._varies = varies
         self._replica: DistributedDataParallel | None = None
 
     def fill(self, batch: Batch) -> dict[str, Tensor]:
         """Fill the gradients, and return the global batch's total and named losses."""
-        model, team = self._model.train(), self._team
+        model, team = self._model, self._team
+        if not model.training:  # setting it visits every module, which takes a twentieth of a step on a GPU
+            model.train()
         share = len(batch.image_ids) / team.size
         parts = batch.split(min(math.ceil(share / self._micro_batch), int(share)))  # as many on every rank
         if len(parts) == 1 and team.size == 1:

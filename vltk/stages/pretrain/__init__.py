@@ -36,7 +36,7 @@ def pretrain(
     fsdp: bool = False,
     micro_batch_size: int | None = None,
     recompute: bool = False,
-    compile: bool | None = None,
+    compile: bool = False,
     loader_workers: int | None = None,
     stop_after: str | None = None,
     log: Sequence[str] = (),

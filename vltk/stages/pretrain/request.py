@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from vltk.batches.order import steps_per_epoch
+from vltk.devices import can_run_triton
 from vltk.errors import UsageError, unknown
 from vltk.stages.hardware import choose_team_device
 from vltk.stages.import_model import open_model
@@ -128,7 +129,7 @@ class Execution:
     fsdp: bool
     micro_batch_size: int | None
     recompute: bool
-    compile: bool | None
+    compile: bool
     loader_workers: int | None
     stop_after: Allowance
     log: Sequence[str]
@@ -144,8 +145,11 @@ class Execution:
         elif given["devices"] > 1:
             raise UsageError("torchrun has already started the processes: leave --devices out.")
         device = choose_team_device(given["device"], team)
-        if given["compile"] and device.type != "cuda":
-            raise UsageError(f"--compile is for CUDA, and the device is {device}: leave it out.")
+        if given["compile"] and not can_run_triton(device):
+            raise UsageError(
+                "--compile is for CUDA, and needs an Ampere or later GPU, Triton, a C compiler and Python's "
+                "headers: leave it out."
+            )
         log = [given["log"]] if isinstance(given["log"], str) else given["log"]
         check_logs(log)
         typed = cls(**{field.name: given[field.name] for field in fields(cls)})

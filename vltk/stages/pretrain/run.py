@@ -13,7 +13,7 @@ from vltk.batches.examples import Examples
 from vltk.batches.loader import Loader
 from vltk.batches.mixture import Ingredient, read_mixture
 from vltk.batches.order import Order
-from vltk.devices import PRECISIONS, can_run_triton
+from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, if_out_of_memory
 from vltk.nn.encoders import set_execution
 from vltk.progress import say
@@ -34,7 +34,6 @@ from vltk.train.run import Run
 from vltk.train.schedule import check_objectives
 
 VALIDATION_EXAMPLES = 2048
-SECONDS_WORTH_COMPILING = 900
 # A CPU has no core to spare, and MPS must be used from one thread.
 LOADER_WORKERS = {"cpu": 0, "mps": 0, "cuda": 3}
 STORE_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait
@@ -98,10 +97,7 @@ def _train(
     optimiser = Optimiser(model, PRECISIONS[hardware.precision], team, execution.fsdp)
     if dry_run:
         return None
-    is_long = can_run_triton(hardware.device) and needs.seconds > SECONDS_WORTH_COMPILING
-    set_execution(
-        model, execution.recompute, compiled=is_long if execution.compile is None else execution.compile
-    )
+    set_execution(model, execution.recompute, execution.compile)  # after the trial, whose shapes are its own
 
     trainer = Trainer(model, optimiser, team, needs.micro_batch, len(set(order.modalities)) > 1)
 
