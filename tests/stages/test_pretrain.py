@@ -213,3 +213,11 @@ def test_a_finished_model_is_never_trained_again_in_place(shapes):
     (model / "model.safetensors").unlink()
     with pytest.raises(VltkError, match=r"model\.safetensors is missing"):
         run()
+
+
+def test_one_calls_workers_do_not_hold_for_the_next(shapes):
+    threads = []
+    for seed, workers in enumerate((None, 1, None)):
+        pretrain(shapes.features, arch="lxmert", steps=1, seed=seed, workers=workers, device="cpu", **QUICK)
+        threads.append(torch.get_num_threads())
+    assert threads == [threads[0], 1, threads[0]]

@@ -20,6 +20,7 @@ from vltk.systems.system import System
 from vltk.train.ranks import ALONE, Team
 
 HALF_SPEED_WIDTH = 150  # at about this width, all the rest takes as long as the matrix products
+USUAL_THREADS = torch.get_num_threads()  # before any stage has set it
 CGROUP_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -52,7 +53,7 @@ class Hardware:
             torch.cuda.set_device(chosen)
             torch.set_num_threads(1)  # the loader's threads have the cores
         else:
-            torch.set_num_threads(cores if workers else min(cores, torch.get_num_threads()))
+            torch.set_num_threads(cores if workers else min(cores, USUAL_THREADS))
         reuse_freed_memory()
         return cls(chosen, choose_precision(precision, chosen), cores)
 
