@@ -11,6 +11,8 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 
+from vltk.store.remote import service
+
 BUCKET = "s3://vltk-tests"
 KEY, SECRET = "test-key", "test-secret-0123456789"
 HOST = "127.0.0.1"
@@ -95,6 +97,7 @@ def object_store(folder):
                 store.pipe_file(f"{BUCKET}/.ready", b"ready")
                 yield relay
         finally:
+            service._service_at.cache_clear()  # or its client would meet the next server at this address
             relay.shutdown()
             server.kill()
             server.wait()

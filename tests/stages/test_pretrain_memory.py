@@ -16,7 +16,7 @@ from vltk.store.output import Output
 from vltk.store.shards import SUCCESS
 
 ALLOWED_BYTES = 3_000_000_000
-IMAGES, REGIONS, WIDTHS = 3700, 100, {"features": 6144, "boxes": 4}
+IMAGES, REGIONS, WIDTHS = 9500, 40, {"features": 6144, "boxes": 4}
 
 
 def large_features(dataset):
@@ -48,7 +48,7 @@ def test_a_store_larger_than_the_memory_allowed_trains_with_flat_memory(tmp_path
         "--arch=lxmert",
         "--size=tiny",
         "--set=width=16",
-        "--steps=400",
+        "--steps=900",
     ]
     command += ["--batch-size=16", "--device=cpu", "--workers=1", "-o", tmp_path / "model"]
     resident = []
