@@ -40,7 +40,7 @@ PRESET = PRESETS["base"]
 DATA = DataShape({"features": 2048, "boxes": 4, "classes": 1600, "attributes": 400}, 9500 * ["answer"])
 REGIONS = 36
 IGNORED = -100
-DISTINCT_BATCHES = 12
+DISTINCT_BATCHES = 5  # and then again
 
 
 def make_batch(captions, tokenizer, size, step, device):
@@ -158,9 +158,8 @@ def measure(name, arguments):
         return arguments.batch_size / step_seconds, None
     model = Lxmert(PRESET, tokenizer, DATA).to(device)
     flops = 3 * forward_flops(model, partial(model, batches[0]))
-    return arguments.batch_size / step_seconds, flops / step_seconds / Hardware(
-        device, "bf16", 1
-    ).matrix_rate()
+    matrix_rate = Hardware(device, "bf16", 1).matrix_rate()
+    return arguments.batch_size / step_seconds, flops / step_seconds / matrix_rate
 
 
 def main():
