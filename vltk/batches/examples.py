@@ -35,7 +35,7 @@ HAS_TEXT = pc.utf8_trim_whitespace(pc.field("text")) != ""
 
 
 def modality_of(dataset: Artifact) -> Modality:
-    if dataset.manifest.details.get("media") == "text":
+    if dataset.media == "text":
         return "texts"
     return "pairs" if TEXT_COLUMNS.keys() & dataset.table_names() else "images"
 

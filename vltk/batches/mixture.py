@@ -24,7 +24,7 @@ def dataset_of(artifact: Artifact) -> Artifact:
 
 def with_images(inputs: Sequence[Artifact]) -> list[Artifact]:
     """The inputs whose samples a mixture numbers, in that order."""
-    return [one for one in inputs if one.manifest.details.get("media") != "text"]
+    return [one for one in inputs if one.media != "text"]
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class ArtifactDataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         artifact = Artifact.open(path, "dataset", "features")
         dataset, self._transform = dataset_of(artifact), transform
-        self._media = dataset.manifest.details.get("media", "image")
+        self._media = dataset.media
         rows = _rows(dataset, table)
         if split:
             splits = resolve_splits(split, pc.unique(rows["split"]).to_pylist())

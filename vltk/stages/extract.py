@@ -177,7 +177,7 @@ def options_like(features: Artifact) -> dict[str, Any]:
 
 
 def plan_for(source: Artifact, features: str, settings: dict[str, Any]) -> Plan:
-    media = source.manifest.details.get("media", "image")
+    media = source.media
     if media not in KINDS_FOR:
         raise UsageError(
             f"{source.path} holds {media}, which needs no extraction: give it to `vltk pretrain`."

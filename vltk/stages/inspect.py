@@ -30,7 +30,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
         summary |= {"revision": artifact.revision, "shards": len(artifact.shards)}
         summary["tables"] = {name: _examples_by_split(artifact, name) for name in artifact.table_names()}
         summary |= _borrowing(artifact)
-        if manifest.details.get("media") == "video":
+        if artifact.media == "video":
             summary["video_seconds"] = pc.sum(artifact.stored(["duration"])["duration"]).as_py()
     if (folder / METRICS).exists():
         steps = read_parquet(folder / METRICS)

@@ -23,7 +23,7 @@ NAMES_OF_WEIGHTS = (*MODEL_NAMES, "files")
 def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_options: Any) -> Artifact | None:
     """The dataset or features that `system` reads. None if a dry run stopped short of extracting them."""
     dataset = dataset_of(given)
-    is_video = dataset.manifest.details.get("media") == "video"
+    is_video = dataset.media == "video"
     if system.reads == "pixels" and is_video:
         raise UsageError(
             f"{dataset.path} holds videos, and this system reads pictures: choose one that reads features."

@@ -59,6 +59,11 @@ class Artifact:
         return self.manifest.kind
 
     @property
+    def media(self) -> str:
+        """What a dataset holds: "image", "video" or "text"."""
+        return self.manifest.details.get("media", "image")
+
+    @property
     def how_to_finish(self) -> str:
         if not (command := self.manifest.command):
             return "repeat the call that began it."

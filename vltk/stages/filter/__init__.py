@@ -86,11 +86,11 @@ def filter_dataset(
 
 
 def _media_of(source: Artifact, others: list[Artifact], rules: Rules, trained: Artifact | None) -> str:
-    media = source.manifest.details.get("media", "image")
+    media = source.media
     if media not in MEDIA_MEMBER:
         raise UsageError(f"{source.path} holds {media}: give `vltk filter` a dataset of images or videos.")
     for other in others:
-        if other.manifest.details.get("media", "image") != media:
+        if other.media != media:
             raise UsageError(
                 f"{other.path} holds no {media}s, as {source.path} does: leave out that --exclude."
             )
