@@ -41,7 +41,7 @@ from vltk.jobs.local import worker_count
 from vltk.stages.model_inputs import visual_source
 from vltk.store.output import Output
 from vltk.store.shards import SUCCESS, place_columns
-from vltk.systems.clip import PRESETS, Clip
+from vltk.systems.dual.clip import PRESETS, Clip
 from vltk.systems.system import DataShape
 
 WIDTHS = {"features": 2048, "boxes": 4, "classes": 80}

@@ -30,8 +30,8 @@ from vltk.devices import choose_device
 from vltk.nn.encoders import set_execution
 from vltk.nn.layers import initialise
 from vltk.stages.hardware import Hardware, forward_flops
-from vltk.systems.lxmert import PRESETS, Lxmert
 from vltk.systems.system import DataShape
+from vltk.systems.two_streams.lxmert import PRESETS, Lxmert
 from vltk.train.loop import Trainer
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import ALONE

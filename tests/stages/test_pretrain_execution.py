@@ -31,7 +31,7 @@ from vltk.stages.hardware import Hardware
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
-from vltk.systems.lxmert import Lxmert
+from vltk.systems.two_streams.lxmert import Lxmert
 from vltk.train import loop, run
 from vltk.train.slots import Slot
 from vltk.train.stopping import Allowance, Stopped

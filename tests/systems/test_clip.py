@@ -5,8 +5,8 @@ from transformers import CLIPConfig, CLIPModel
 from tests import made_up
 from tests.made_up import TOKENIZER, padded
 from tests.systems.oracles import Ties, as_images, assert_close
-from vltk.systems.clip import DEVIATION, MEAN
 from vltk.systems.designs import Design
+from vltk.systems.dual.clip import DEVIATION, MEAN
 
 
 def tie(ours, theirs):

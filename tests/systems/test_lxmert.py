@@ -11,8 +11,8 @@ from tests.made_up import DATA, TOKENIZER, padded
 from tests.systems.oracles import Ties, assert_close
 from vltk.batches.loader import NO_ANSWER
 from vltk.objectives.pairs import Pairs
-from vltk.systems.lxmert import PRESETS, Lxmert
 from vltk.systems.system import DataShape
+from vltk.systems.two_streams.lxmert import PRESETS, Lxmert
 
 IGNORED = -100
 

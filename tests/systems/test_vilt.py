@@ -6,7 +6,7 @@ from transformers import ViltConfig, ViltModel
 from tests import made_up
 from tests.made_up import TOKENIZER, padded
 from tests.systems.oracles import Ties, as_images, assert_close
-from vltk.systems.vilt import HALF
+from vltk.systems.grids.vilt import HALF
 
 
 def tie(ours, theirs):

@@ -1,6 +1,6 @@
 """Sequences of unequal length, held flat with no padding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,9 +30,19 @@ def take(values: Tensor, rows: np.ndarray) -> Tensor:
 
 
 class Layout:
-    """Which token belongs to which sequence. It stays on the host, so reading it never waits for a GPU."""
+    """Which token belongs to which sequence. It stays on the host, so reading it never waits for a GPU.
 
-    def __init__(self, lengths: ArrayLike, spans: np.ndarray | None = None) -> None:
+    `marks` are named notes on each token, which follow it through `select`: a word's `segment`, or the region
+    that it `mentions` (-1 for none), or whether a region is `masked`.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        spans: np.ndarray | None = None,
+        marks: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.marks = marks or {}  # each [tokens, ...]
         self.lengths = np.asarray(lengths, np.int64)  # [sequences]
         self.offsets = np.concatenate([[0], self.lengths.cumsum()])  # [sequences + 1]
         self.spans = np.full(self.offsets[-1], OPEN) if spans is None else spans  # [tokens]
@@ -56,11 +66,19 @@ class Layout:
     def positions(self) -> np.ndarray:
         return np.arange(self.offsets[-1]) - self.offsets[self.owners]  # [tokens]
 
+    def heads(self, counts: np.ndarray) -> np.ndarray:
+        """The rows of each sequence's first `counts` tokens."""
+        return np.flatnonzero(self.positions < counts[self.owners])
+
+    def tails(self, counts: np.ndarray) -> np.ndarray:
+        """The rows of each sequence's last `counts` tokens."""
+        return np.flatnonzero(self.positions >= (self.lengths - counts)[self.owners])
+
     def select(self, sequences: np.ndarray) -> tuple["Layout", np.ndarray]:
         """The layout of `sequences`, which may repeat, and where each of its tokens is in this one."""
         layout = Layout(self.lengths[sequences])
         rows = self.offsets[sequences][layout.owners] + layout.positions
-        layout.spans = self.spans[rows]
+        layout.spans, layout.marks = self.spans[rows], {name: one[rows] for name, one in self.marks.items()}
         return layout, rows
 
 
@@ -77,7 +95,12 @@ class Stream:
         return Stream(values, self.layout)
 
     def with_spans(self, spans: np.ndarray) -> "Stream":
-        return Stream(self.values, Layout(self.layout.lengths, spans))
+        return Stream(self.values, Layout(self.layout.lengths, spans, self.layout.marks))
+
+    def with_marks(self, **marks: np.ndarray) -> "Stream":
+        return Stream(
+            self.values, Layout(self.layout.lengths, self.layout.spans, {**self.layout.marks, **marks})
+        )
 
     def to(self, device: torch.device) -> "Stream":
         return self.with_values(send(self.values, device))
@@ -93,6 +116,10 @@ class Stream:
         zeros = self.values.new_zeros(len(self.layout), self.values.shape[1], dtype=torch.float32)
         sums = zeros.index_add(0, on_device_of(zeros, self.layout.owners), self.values.float())
         return sums / on_device_of(sums, self.layout.lengths)[:, None]
+
+
+def one_each(vectors: Tensor) -> Stream:
+    return Stream(vectors, Layout(np.ones(len(vectors))))
 
 
 def join(*streams: Stream) -> Stream:

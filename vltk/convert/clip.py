@@ -10,8 +10,8 @@ from vltk.convert.names import Names, Tensors, table
 from vltk.convert.saving import Exported, encoder_config, no_counterpart, pixel_config
 from vltk.convert.source import Source
 from vltk.nn.heads import LARGEST_LOGIT_SCALE
-from vltk.systems.clip import Clip
 from vltk.systems.designs import Design, TextDesign, VisionDesign
+from vltk.systems.dual.clip import Clip
 from vltk.systems.system import DataShape
 from vltk.train.saved import Config
 

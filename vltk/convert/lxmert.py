@@ -9,8 +9,8 @@ from vltk.convert.names import Names, Tensors, affine
 from vltk.convert.saving import Exported, encoder_config, no_counterpart
 from vltk.convert.source import Source
 from vltk.systems.designs import Design, TextDesign
-from vltk.systems.lxmert import PUBLISHED_REGION_SHARE, REGION_TARGETS, Lxmert
 from vltk.systems.system import DataShape
+from vltk.systems.two_streams.lxmert import PUBLISHED_REGION_SHARE, REGION_TARGETS, Lxmert
 from vltk.train.saved import Config
 
 EPS = 1e-12  # which no config changes

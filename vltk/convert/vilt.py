@@ -13,8 +13,8 @@ from vltk.convert.source import Source
 from vltk.features.preprocessing import Preprocessing
 from vltk.features.processors import load_processor
 from vltk.systems.designs import Design, TextDesign, VisionDesign
+from vltk.systems.grids.vilt import Vilt
 from vltk.systems.system import DataShape
-from vltk.systems.vilt import Vilt
 from vltk.train.saved import Config
 
 HEADS = {"mlm": "mlm_score", "matching": "rank_output"}

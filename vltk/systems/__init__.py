@@ -1,34 +1,13 @@
-"""The published systems. Each module has `PRESETS`, by size, and `SYSTEM`, its model."""
-
-from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
-from typing import Literal
+"""The published systems. Each family's package lists its own."""
 
 from vltk.errors import unknown
+from vltk.systems import dual, grids, one_stream, two_streams
+from vltk.systems.entry import Entry
+
+__all__ = ["SIZES", "SYSTEMS", "Entry", "find_system"]
 
 SIZES = ("tiny", "small", "base")
-
-
-@dataclass(frozen=True)
-class Entry:
-    module: str
-    reads: Literal["features", "pixels"]
-    summary: str
-    checked: str
-
-    def load(self) -> ModuleType:
-        return import_module(f"vltk.systems.{self.module}")
-
-
-SYSTEMS = {
-    "lxmert": Entry("lxmert", "features", "Two streams with tied cross-attention", "against transformers"),
-    "unified-vlp": Entry(
-        "unified_vlp", "features", "One stream, two attention masks", "from its description"
-    ),
-    "vilt": Entry("vilt", "pixels", "One stream on raw patches", "against transformers"),
-    "clip": Entry("clip", "pixels", "Dual encoder with a contrastive loss", "against transformers"),
-}
+SYSTEMS = two_streams.SYSTEMS | one_stream.SYSTEMS | grids.SYSTEMS | dual.SYSTEMS
 
 
 def find_system(name: str) -> Entry:

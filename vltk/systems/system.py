@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Stream
+from vltk.batches.streams import Stream, on_device_of, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.embedders import Standardiser
+from vltk.nn.encoders import UNREAD
 from vltk.objectives.losses import Loss
 from vltk.systems.designs import OWN, Design
 from vltk.systems.presets import Preset
@@ -25,12 +26,24 @@ class DataShape:
     answers: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Fused:
+    """What a fusion encoder makes of some pairs."""
+
+    pooled: Tensor  # [pairs, pooled_width]
+    words: Tensor  # [word rows, text_width]
+    regions: Tensor  # [region rows, region_width]
+
+
 class System(nn.Module):
     """Calling a system on a batch corrupts it and returns the named losses."""
 
     ranks_by: str | None = None  # how `similarity` scores a pair, if it can
     fuses = True  # whether that runs a network on each pair
     needs_spare_images = False
+    pooled_width: int  # these three describe what `fuse` returns
+    text_width: int
+    region_width: int
     answer_rows: tuple[str, ...] = ()  # the starts of the names of weights that have a row for each answer
 
     def __init__(self, preset: Preset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN) -> None:
@@ -98,11 +111,35 @@ class System(nn.Module):
         raise NotImplementedError
 
     def encode_text(self, text: Stream) -> Stream:
-        """All that can be computed without seeing an image."""
+        """All that can be computed without seeing an image.
+
+        If the system fuses, each sequence begins with a row for each of its tokens. If not, it is one vector.
+        """
         raise NotImplementedError
 
     def encode_images(self, visual: Visual) -> Stream:
-        """All that can be computed without seeing a text."""
+        """All that can be computed without seeing a text.
+
+        If the system fuses, each sequence ends with a row for each of `region_boxes`. If not, it is one vector.
+        """
+        raise NotImplementedError
+
+    def region_boxes(self, visual: Visual) -> Stream:
+        """The box of each region, cell or patch that has a row among the encoded images."""
+        if "boxes" in visual:
+            return visual["boxes"]
+        cells, layout = visual["cells"].values, visual["cells"].layout
+        columns = cells.new_zeros(len(layout)).index_add(
+            0, on_device_of(cells, layout.owners), (cells[:, 1] == 0).float()
+        )
+        grid = take(torch.stack([columns, on_device_of(cells, layout.lengths) / columns], 1), layout.owners)
+        corner = cells * (grid - 1) / grid
+        return Stream(torch.cat([corner, corner + 1 / grid], 1), layout)
+
+    def fuse(
+        self, texts: Stream, images: Stream, word_rows: np.ndarray = UNREAD, region_rows: np.ndarray = UNREAD
+    ) -> Fused:
+        """Each encoded text meets the encoded image in its place. Only the rows asked for are finished."""
         raise NotImplementedError
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:

@@ -19,9 +19,9 @@ from vltk.stages.model_inputs import extractor_of, visual_source
 from vltk.stages.pretrain.request import Request
 from vltk.store.artifact import Artifact
 from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
-from vltk.systems.lxmert import REGION_TARGETS
 from vltk.systems.presets import OWN_TOKENIZER
 from vltk.systems.system import DataShape, System
+from vltk.systems.two_streams.lxmert import REGION_TARGETS
 from vltk.train.saved import Config, load_tensors
 
 MOST_ANSWERS = 9500

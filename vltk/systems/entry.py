@@ -1,0 +1,22 @@
+"""A line of the table of systems, which is read without importing torch."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
+from typing import Literal
+
+TRANSFORMERS, DESCRIPTION = "against transformers", "from its description"
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str  # under `vltk.systems`; it has `PRESETS`, by size, and `SYSTEM`, its model
+    reads: Literal["features", "pixels"]
+    summary: str
+    checked: str
+    departs: str  # from the paper
+    task: str  # one that the paper reports
+    parameters: float | None = None  # in millions at `base`, without heads, where the count is known
+
+    def load(self) -> ModuleType:
+        return import_module(f"vltk.systems.{self.module}")
