@@ -1,0 +1,108 @@
+"""A score as a function of sums over examples, which is all that a bootstrap needs to resample it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+RESAMPLES, SEED, TAILS = 1000, 0, (2.5, 97.5)
+WEIGHTS_AT_ONCE = 1 << 20
+INTERVAL = f"95% percentile bootstrap of {RESAMPLES:,} resamples, in which examples of one image stay together"
+
+
+@dataclass(frozen=True)
+class Measure:
+    counts: np.ndarray  # [examples, k]
+    combine: Callable[[np.ndarray], np.ndarray]  # sums [samples, k] -> [samples], NaN where undefined
+    classes: np.ndarray | None = None  # [examples], from 0: with them, the sums are [samples, classes, k]
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: dict[str, float]  # not rounded
+    intervals: dict[str, tuple[float, float]]
+    protocol: dict[str, Any]
+
+    def report(self, task: str) -> dict[str, Any]:
+        """What `scores.json` holds. Values under 10 keep more digits, for errors and mean ranks."""
+
+        def rounded(value: float) -> float:
+            return round(value, 2 if abs(value) >= 10 else 3)
+
+        scores = {name: rounded(value) for name, value in self.scores.items()}
+        intervals = {name: list(map(rounded, ends)) for name, ends in self.intervals.items()}
+        return {"task": task, "scores": scores, "protocol": self.protocol | {"intervals": intervals}}
+
+
+def columns(*values: ArrayLike) -> np.ndarray:
+    return np.stack(np.broadcast_arrays(*values), axis=1).astype(np.float64)
+
+
+def ratio(found: ArrayLike, among: ArrayLike, scale: float = 100) -> Measure:
+    """The sum of `found` over the sum of `among`."""
+    return Measure(columns(found, among), lambda sums: scale * sums[:, 0] / sums[:, 1])
+
+
+def mean(values: ArrayLike, where: ArrayLike = True, scale: float = 100) -> Measure:
+    return ratio(np.where(where, values, 0), where, scale)
+
+
+def mean_over_classes(found: ArrayLike, among: ArrayLike, classes: ArrayLike) -> Measure:
+    """Each class's ratio counts the same, however many examples it has."""
+
+    def combine(sums: np.ndarray) -> np.ndarray:
+        ratios = sums[..., 0] / sums[..., 1]
+        return 100 * np.nansum(ratios, 1) / np.isfinite(ratios).sum(1)
+
+    return Measure(columns(found, among), combine, numbered(classes))
+
+
+def numbered(names: Any) -> np.ndarray:
+    """Equal names get equal numbers, from 0."""
+    numbers: dict[Any, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], dtype=np.int64)
+
+
+def estimate(
+    measures: Mapping[str, Measure], protocol: Mapping[str, Any], clusters: ArrayLike | None = None
+) -> Scored:
+    """Each measure with its interval. One that is undefined on these examples is left out.
+
+    `clusters` names what each example is about: those of one image are not independent.
+    """
+    examples = len(next(iter(measures.values())).counts)
+    cluster = np.arange(examples) if clusters is None else numbered(clusters)
+    count = int(cluster.max()) + 1
+    functions = {name: _weighted(measure, cluster, count) for name, measure in measures.items()}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = {name: float(function(np.ones((1, count)))[0]) for name, function in functions.items()}
+        scores = {name: value for name, value in found.items() if np.isfinite(value)}
+        samples: dict[str, list[np.ndarray]] = {name: [] for name in scores}
+        random, at_once = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // examples)
+        for start in range(0, RESAMPLES, at_once):
+            weights = np.empty((min(at_once, RESAMPLES - start), count))
+            for row in weights:
+                row[:] = np.bincount(random.integers(count, size=count), minlength=count)
+            for name in scores:
+                samples[name].append(functions[name](weights))
+    intervals = {}
+    for name, parts in samples.items():
+        values = np.concatenate(parts)
+        low, high = np.percentile(values[np.isfinite(values)], TAILS)
+        intervals[name] = float(low), float(high)
+    return Scored(scores, intervals, {"scale": "0-100", **protocol, "interval": INTERVAL})
+
+
+def _weighted(measure: Measure, cluster: np.ndarray, count: int) -> Callable[[np.ndarray], np.ndarray]:
+    """The measure as a function of how often each cluster was drawn, [samples, clusters]."""
+    classes = 0 if measure.classes is None else measure.classes
+    cells, cell = np.unique(classes * count + cluster, return_inverse=True)
+    pooled = np.stack([np.bincount(cell, column) for column in measure.counts.T], axis=1)
+    if measure.classes is None:
+        return lambda weights: measure.combine(weights @ pooled)
+    starts = np.flatnonzero(np.diff(cells // count, prepend=-1))
+    return lambda weights: measure.combine(
+        np.add.reduceat(weights[:, cells % count, None] * pooled, starts, axis=1)
+    )
