@@ -116,6 +116,19 @@ class Tokenizer:
         tokens = np.fromiter(chain.from_iterable(rows), np.int64)
         return Stream(torch.from_numpy(tokens), Layout(list(map(len, rows))))
 
+    def encode_pairs(self, firsts: Sequence[str], seconds: Sequence[str], max_tokens: int) -> Stream:
+        """Start, first, end, second, end, with the mark `segment`. The longer of the two is cut first."""
+        sides = [self.encode(texts, max_tokens) for texts in (firsts, seconds)]
+        room, rows, segments = max_tokens - 3, [], []
+        for one, other in zip(
+            *(np.split(side.values.numpy(), side.layout.offsets[1:-1]) for side in sides), strict=True
+        ):
+            one = one[1:-1][: max(room - (len(other) - 2), room // 2)]
+            other = other[1:-1][: room - len(one)]
+            rows.append(np.concatenate([[self.start_id], one, [self.end_id], other, [self.end_id]]))
+            segments.append(np.arange(len(rows[-1])) >= len(one) + 2)
+        return Stream.pack(rows).with_marks(segment=np.concatenate(segments).astype(np.int64))
+
     def continues(self, tokens: np.ndarray) -> np.ndarray:
         """Whether each of the tokens of encoded texts belongs to the same word as the one before it."""
         may_continue, may_go_on = self._joins

@@ -10,7 +10,7 @@ from vltk.tasks import TASKS
 
 @click.command("eval")
 @click.argument("model", required=False)
-@click.option("--task", type=click.Choice(list(TASKS)), default="pretraining", show_default=True)
+@click.option("--task", type=click.Choice(["pretraining", *TASKS]), default="pretraining", show_default=True)
 @click.option("--data", metavar="IN", help="A dataset or features. Default: what the model was trained from.")
 @click.option("--split", metavar="S", help="Default: the held-out split.")
 @click.option("--gallery", default="100", show_default=True, metavar="N|all", help="Images to rank among.")

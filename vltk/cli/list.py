@@ -30,7 +30,7 @@ def _systems() -> Rows:
 def _tasks() -> Rows:
     from vltk.tasks import TASKS
 
-    return [{"name": name, "summary": summary} for name, summary in TASKS.items()]
+    return [{"name": name, "summary": entry.summary} for name, entry in TASKS.items()]
 
 
 def _extractors() -> Rows:

@@ -58,7 +58,7 @@ def evaluate(
 
     The keywords are the options of `vltk eval`. A `gallery` of None ranks among all the images.
     """
-    if task not in TASKS:
+    if task not in ("pretraining", *TASKS):
         raise unknown("task", task, TASKS)
     for name, value in (("gallery", gallery), ("limit", limit)):
         if value is not None and value < 2:

@@ -1,0 +1,162 @@
+"""What fine-tuning, evaluation and prediction ask of a task, and what every task may use."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from vltk.batches.examples import Examples
+from vltk.batches.streams import Layout, Stream
+from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
+from vltk.nn.embedders import TextEmbedder
+from vltk.nn.encoders import UNREAD
+from vltk.nn.layers import Shape
+from vltk.objectives.losses import Loss
+from vltk.systems.system import Fused, System
+
+__all__ = ["Row", "Settings", "Task", "TaskBatch", "TaskLoader"]
+
+Text = str | tuple[str, str]  # a pair becomes: start, first, end, second, end
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A task's own part of --set, for `finetune` and `eval`. Values are int, float, bool or str."""
+
+    max_tokens: int = 40  # or as many as the system has positions for
+
+    # Those that `eval --set` may change, since they do not touch the weights: a beam's width, say.
+    when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens",)
+
+
+class Task(nn.Module):
+    """A head on a system. Its weights are drawn by `initialise` once it is built, and then `start` is called.
+
+    Examples reach it as rows of its table, with `id`, `split` and `media`, and with `samples` and `images`: the
+    numbers of its images among the stored samples, and ids that are equal for one picture. `sample` and
+    `image` are those of the first.
+    """
+
+    table: ClassVar[str]  # a key of `sources.tables.TABLES`
+    inputs: ClassVar[tuple[str, ...]]  # the columns that an example cannot do without
+    targets: ClassVar[tuple[str, ...]]  # a row that lacks one is not trained on, and is predicted only
+    images: ClassVar[int | None] = 1  # for each example; None is any number
+    defaults: ClassVar[Settings] = Settings()
+    recipe: ClassVar[Mapping[str, Any]] = {}  # changes to the training settings, such as `epochs` or `rates`
+    trains: ClassVar[bool] = True
+    has_zero_shot: ClassVar[bool] = False  # whether it can score a model that was not fine-tuned for it
+    examples_at_once: ClassVar[int] = 128  # when predicting
+
+    system: System
+
+    def __init__(
+        self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
+    ) -> None:
+        """With `zero_shot`, it must make no weights."""
+        super().__init__()
+        vars(self)["system"] = system  # not a part of it: several tasks may share one
+        self.settings, self.labels, self.zero_shot = settings, list(labels), zero_shot
+        self.name, self.number = "", 0  # in the table of tasks, and among its model's
+
+    @classmethod
+    def obstacle(cls, system: System, zero_shot: bool) -> str | None:
+        """Why the system cannot do it, as the end of "This model cannot do vqa, since ..."."""
+        return None if system.fuses else "its text and its image never meet in one encoder"
+
+    @classmethod
+    def choose(cls, rows: pa.Table, settings: Any, training: bool) -> pa.Table:
+        """The rows as it wants them. It may drop, repeat or add to them, while ids stay distinct."""
+        return rows
+
+    @classmethod
+    def labels_of(cls, examples: Examples, settings: Any) -> list[str]:
+        """The classes of its head, saved with the model. Zero-shot, these are the examples to be scored."""
+        return []
+
+    def start(self) -> None:
+        """Before the first step, with no gradient: copy what the system's own heads have learned."""
+
+    def forward(self, batch: TaskBatch) -> dict[str, Loss]:
+        """Losses by name, as sums and counts, for the part's examples. The total is the sum of their means."""
+        raise NotImplementedError
+
+    def predict(self, batch: TaskBatch) -> list[Row]:
+        """A row of `predictions.parquet`, without the id, for each example. It reads no target column."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def predict_all(self, loader: TaskLoader, on_progress: Callable[[int], None]) -> pa.Table:
+        """`on_progress` counts examples."""
+        batches = loader.in_order(self.examples_at_once, on_progress)
+        return pa.Table.from_pylist(
+            [
+                {"id": identifier} | found
+                for batch in batches
+                for identifier, found in zip(batch["id"], self.predict(batch), strict=True)
+            ]
+        )
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """Options for its scorer in `vltk.metrics`."""
+        return {}
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """What a reader of its scores must know, beside its settings."""
+        return {}
+
+    def shape(self, width: int) -> Shape:
+        """For a head on states of that width."""
+        return Shape(width, 1, self.system.preset.dropout)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.system.parameters()).device
+
+    @property
+    def max_tokens(self) -> int:
+        design = self.system.design.text
+        embedders = [one for one in self.system.modules() if isinstance(one, TextEmbedder)]
+        known = [one.positions.num_embeddings for one in embedders] + ([design.positions] if design else [])
+        return min(self.settings.max_tokens, *known or [self.system.preset.max_tokens])
+
+    def tokens(self, texts: Sequence[Text]) -> Stream:
+        """On the device, with the marks `segment` and `task`. The longer side of a pair is cut first."""
+        tokenizer, most = self.system.tokenizer, self.max_tokens
+        if not texts or isinstance(texts[0], str):
+            text = tokenizer.encode(list(map(str, texts)), most)
+            text = text.with_marks(segment=np.zeros(len(text.values), np.int64))
+        else:
+            text = tokenizer.encode_pairs([one[0] for one in texts], [one[1] for one in texts], most)
+        return text.with_marks(task=np.full(len(text.values), self.number)).to(self.device)
+
+    def encode_images(self, batch: TaskBatch) -> Stream:
+        """Each of the batch's images or, if it has none, a blank for each example, as text has in pretraining."""
+        if batch.visual:
+            return self.system.encode_images(batch.visual)
+        side = getattr(self.system.preset, "patch_size", 0)
+        widths = self.system.data.widths or {"patches": 3 * side**2, "cells": 2}
+        types = {"patches": torch.uint8, "codes": torch.long}
+        blank = {
+            name: Stream(torch.zeros(1, width, dtype=types.get(name), device=self.device), Layout([1]))
+            for name, width in widths.items()
+        }
+        return self.system.encode_images(blank).select(np.zeros(len(batch), np.int64))
+
+    def fuse(
+        self,
+        batch: TaskBatch,
+        texts: Sequence[Text],
+        images: np.ndarray | None = None,
+        word_rows: np.ndarray = UNREAD,
+        region_rows: np.ndarray = UNREAD,
+    ) -> Fused:
+        """Each text with the image in its place, or else with image number `images[n]` of the batch's."""
+        encoded = self.encode_images(batch)
+        encoded = encoded if images is None else encoded.select(images)
+        return self.system.fuse(self.system.encode_text(self.tokens(texts)), encoded, word_rows, region_rows)
