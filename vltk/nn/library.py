@@ -34,12 +34,13 @@ def build_network(library: dict[str, Any]) -> Any:
     return network
 
 
-class LibraryTower(Stage):
-    def __init__(self, library: dict[str, Any], width: int, drops_out: bool) -> None:
+class Wrapper(Stage):
+    """Another library's network as a stage."""
+
+    def __init__(self, network: Any, drops_out: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList()  # none for FSDP to slice
-        self.network, self.width, self.drops_out = build_network(library), width, drops_out
-        self.is_timm = library["name"] == "timm"
+        self.network, self.drops_out = network, drops_out
         for block in _blocks(self.network):
             block.forward = partial(self._run_block, block.forward)
         self.train()
@@ -52,6 +53,17 @@ class LibraryTower(Stage):
                 module.eval()
         return self
 
+    def _run_block(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        if self.recomputes and torch.is_grad_enabled():
+            return checkpoint(forward, *inputs, use_reentrant=False, **options)
+        return forward(*inputs, **options)
+
+
+class LibraryTower(Wrapper):
+    def __init__(self, library: dict[str, Any], width: int, drops_out: bool) -> None:
+        super().__init__(build_network(library), drops_out)
+        self.width, self.is_timm = width, library["name"] == "timm"
+
     def forward(self, stream: Stream, dtype: torch.dtype) -> Tensor:
         """[sequences, width]."""
         if self.is_skipped:
@@ -61,11 +73,6 @@ class LibraryTower(Stage):
 
     def vectors(self, stream: Stream) -> Tensor:
         raise NotImplementedError
-
-    def _run_block(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
-        if self.recomputes and torch.is_grad_enabled():
-            return checkpoint(forward, *inputs, use_reentrant=False, **options)
-        return forward(*inputs, **options)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
