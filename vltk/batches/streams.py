@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 # Span ids. Every token sees its sequence's open tokens; a causal token is seen only from its position on.
-OPEN, CAUSAL = 0, 1
+# An unseen token, such as a mask that asks for the next word, is seen by itself alone.
+OPEN, CAUSAL, UNSEEN = 0, 1, 2
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:

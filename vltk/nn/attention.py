@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vltk.batches.streams import CAUSAL, Layout, send
+from vltk.batches.streams import CAUSAL, OPEN, UNSEEN, Layout, send
 from vltk.devices import can_run_triton
 from vltk.nn.layers import Dropout, Linear, Shape
 
@@ -56,6 +56,13 @@ class _Unpad(torch.autograd.Function):
         return ctx.padding.spread(gradient, 1, zero_padding=True)[0], None
 
 
+class Context(Protocol):
+    """What a layer's tokens read: one another, another stream, or a cache."""
+
+    def attend(self, attention: "Attention", states: Tensor) -> Tensor:
+        """[tokens, width], before the output projection."""
+
+
 class Grid:
     """A layout in the forms that attention needs, each worked out once for all the layers that use it.
 
@@ -65,6 +72,10 @@ class Grid:
     def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
         self.layout, self.heads, self.device = layout, heads, device
         self.tokens, self.longest = int(layout.offsets[-1]), int(layout.lengths.max())
+
+    def attend(self, attention: "Attention", states: Tensor) -> Tensor:
+        projected = attention.project(states, self)
+        return attention.mix(projected, projected)
 
     @cached_property
     def padding(self) -> "Padding":
@@ -79,6 +90,19 @@ class Grid:
         )
         marks = send(causal, self.device) if causal.any() else None
         return Side(send(offsets, self.device), marks, self.tokens, self.longest)
+
+
+@dataclass
+class Across:
+    """Each sequence of `grid` reads its own sequence of `memory`, which has no causal tokens."""
+
+    grid: Grid
+    memory: Tensor
+    memory_grid: Grid
+
+    def attend(self, attention: "Attention", states: Tensor) -> Tensor:
+        read = attention.project(self.memory, self.memory_grid)
+        return attention.mix(attention.project(states, self.grid), read)
 
 
 class Padding:
@@ -99,8 +123,9 @@ class Padding:
         self._indices: dict[int, tuple[Tensor, Tensor]] = {}
 
         visible = filled[:, None, :]  # [sequences, 1 or queries, keys]
-        if (causal := layout.spans[tokens] == CAUSAL).any():
-            visible = visible & (~causal[:, None, :] | (steps <= steps[:, None]))
+        if (spans := layout.spans[tokens][:, None, :]).any():
+            is_earlier = (spans == CAUSAL) & (steps < steps[:, None])
+            visible = visible & ((spans == OPEN) | is_earlier | (steps == steps[:, None]))
         bias = torch.from_numpy(np.where(visible[:, None], np.float32(0), np.float32(-np.inf)))
         self.bias = None if visible.all() else send(bias, device)
 
@@ -144,6 +169,7 @@ class Projected:
             and self.values.dtype == torch.bfloat16
             and self.grid.longest <= LONGEST_SHORT
             and self.values.shape[1] // (3 * self.grid.heads) in SHORT_HEAD_SIZES
+            and UNSEEN not in self.grid.layout.spans
             and can_run_triton(self.values.device)
         )
 
@@ -162,18 +188,20 @@ class Attention(nn.Module):
 
     def mix(self, queries: Projected, keys: Projected) -> Tensor:
         """[query tokens, width], before the output projection."""
-        rate = self.dropout.rate * self.training
         if queries.is_short() and keys.is_short():
             from vltk.nn.short_attention import ShortAttention
 
             sides, read = (queries.grid.side, keys.grid.side), None if keys is queries else keys.values
+            rate = self.dropout.rate * self.training
             return ShortAttention.apply(queries.values, read, *sides, queries.grid.heads, rate)
-        (query, _, _), (_, key, value), bias = queries.padded, keys.padded, keys.grid.padding.bias
+        (query, _, _), (_, key, value) = queries.padded, keys.padded
+        return _Unpad.apply(self.weigh(query, key, value, keys.grid.padding.bias), queries.grid.padding)
+
+    def weigh(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """Over [sequences, heads, tokens, head size]."""
         bias = None if bias is None else bias.to(query.dtype)
         if query.is_cpu:  # the fused CPU kernel has no dropout, and its bf16 backward is ten times slower
             scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]))
-            mixed = self.dropout((scores if bias is None else scores.add_(bias)).softmax(-1)) @ value
-        else:
-            with sdpa_kernel(KERNELS):
-                mixed = F.scaled_dot_product_attention(query, key, value, bias, rate)
-        return _Unpad.apply(mixed, queries.grid.padding)
+            return self.dropout((scores if bias is None else scores.add_(bias)).softmax(-1)) @ value
+        with sdpa_kernel(KERNELS):
+            return F.scaled_dot_product_attention(query, key, value, bias, self.dropout.rate * self.training)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltk.batches.streams import Stream, take
-from vltk.nn.attention import Attention, Grid, round_rows
+from vltk.nn.attention import Attention, Context, Grid, round_rows
 from vltk.nn.layers import Dropout, Linear, Shape, activate
 
 UNREAD = np.empty(0, np.int64)  # as `keep`, for a stream that no batch will ever read
@@ -52,7 +52,7 @@ class Residual(nn.Module):
 
 
 class Layer(nn.Module):
-    """Self-attention, then a feed-forward network."""
+    """Attention, then a feed-forward network."""
 
     is_compiled = False
 
@@ -63,9 +63,8 @@ class Layer(nn.Module):
         self.widen, self.narrow = Linear(shape.width, shape.inner), shape.output(shape.inner)
         self.around_network = Residual(shape)
 
-    def forward(self, states: Tensor, grid: Grid, keep: np.ndarray | None = None) -> Tensor:
-        projected = self.attention.project(self.around_attention.enter(states), grid)
-        mixed = self.attention.mix(projected, projected)
+    def forward(self, states: Tensor, context: Context, keep: np.ndarray | None = None) -> Tensor:
+        mixed = context.attend(self.attention, self.around_attention.enter(states))
         if keep is not None:
             states, mixed = round_rows(take(states, keep)), round_rows(take(mixed, keep))
         is_worth_it = self.is_compiled and self.training and len(states) > 1
@@ -122,9 +121,12 @@ class Stack(Stage):
         if self.is_skipped:
             return self.final_norm(_kept(stream, keep))
         states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
+        return _unrounded(self.read(states, grid, keep), grid, keep)
+
+    def read(self, states: Tensor, context: Context, keep: np.ndarray | None = None) -> Tensor:
         for layer in self.layers:
-            states = self.run(layer, states, grid, keep if layer is self.layers[-1] else None)
-        return self.final_norm(_unrounded(states, grid, keep))
+            states = self.run(layer, states, context, keep if layer is self.layers[-1] else None)
+        return self.final_norm(states)
 
 
 class CoAttentionLayer(nn.Module):
