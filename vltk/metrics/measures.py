@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-RESAMPLES, SEED, TAILS = 1000, 0, (2.5, 97.5)
+RESAMPLES, SEED, TAIL = 1000, 0, 0.025
 WEIGHTS_AT_ONCE = 1 << 20
-INTERVAL = f"95% percentile bootstrap of {RESAMPLES:,} resamples, in which examples of one image stay together"
+INTERVAL = (
+    f"95% percentile bootstrap of {RESAMPLES:,} resamples, in which examples of one image stay together"
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Measure:
     counts: np.ndarray  # [examples, k]
     combine: Callable[[np.ndarray], np.ndarray]  # sums [samples, k] -> [samples], NaN where undefined
     classes: np.ndarray | None = None  # [examples], from 0: with them, the sums are [samples, classes, k]
+    examples: np.ndarray | None = None  # whose each row of counts is, if an example has several
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def mean(values: ArrayLike, where: ArrayLike = True, scale: float = 100) -> Meas
     return ratio(np.where(where, values, 0), where, scale)
 
 
-def mean_over_classes(found: ArrayLike, among: ArrayLike, classes: ArrayLike) -> Measure:
+def mean_over_classes(found: ArrayLike, among: ArrayLike, classes: Any) -> Measure:
     """Each class's ratio counts the same, however many examples it has."""
 
     def combine(sums: np.ndarray) -> np.ndarray:
@@ -66,19 +69,25 @@ def numbered(names: Any) -> np.ndarray:
 
 
 def estimate(
-    measures: Mapping[str, Measure], protocol: Mapping[str, Any], clusters: ArrayLike | None = None
+    measures: Mapping[str, Measure],
+    protocol: Mapping[str, Any],
+    clusters: Any = None,
+    *,
+    intervals: bool = True,
 ) -> Scored:
     """Each measure with its interval. One that is undefined on these examples is left out.
 
     `clusters` names what each example is about: those of one image are not independent.
     """
-    examples = len(next(iter(measures.values())).counts)
+    examples = min(len(measure.counts) for measure in measures.values())
     cluster = np.arange(examples) if clusters is None else numbered(clusters)
     count = int(cluster.max()) + 1
     functions = {name: _weighted(measure, cluster, count) for name, measure in measures.items()}
     with np.errstate(divide="ignore", invalid="ignore"):
         found = {name: float(function(np.ones((1, count)))[0]) for name, function in functions.items()}
         scores = {name: value for name, value in found.items() if np.isfinite(value)}
+        if not intervals:
+            return Scored(scores, {}, {"scale": "0-100", **protocol})
         samples: dict[str, list[np.ndarray]] = {name: [] for name in scores}
         random, at_once = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // examples)
         for start in range(0, RESAMPLES, at_once):
@@ -87,16 +96,18 @@ def estimate(
                 row[:] = np.bincount(random.integers(count, size=count), minlength=count)
             for name in scores:
                 samples[name].append(functions[name](weights))
-    intervals = {}
+    ends = {}
     for name, parts in samples.items():
-        values = np.concatenate(parts)
-        low, high = np.percentile(values[np.isfinite(values)], TAILS)
-        intervals[name] = float(low), float(high)
-    return Scored(scores, intervals, {"scale": "0-100", **protocol, "interval": INTERVAL})
+        values = np.sort(np.concatenate(parts))
+        values = values[np.isfinite(values)]
+        tail = int(TAIL * len(values))
+        ends[name] = float(values[tail]), float(values[-1 - tail])
+    return Scored(scores, ends, {"scale": "0-100", **protocol, "interval": INTERVAL})
 
 
 def _weighted(measure: Measure, cluster: np.ndarray, count: int) -> Callable[[np.ndarray], np.ndarray]:
     """The measure as a function of how often each cluster was drawn, [samples, clusters]."""
+    cluster = cluster if measure.examples is None else cluster[measure.examples]
     classes = 0 if measure.classes is None else measure.classes
     cells, cell = np.unique(classes * count + cluster, return_inverse=True)
     pooled = np.stack([np.bincount(cell, column) for column in measure.counts.T], axis=1)
