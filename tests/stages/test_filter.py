@@ -58,7 +58,7 @@ def test_every_table_and_tar_holds_what_is_kept_under_its_key_and_split(tmp_path
     assert len(source.table_names()) > 1
     for name in source.table_names():
         assert result.table(name).to_pylist() == [
-            r for r in source.table(name).to_pylist() if r["media"][0] in wanted
+            r for r in source.table(name).to_pylist() if set(r["media"]) <= set(wanted)
         ]
     before, after = as_others_read(source), as_others_read(result)
     assert after.keys() == wanted

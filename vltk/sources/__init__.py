@@ -21,7 +21,7 @@ class Dataset:
 
 # fmt: off
 DATASETS = {name: Dataset(*entry) for name, *entry in [
-    ("shapes", "shapes:source", "train val", "Generated scenes of coloured shapes, with captions and boxes"),
+    ("shapes", "shapes:source", "train val", "Generated scenes of coloured shapes, with every task's table"),
     ("cc3m", "cc3m:source", "train validation", "Conceptual Captions: 3.3 million URLs with alt text"),
     ("cc3m-wds", "catalogue.web:CC3M_WDS.source", "train validation", "A copy of 2.9 million CC3M photos"),
     ("cc12m", "catalogue.web:cc12m", "train", "Conceptual 12M, from a copy of 11 million of its photos"),

@@ -1,7 +1,8 @@
-"""Scenes of coloured shapes: what is in them, apart from how they are drawn or described."""
+"""Scenes of coloured shapes: what is in them, and the words for one shape."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 COLOURS = {
     "red": (220, 30, 30),
@@ -16,6 +17,11 @@ COLOURS = {
 KINDS = ("circle", "square", "triangle", "star", "cross")
 RADII = {"small": (0.085, 0.105), "large": (0.14, 0.16)}  # of the picture's side
 GRID = 3  # each shape keeps within a cell of its own, so that words for places are never borderline
+PLACES = (
+    *("at the top left", "at the top", "at the top right"),
+    *("on the left", "in the middle", "on the right"),
+    *("at the bottom left", "at the bottom", "at the bottom right"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,19 +34,29 @@ class Shape:
     radius: float
 
     @property
-    def cell(self) -> tuple[int, int]:
-        """Column and row."""
-        return int(self.x * GRID), int(self.y * GRID)
+    def place(self) -> str:
+        return PLACES[int(self.y * GRID) * GRID + int(self.x * GRID)]
 
     @property
     def box(self) -> list[float]:
         return [self.x - self.radius, self.y - self.radius, self.x + self.radius, self.y + self.radius]
+
+    def phrase(self, size: bool = False, place: bool = False) -> str:
+        words = f"{self.size + ' ' if size else ''}{self.colour} {self.kind}"
+        return f"{'an' if words[0] in 'aeiou' else 'a'} {words}{' ' + self.place if place else ''}"
+
+    def but(self, **changes: Any) -> "Shape":
+        return replace(self, **changes)
 
 
 @dataclass(frozen=True)
 class Scene:
     shapes: tuple[Shape, ...]  # no two of one colour
     background: int  # a grey level
+
+    @property
+    def colours(self) -> list[str]:
+        return [shape.colour for shape in self.shapes]
 
 
 def make_scene(name: str) -> Scene:

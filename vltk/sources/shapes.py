@@ -3,31 +3,31 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from vltk.media.images import encode_jpeg
 from vltk.sources.scenes import COLOURS, Scene, Shape, make_scene
+from vltk.sources.shape_tasks import examples_of
 from vltk.sources.source import Boxes, Listing, Obtain, Request, Row, Source
 
 DEFAULT_IMAGES = 2000
 SIDE = 128
 OVERSAMPLING = 3  # for smooth edges
 
-PLACES = (
-    ("at the top left", "at the top", "at the top right"),
-    ("on the left", "in the middle", "on the right"),
-    ("at the bottom left", "at the bottom", "at the bottom right"),
-)
-
 
 def source(request: Request) -> Source:
     seed = request.seed or 0
 
     def rows(split: str) -> Iterator[Row]:
-        return (_row(f"{seed}-{split}-{number}") for number in itertools.count())
+        earlier: deque[tuple[str, Scene]] = deque(maxlen=2)
+        for number in itertools.count():
+            scene = make_scene(name := f"{seed}-{split}-{number}")
+            yield _row(name, scene, earlier)
+            earlier.append((name, scene))
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
         return Listing(dict.fromkeys(("train", "val"), limit or DEFAULT_IMAGES), rows, read=_jpeg)
@@ -36,15 +36,15 @@ def source(request: Request) -> Source:
     return Source("shapes", identity, open_, default_limit=DEFAULT_IMAGES)
 
 
-def _row(name: str) -> Row:
-    scene = make_scene(name)
+def _row(name: str, scene: Scene, earlier: Sequence[tuple[str, Scene]]) -> Row:
     boxes = Boxes(
         boxes=[shape.box for shape in scene.shapes],
         labels=[shape.kind for shape in scene.shapes],
         attributes=[shape.colour for shape in scene.shapes],
         drawn_on=[SIDE, SIDE],
     )
-    return Row(name, captions=describe(scene, random.Random(f"{name} captions")), boxes=boxes)
+    captions = describe(scene, random.Random(f"{name} captions"))
+    return Row(name, captions=captions, boxes=boxes, examples=examples_of(name, scene, earlier))
 
 
 def _jpeg(name: str) -> bytes:
@@ -58,15 +58,15 @@ def describe(scene: Scene, rng: random.Random) -> list[str]:
         return rng.sample(scene.shapes, len(scene.shapes))
 
     def listed(*, size: bool, place: bool) -> str:
-        *others, last = (_phrase(shape, size, place or len(scene.shapes) == 1) for shape in shuffled())
+        *others, last = (shape.phrase(size, place or len(scene.shapes) == 1) for shape in shuffled())
         return f"{', '.join(others)} and {last}" if others else last
 
     first, *others = shuffled()
     if others:
-        rest = "".join(f", with {_phrase(shape, False, True)}" for shape in others[1:])
-        related = f"{_phrase(first)} {_relation(first, others[0])} {_phrase(others[0])}{rest}"
+        rest = "".join(f", with {shape.phrase(False, True)}" for shape in others[1:])
+        related = f"{first.phrase()} {_relation(first, others[0])} {others[0].phrase()}{rest}"
     else:
-        related = f"{_phrase(first, size=True, place=True)}, on its own"
+        related = f"{first.phrase(size=True, place=True)}, on its own"
     how_many = ("one shape", "two shapes", "three shapes")[len(others)]
     return [
         f"{rng.choice(('', 'a picture of ', 'a drawing of '))}{listed(size=False, place=False)}",
@@ -75,12 +75,6 @@ def describe(scene: Scene, rng: random.Random) -> list[str]:
         f"{rng.choice(('the picture shows', 'we can see'))} {listed(size=True, place=True)}",
         related,
     ]
-
-
-def _phrase(shape: Shape, size: bool = False, place: bool = False) -> str:
-    words = f"{shape.size + ' ' if size else ''}{shape.colour} {shape.kind}"
-    column, row = shape.cell
-    return f"{'an' if words[0] in 'aeiou' else 'a'} {words}{' ' + PLACES[row][column] if place else ''}"
 
 
 def _relation(shape: Shape, other: Shape) -> str:

@@ -32,6 +32,7 @@ class Example(TypedDict, total=False):
     split: str  # where it is not that of its image
     drawn_on: list[int]  # as in `Boxes`, for its `boxes`
     media: list[str]  # the locations of all its images in order, where it has several. The first carries it
+    is_last: bool  # unless its row follows those of its other images, and carries it instead
     is_unplaced: bool  # its video is a secret of the test, and its row only carries it
 
 

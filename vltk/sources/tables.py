@@ -5,6 +5,8 @@ it by position, so a box that is cropped away keeps its place there. Times are s
 of the stored video, and spans are half-open.
 """
 
+from collections.abc import Collection
+
 import pyarrow as pa
 
 TEXT, TEXTS, NUMBER = pa.string(), pa.list_(pa.string()), pa.int32()
@@ -70,4 +72,30 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
         ("ends", pa.list_(pa.float64())),
     ],
     "sentiment": [("text", TEXT), ("score", pa.float32())],
+    "relationships": [  # a row is an image, in which boxes[subjects[n]] predicates[n] boxes[objects[n]]
+        ("boxes", BOXES),
+        ("labels", TEXTS),
+        ("subjects", pa.list_(NUMBER)),
+        ("predicates", TEXTS),
+        ("objects", pa.list_(NUMBER)),
+    ],
+    "classification": [("label", TEXT)],
+    "glue": [
+        ("sentence1", TEXT),
+        ("sentence2", TEXT),
+        ("label", TEXT),  # a similarity is its number
+        ("subset", TEXT),  # which of GLUE's tasks it is: "cola", "sst2", ...
+    ],
+    "foils": [("caption", TEXT), ("foil", TEXT), ("subset", TEXT)],  # the foil describes any second image
 }
+# A dataset that serves two tasks of one kind has a table named after each. `pretrain` reads none of these.
+KINDS = {"vqa": "qa", "gqa": "qa", "nlvr2": "statements", "entailment": "statements", "vcr": "choices"}
+
+
+def columns_of(table: str) -> list[tuple[str, pa.DataType]]:
+    return TABLES[KINDS.get(table, table)]
+
+
+def table_for(task: str, kind: str, tables: Collection[str]) -> str:
+    """Which of a dataset's tables a task reads: that of its own name if there is one, or else its kind's."""
+    return task if task in tables else kind

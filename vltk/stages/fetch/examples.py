@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from vltk.sources.source import Row
-from vltk.sources.tables import TABLES
+from vltk.sources.tables import KINDS, TABLES, columns_of
 from vltk.stages.fetch.records import Outcome, Recorder, valid
 from vltk.store.shards import CARRIER, EXAMPLE_FIELDS
 
@@ -21,15 +21,19 @@ def carried_by_last(rows: Callable[[], Iterator[Row]]) -> Iterator[Row]:
     positions: dict[str, int] = {}
     waiting = defaultdict(list)
     for position, row in enumerate(rows()):
-        if row.examples and (joint := [entry for entry in row.examples if "media" in entry[1]]):
+        if row.examples and (joint := [entry for entry in row.examples if _waits(entry[1])]):
             positions = positions or {other.location: at for at, other in enumerate(rows())}
             for table, example in joint:
                 if all(location in positions for location in example["media"]):
                     waiting[max(position, *map(positions.__getitem__, example["media"]))].append(
                         (table, example)
                     )
-            row = row._replace(examples=[entry for entry in row.examples if "media" not in entry[1]])
+            row = row._replace(examples=[entry for entry in row.examples if not _waits(entry[1])])
         yield row._replace(examples=[*row.examples, *waiting.pop(position)]) if position in waiting else row
+
+
+def _waits(example: dict[str, Any]) -> bool:
+    return "media" in example and not example.get("is_last")
 
 
 def shared_locations(row: Row) -> Iterator[str]:
@@ -63,7 +67,7 @@ class Tables:
     def parts(self) -> dict[str, pa.Table]:
         return {
             name: _table(name, self._examples[name])
-            for name in sorted(self._examples, key=list(TABLES).index)
+            for name in sorted(self._examples, key=[*TABLES, *KINDS].index)
         }
 
 
@@ -77,7 +81,7 @@ def _said_by(row: Row) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _table(name: str, examples: list[dict[str, Any]]) -> pa.Table:
     carrier = [(CARRIER, pa.string())] * any(example[CARRIER] for example in examples)
-    schema = pa.schema(EXAMPLE_FIELDS + TABLES[name] + carrier)
+    schema = pa.schema(EXAMPLE_FIELDS + columns_of(name) + carrier)
     try:
         return pa.Table.from_pylist(examples, schema)
     except UnicodeEncodeError:
