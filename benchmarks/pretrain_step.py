@@ -63,7 +63,8 @@ def make_batch(captions, tokenizer, size, step, device):
 
 def peer_inputs(model, batch):
     """The very corruptions that vltk will draw for this batch, as transformers takes them."""
-    words, regions, pairs = model.train().corrupt(batch)
+    corrupted = model.train().corrupt(batch)
+    words, regions, pairs = corrupted.words, corrupted.regions, corrupted.pairs
     size, device = len(batch.places), batch.text.values.device
 
     def tensor(array):

@@ -64,7 +64,7 @@ def assert_same_vilt(ours, folder, kind, texts=PLAIN_TEXTS):
     text = ours.eval().encode_text(our_text(ours, texts[-2:]))
     images, expected = ours.encode_images(our_images(ours)), theirs(**inputs).logits
     if kind == "ForMaskedLM":
-        states = ours.fuse(text, images, np.arange(len(text.values)))
+        states = ours.fuse(text, images, np.arange(len(text.values))).words
         assert_close(ours.word_head(states, ours.text_embedder.words), expected[inputs.attention_mask.bool()])
     else:
         assert_close(ours.pair_scores(text, images), expected[:, 0])

@@ -7,7 +7,7 @@ import torch
 from tests import made_up
 from tests.made_up import TOKENIZER
 from vltk.objectives.losses import contrast
-from vltk.objectives.masking import choose_words, mask_regions, mask_words
+from vltk.objectives.masking import choose_regions, choose_words, mask_regions, mask_words
 from vltk.objectives.pairs import swap_half, true_and_false
 
 
@@ -34,7 +34,9 @@ def test_whole_words_are_masked_together():
 def test_regions_are_masked_at_the_published_rates():
     batch = made_up.batch(3000, equal_sizes=True)
     features = batch.visual["features"]
-    masked = mask_regions(batch, features, torch.full((3, 24), 7.0), 0.15)
+    masked = mask_regions(
+        batch, features, torch.full((3, 24), 7.0), choose_regions(batch, features.layout, 0.15)
+    )
     seen, chosen = masked.stream.values, masked.chosen
     assert chosen.mean() == pytest.approx(0.15, abs=0.01)
     assert torch.equal(seen[~chosen], features.values[~chosen])

@@ -80,9 +80,10 @@ def their_inputs(text, features, boxes):
 
 def test_losses_and_gradients_equal_those_of_transformers(twins):
     batch = made_up.batch(12, equal_sizes=True)
-    words, regions, pairs = twins.ours.train().corrupt(batch)
+    corrupted = twins.ours.train().corrupt(batch)
+    words, regions, pairs = corrupted.words, corrupted.regions, corrupted.pairs
     assert 0 < pairs.matched.sum() < 12
-    total = twins.ours.total(twins.ours.losses(batch, words, regions, pairs))
+    total = twins.ours.total(twins.ours.losses(batch, corrupted))
     total.backward()
 
     labels = torch.where(torch.from_numpy(words.chosen), words.original, IGNORED)
@@ -131,11 +132,13 @@ def test_base_has_as_many_parameters_as_in_transformers():
 
 def test_a_mismatched_pair_has_no_answer_to_learn():
     model, batch = made_up.model("lxmert"), made_up.batch()
-    words, regions, _ = model.corrupt(batch)
+    corrupted = model.corrupt(batch)
     wrong = Pairs(np.roll(batch.places, 1), batch.places, np.zeros(8, bool))
     right = Pairs(batch.places, batch.places, np.ones(8, bool))
-    assert model.losses(batch, words, regions, wrong)["qa"].count == 0
-    assert model.losses(batch, words, regions, right)["qa"].count == (batch.answers != NO_ANSWER).sum()
+    assert model.losses(batch, replace(corrupted, pairs=wrong))["qa"].count == 0
+    assert (
+        model.losses(batch, replace(corrupted, pairs=right))["qa"].count == (batch.answers != NO_ANSWER).sum()
+    )
 
 
 def test_heads_exist_only_for_what_the_data_has():

@@ -4,6 +4,12 @@ import torch
 
 from tests import made_up
 from tests.made_up import TOKENIZER
+from vltk.batches.streams import CAUSAL, OPEN
+
+
+def word_states(model, text, visual, causal, rows):
+    text = text.with_spans(np.full(len(text.values), CAUSAL if causal else OPEN))
+    return model.fuse(model.encode_text(text), model.encode_images(visual), rows).words
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -13,7 +19,7 @@ def test_only_the_bidirectional_mask_lets_a_word_see_later_ones(causal):
 
     def states(last_word):
         text = TOKENIZER.encode(["the cat sits", f"a red dog runs on {last_word}"], 20)
-        return model.states(text, visual, np.array([causal, causal]), np.arange(5, 13))
+        return word_states(model, text, visual, causal, np.arange(5, 13))
 
     unchanged = torch.isclose(states("grass"), states("water"), atol=1e-6).all(1).tolist()
     # The first state is that of the [SEP] among the regions, which must not see the caption at all.
@@ -24,7 +30,7 @@ def test_only_the_bidirectional_mask_lets_a_word_see_later_ones(causal):
 def test_causal_words_see_the_image():
     model, text = made_up.model("unified-vlp").eval(), TOKENIZER.encode(["a dog"], 20)
     first, second = (
-        model.states(text, made_up.batch(1, seed=s).visual, np.array([True]), np.array([1])) for s in (0, 1)
+        word_states(model, text, made_up.batch(1, seed=s).visual, True, np.array([1])) for s in (0, 1)
     )
     assert not torch.allclose(first, second, atol=1e-3)
 

@@ -50,11 +50,11 @@ def test_states_equal_those_of_transformers(trained_size):
 
     ids, mask = padded(batch.text)
     expected = theirs(ids, mask.long(), pixel_values=as_images(batch.visual["patches"], HALF, HALF))
-    states = ours.fuse(
+    fused = ours.fuse(
         ours.encode_text(batch.text), ours.encode_images(batch.visual), np.arange(int(mask.sum()))
     )
-    assert_close(states, expected.last_hidden_state[:, : ids.shape[1]][mask])
-    assert_close(ours.match_head.pool(states[batch.text.layout.firsts]), expected.pooler_output)
+    assert_close(fused.words, expected.last_hidden_state[:, : ids.shape[1]][mask])
+    assert_close(fused.pooled, expected.pooler_output)
 
 
 @pytest.mark.parametrize(

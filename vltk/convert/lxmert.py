@@ -10,7 +10,8 @@ from vltk.convert.saving import Exported, encoder_config, no_counterpart
 from vltk.convert.source import Source
 from vltk.systems.designs import Design, TextDesign
 from vltk.systems.system import DataShape
-from vltk.systems.two_streams.lxmert import PUBLISHED_REGION_SHARE, REGION_TARGETS, Lxmert
+from vltk.systems.fusion import PUBLISHED_REGION_SHARE, REGION_TARGETS
+from vltk.systems.two_streams.lxmert import Lxmert
 from vltk.train.saved import Config
 
 EPS = 1e-12  # which no config changes
@@ -85,7 +86,7 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     untrained = [loss for loss, head in HEADS.items() if is_off.get(loss) or not source.has(head)]
     widths = {"features": config["visual_feat_dim"], "boxes": 4}
     for loss, stream in REGION_TARGETS.items():
-        if stream in LABEL_COUNTS and loss not in untrained:
+        if stream in LABEL_COUNTS and loss in HEADS and loss not in untrained:
             widths[stream] = config[LABEL_COUNTS[stream]]
     labels = {int(number): label for number, label in (source.stated.get("id2label") or {}).items()}
     count = 0 if "qa" in untrained else config["num_qa_labels"]

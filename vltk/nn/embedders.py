@@ -1,13 +1,16 @@
 """Tokens, regions and patches to vectors."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.streams import Layout, Stream, join, on_device_of, take
+from vltk.batches.streams import Stream, join, on_device_of, one_each, take
 from vltk.batches.visuals import Visual
 from vltk.nn.layers import Dropout, Linear, Shape, Vocabulary
+from vltk.nn.perturbation import perturbed
 
 
 class TextEmbedder(nn.Module):
@@ -34,8 +37,16 @@ class TextEmbedder(nn.Module):
         self.dropout = Dropout(0 if plain else shape.dropout)
 
     def forward(self, text: Stream) -> Stream:
-        vectors = self.words(text.values) + self.positions(on_device_of(text.values, text.layout.positions))
-        return text.with_values(self.finish(vectors, torch.zeros_like(text.values)))
+        layout = text.layout
+        vectors = perturbed("text", self.words(text.values), layout)
+        vectors = vectors + self.positions(on_device_of(vectors, layout.positions))
+        return text.with_values(self.finish(vectors, self.segments_of(text)))
+
+    def segments_of(self, text: Stream) -> Tensor:
+        if self.segments is None or "segment" not in text.layout.marks:
+            return torch.zeros(len(text.values), dtype=torch.long, device=text.values.device)
+        marks = np.minimum(text.layout.marks["segment"].astype(np.int64), self.segments.num_embeddings - 1)
+        return on_device_of(text.values, marks)
 
     def finish(self, vectors: Tensor, segments: Tensor) -> Tensor:
         return self.dropout(
@@ -74,23 +85,68 @@ class Standardiser(nn.Module):
         return values.mul_(values.abs().clamp_(min=1e-12).rsqrt_()) if self.root else values
 
 
-class RegionEmbedder(nn.Module):
-    """The mean of the feature's and the box's projections, each normalised."""
+def box_numbers(boxes: Tensor, code: str) -> Tensor:
+    """The corners; box5 adds the area, box6 the sides, and box7 the sides and then the area."""
+    if code == "box4":
+        return boxes
+    boxes = boxes.float()
+    sides = boxes[:, 2:] - boxes[:, :2]
+    area = sides.prod(1, keepdim=True)
+    return torch.cat([boxes, *{"box5": [area], "box6": [sides], "box7": [sides, area]}[code]], 1)
 
-    def __init__(self, shape: Shape, feature_width: int, feature_dropout: float) -> None:
+
+def with_global_region(features: Stream, boxes: Tensor) -> tuple[Stream, Tensor]:
+    """Each image gains a first region that covers it, and has the mean of its features."""
+    whole = F.pad(boxes.new_ones(len(features.layout), 2), (2, 0))
+    means = one_each(features.mean().to(features.values.dtype))
+    return join(means, features), join(one_each(whole), features.with_values(boxes)).values
+
+
+class RegionEmbedder(nn.Module):
+    """A feature's and a box's projections, merged.
+
+    `mean` normalises each and averages; `sum` normalises their sum; `normed` normalises each and the sum;
+    `raw` normalises nothing.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        feature_width: int,
+        feature_dropout: float = 0.0,
+        merge: Literal["mean", "sum", "normed", "raw"] = "mean",
+        box_code: str = "box4",
+        global_region: bool = False,
+    ) -> None:
         super().__init__()
+        self.merge, self.box_code, self.global_region = merge, box_code, global_region
+        own_norm = shape.layer_norm if merge in ("mean", "normed") else nn.Identity
         self.feature_dropout = Dropout(feature_dropout)
-        self.features, self.features_norm = Linear(feature_width, shape.width), shape.layer_norm()
-        self.boxes, self.boxes_norm = Linear(4, shape.width), shape.layer_norm()
+        self.features, self.features_norm = Linear(feature_width, shape.width), own_norm()
+        if box_code != "none":
+            self.boxes, self.boxes_norm = Linear(int(box_code[-1]), shape.width), own_norm()
+        self.norm = shape.layer_norm() if merge in ("sum", "normed") else nn.Identity()
         self.dropout = Dropout(shape.dropout)
 
-    def forward(self, features: Tensor, boxes: Stream) -> Stream:
+    def forward(self, features: Stream, boxes: Stream, added: Tensor | None = None) -> Stream:
+        """`added` joins the sum before its norm: a segment's row, say."""
+        projected = self.project(features, boxes)
+        total = projected.values if added is None else projected.values + added.to(projected.values.dtype)
+        return projected.with_values(self.dropout(self.norm(total)))
+
+    def project(self, features: Stream, boxes: Stream) -> Stream:
+        values, corners = perturbed("images", features.values, features.layout), boxes.values
         if self.training and self.feature_dropout.rate:
             # An image's regions all lose the same channels. Independent noise would just average out.
-            kept = self.feature_dropout(features.new_ones(len(boxes.layout), features.shape[1]))
-            features = features * take(kept, boxes.layout.owners)
-        total = self.features_norm(self.features(features)) + self.boxes_norm(self.boxes(boxes.values))
-        return boxes.with_values(self.dropout(total / 2))
+            kept = self.feature_dropout(values.new_ones(len(features.layout), values.shape[1]))
+            values = values * take(kept, features.layout.owners)
+        regions = features.with_values(values)
+        if self.global_region:
+            regions, corners = with_global_region(regions, corners)
+        total = self.features_norm(self.features(regions.values))
+        if self.box_code != "none":
+            total = total + self.boxes_norm(self.boxes(box_numbers(corners, self.box_code)))
+        return regions.with_values(total / 2 if self.merge == "mean" else total)
 
 
 class PatchEmbedder(nn.Module):
@@ -119,11 +175,11 @@ class PatchEmbedder(nn.Module):
     def forward(self, visual: Visual) -> Stream:
         patches = visual["patches"]
         vectors = self.project(patches.values.float().sub_(self.mean).div_(self.deviation))
+        vectors = perturbed("images", vectors, patches.layout)
         # Bilinear weights with aligned corners: [patches, x or y, grid line], then [patches, grid * grid].
         lines = torch.arange(self.grid, device=vectors.device)
         near = F.relu(1 - (visual["cells"].values[..., None] * (self.grid - 1) - lines).abs())
         weights = (near[:, 1, :, None] * near[:, 0, None, :]).flatten(1)
         vectors = vectors + weights.to(vectors.dtype) @ self.positions.weight.to(vectors.dtype)
-        images = len(patches.layout)
-        first = Stream(self.class_token.weight.expand(images, -1).to(vectors.dtype), Layout(np.ones(images)))
-        return join(first, patches.with_values(vectors))
+        first = self.class_token.weight.expand(len(patches.layout), -1).to(vectors.dtype)
+        return join(one_each(first), patches.with_values(vectors))

@@ -38,22 +38,47 @@ class WordHead(nn.Module):
 
 
 class MatchHead(nn.Module):
-    """A tanh pooler on the first token, and a two-way classifier in which class 1 is a match."""
+    """A pooler on the first word, and perhaps the first region, and a classifier in which class 1 is a match.
 
-    def __init__(self, shape: Shape) -> None:
+    `tanh` projects the word. `twin` multiplies the two after projection and ReLU, and `both` concatenates
+    them after projection and tanh. `first` and `product` have no weights.
+    """
+
+    def __init__(
+        self,
+        text_width: int,
+        region_width: int,
+        kind: str = "tanh",
+        width: int = 0,
+        classes: int = 2,
+        classifies: bool = True,
+    ) -> None:
         super().__init__()
-        self.pooler = Linear(shape.width, shape.width)
-        self.classifier = Linear(shape.width, 2)
+        self.kind, self.reads_images = kind, kind in ("twin", "both", "product")
+        projects = kind in ("tanh", "twin", "both")
+        width = width if width and projects else text_width
+        self.width = 2 * width if kind == "both" else width
+        self.pooler = Linear(text_width, width) if projects else nn.Identity()
+        self.image_pooler = Linear(region_width, width) if projects and self.reads_images else nn.Identity()
+        if projects or classifies:
+            self.classifier = Linear(self.width, classes)
 
-    def pool(self, first_states: Tensor) -> Tensor:
-        return self.pooler(first_states).tanh()
+    def pool(self, words: Tensor, regions: Tensor | None = None) -> Tensor:
+        words = self.pooler(words)
+        if not self.reads_images:
+            return words.tanh() if self.kind == "tanh" else words
+        regions = self.image_pooler(regions)
+        if self.kind == "both":
+            return torch.cat([words, regions], 1).tanh()
+        return words.relu() * regions.relu() if self.kind == "twin" else words * regions
 
     def forward(self, pooled: Tensor) -> Tensor:
         # In fp32: bf16 has so few values near a confident logit that rankings would be full of ties.
         return F.linear(pooled.float(), self.classifier.weight.float(), self.classifier.bias.float())
 
-    def log_odds(self, first_states: Tensor) -> Tensor:
-        return self(self.pool(first_states)).diff()[:, 0]
+    def log_odds(self, pooled: Tensor) -> Tensor:
+        logits = self(pooled)
+        return logits[:, 1] - torch.cat([logits[:, :1], logits[:, 2:]], 1).logsumexp(1)
 
 
 class ContrastHead(nn.Module):
@@ -67,8 +92,13 @@ class ContrastHead(nn.Module):
 
     def forward(self, texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         """Vectors whose products are the logits."""
-        scale = self.log_scale.exp().clamp(max=LARGEST_LOGIT_SCALE)
-        return scale * F.normalize(self.text(texts).float()), F.normalize(self.vision(images).float())
+        return self.text_vectors(texts), self.image_vectors(images)
+
+    def text_vectors(self, texts: Tensor) -> Tensor:
+        return self.log_scale.exp().clamp(max=LARGEST_LOGIT_SCALE) * F.normalize(self.text(texts).float())
+
+    def image_vectors(self, images: Tensor) -> Tensor:
+        return F.normalize(self.vision(images).float())
 
     def logits(self, texts: Tensor, images: Tensor) -> Tensor:
         """[texts, images]."""

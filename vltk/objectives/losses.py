@@ -29,6 +29,7 @@ class Loss:
     correct: Tensor | float = 0  # how many of the targets had the highest logit
     guessed: float = 0  # how many would have, by chance; 0 where accuracy means nothing
     coupling: Coupling | None = None  # if so, the other fields hold only when the part is the whole
+    logits: Tensor | None = None  # [targets, classes], on which adversarial training asks for agreement
 
     def __add__(self, other: "Loss") -> "Loss":
         return Loss(
@@ -54,18 +55,27 @@ def classification(logits: Tensor, targets: Tensor | np.ndarray) -> Loss:
     total = F.cross_entropy(logits.float(), targets, reduction="sum")
     # Only held-out runs report accuracy, and a search through the vocabulary is not free.
     correct = 0 if torch.is_grad_enabled() else (logits.argmax(1) == targets).sum()
-    return Loss(total, len(targets), correct, len(targets) / logits.shape[1])
+    return Loss(total, len(targets), correct, len(targets) / logits.shape[1], logits=logits)
 
 
-def region_labels(logits: Tensor, detector_scores: Tensor, count: float) -> Loss:
-    """Cross-entropy to the detector's best class, weighted by its confidence in it."""
+def region_labels(logits: Tensor, detector_scores: Tensor, count: float, by_confidence: bool) -> Loss:
+    """Cross-entropy to the detector's best class, perhaps weighted by its confidence in it."""
     confidence, labels = detector_scores.float().max(1)
-    return Loss(F.cross_entropy(logits.float(), labels, reduction="none") @ confidence, count)
+    each = F.cross_entropy(logits.float(), labels, reduction="none")
+    return Loss(each @ confidence if by_confidence else each.sum(), count, logits=logits)
 
 
-def regression(predicted: Tensor, features: Tensor, count: float) -> Loss:
-    total = F.smooth_l1_loss(predicted.float(), features.float(), reduction="sum")
-    return Loss(total / features.shape[1], count)
+def distribution(logits: Tensor, detector_scores: Tensor, count: float) -> Loss:
+    """The divergence from the detector's scores, which are scaled to add up to 1."""
+    targets = F.normalize(detector_scores.float(), p=1)
+    return Loss(F.kl_div(logits.float().log_softmax(1), targets, reduction="sum"), count, logits=logits)
+
+
+def regression(predicted: Tensor, features: Tensor, count: float, kind: str = "smooth") -> Loss:
+    if kind == "kl":
+        return distribution(predicted, features.float().softmax(1), count)
+    distance = F.smooth_l1_loss if kind == "smooth" else F.mse_loss
+    return Loss(distance(predicted.float(), features.float(), reduction="sum") / features.shape[1], count)
 
 
 def contrast(texts: Tensor, images: Tensor, batch: Batch) -> Loss:

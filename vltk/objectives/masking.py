@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Stream, on_device_of, take
+from vltk.batches.streams import Layout, Stream, on_device_of, take
 from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.visuals import Visual
 
 # Of the chosen tokens or regions, these shares are blanked and replaced at random. The rest stay.
 BLANKED, REPLACED = 0.8, 0.1
@@ -20,6 +21,10 @@ class Masked:
     chosen: np.ndarray  # [tokens], bool: what it must predict
     original: Tensor
 
+    @classmethod
+    def nowhere(cls, stream: Stream) -> "Masked":
+        return cls(stream, np.zeros(len(stream.values), bool), stream.values)
+
     def targets(self, sequences: np.ndarray, counted: np.ndarray | None = None) -> tuple[np.ndarray, Tensor]:
         """The chosen rows of `stream.select(sequences)`, in its `counted` sequences, and their originals."""
         layout, rows = self.stream.layout.select(sequences)
@@ -27,16 +32,40 @@ class Masked:
         return found, take(self.original, rows[found])
 
 
-def choose_words(batch: Batch, tokenizer: Tokenizer, rate: float, whole_words: bool = False) -> np.ndarray:
-    """Each piece, or each word with all its pieces, with probability `rate`. Never [CLS] or [SEP]."""
+def choose_words(
+    batch: Batch,
+    tokenizer: Tokenizer,
+    rate: float,
+    whole_words: bool = False,
+    longest_span: int = 1,
+    at_least_one: bool = False,
+) -> np.ndarray:
+    """About `rate` of the pieces, or of the words with all their pieces. Never [CLS] or [SEP].
+
+    They are chosen in runs whose length is uniform from 1 to `longest_span`.
+    """
     layout = batch.text.layout
-    deciding = np.arange(len(layout.positions))
-    if whole_words:
-        continues = tokenizer.continues(batch.tokens)
-        deciding = np.maximum.accumulate(np.where(continues, 0, deciding))
-    chosen = batch.draws.uniform("word", layout.owners, layout.positions[deciding]) < rate
+    begins = ~tokenizer.continues(batch.tokens) if whole_words else np.ones(len(batch.tokens), bool)
+    begins[layout.firsts] = True
+    units, starts = begins.cumsum() - 1, np.flatnonzero(begins)  # each token's unit; each unit's first token
+    owners, where = layout.owners[starts], (layout.owners[starts], layout.positions[starts])
+    lots = batch.draws.uniform("word", *where)
+    lots[np.isin(starts, [layout.firsts, layout.lasts])] = np.inf
+    anchors = _below(lots, 2 * rate / (longest_span + 1), owners, at_least_one)
+    chosen, lengths = anchors.copy(), 1 + batch.draws.below(longest_span, "span", *where)
+    for shift in range(1, longest_span):
+        chosen[shift:] |= (anchors & (lengths > shift))[:-shift] & (owners[shift:] == owners[:-shift])
+    chosen = chosen[units]
     chosen[layout.firsts] = chosen[layout.lasts] = False
     return chosen
+
+
+def _below(lots: np.ndarray, rate: float, owners: np.ndarray, at_least_one: bool) -> np.ndarray:
+    """With `at_least_one`, also the lowest of each owner's lots, unless it is infinite."""
+    if not at_least_one:
+        return lots < rate
+    lowest = np.minimum.reduceat(lots, np.flatnonzero(np.diff(owners, prepend=-1)))
+    return (lots < rate) | ((lots == lowest[owners]) & np.isfinite(lots))
 
 
 def mask_words(batch: Batch, tokenizer: Tokenizer, chosen: np.ndarray) -> Masked:
@@ -50,14 +79,54 @@ def mask_words(batch: Batch, tokenizer: Tokenizer, chosen: np.ndarray) -> Masked
     return Masked(text.with_values(tokens), chosen, text.values)
 
 
-def mask_regions(batch: Batch, features: Stream, spare: Tensor, rate: float) -> Masked:
-    """Blank chosen regions with zeros, or replace them with one of the `spare` features."""
-    where = (batch.places[features.layout.owners], features.layout.positions)
-    chosen = batch.draws.uniform("region", *where) < rate
-    fate = batch.draws.uniform("region fate", *where)
-    changed = np.flatnonzero(chosen & (fate < BLANKED + REPLACED))
-    # Row 0 is the blank.
-    rows = np.where(fate < BLANKED, 0, 1 + batch.draws.below(len(spare), "spare region", *where))[changed]
-    stand_ins = take(torch.cat([torch.zeros_like(spare[:1]), spare]), rows)
+def region_lots(batch: Batch, layout: Layout, purpose: str) -> np.ndarray:
+    return batch.draws.uniform(purpose, batch.places[layout.owners], layout.positions)
+
+
+def ranks_within(layout: Layout, lots: np.ndarray) -> np.ndarray:
+    """Each token's rank in its sequence, from 0 for the lowest lot."""
+    ranks = np.empty(len(lots), np.int64)
+    ranks[np.lexsort((lots, layout.owners))] = layout.positions
+    return ranks
+
+
+def choose_regions(batch: Batch, layout: Layout, rate: float, at_least_one: bool = False) -> np.ndarray:
+    return _below(region_lots(batch, layout, "region"), rate, layout.owners, at_least_one)
+
+
+def with_overlapping(chosen: np.ndarray, boxes: Stream, least_iou: float) -> np.ndarray:
+    """`chosen`, and the regions that show so much of a chosen one that they would give it away."""
+    corners, anchors = boxes.values.float().cpu().numpy(), np.flatnonzero(chosen)
+    beside, rows = boxes.layout.select(boxes.layout.owners[anchors])
+    one, other = corners[anchors[beside.owners]], corners[rows]
+    shared = (np.minimum(one, other)[:, 2:] - np.maximum(one, other)[:, :2]).clip(0).prod(1)
+    union = (one[:, 2:] - one[:, :2]).prod(1) + (other[:, 2:] - other[:, :2]).prod(1) - shared
+    grown = chosen.copy()
+    grown[rows[(shared >= least_iou * union) & (shared > 0)]] = True
+    return grown
+
+
+def mask_regions(
+    batch: Batch,
+    features: Stream,
+    spare: Tensor,
+    chosen: np.ndarray,
+    blanked: float = BLANKED,
+    replaced: float = REPLACED,
+) -> Masked:
+    """Blank chosen regions with zeros, and mark them `masked`, or replace them with a `spare` feature."""
+    fate = region_lots(batch, features.layout, "region fate")
+    changed = np.flatnonzero(chosen & (fate < blanked + replaced))
+    rows = (len(spare) * region_lots(batch, features.layout, "spare region")).astype(np.int64)
+    is_blank = chosen & (fate < blanked)
+    stand_ins = take(spare, rows[changed]).masked_fill(on_device_of(spare, is_blank[changed, None]), 0)
     seen = features.values.index_copy(0, on_device_of(spare, changed), stand_ins)
-    return Masked(features.with_values(seen), chosen, features.values)
+    return Masked(features.with_values(seen).with_marks(masked=is_blank), chosen, features.values)
+
+
+def sample_regions(batch: Batch, visual: Visual, most: int) -> Visual:
+    """At most `most` regions of each image, drawn at random and kept in their order."""
+    whole = next(iter(visual.values())).layout
+    rows = np.flatnonzero(ranks_within(whole, region_lots(batch, whole, "sample")) < most)
+    layout = Layout(np.minimum(whole.lengths, most), marks={k: one[rows] for k, one in whole.marks.items()})
+    return {name: Stream(take(stream.values, rows), layout) for name, stream in visual.items()}

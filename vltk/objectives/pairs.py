@@ -14,6 +14,11 @@ class Pairs:
     images: np.ndarray  # [pairs], sequences of the batch's visual streams
     matched: np.ndarray  # [pairs], bool
 
+    @property
+    def labels(self) -> np.ndarray:
+        """The matching head's targets."""
+        return self.matched
+
 
 def belongs(batch: Batch, places: np.ndarray) -> np.ndarray:
     """[places, global batch]: whether the batch gives this image that text, under any copy of either."""
@@ -31,23 +36,28 @@ def true_pairs(batch: Batch) -> Pairs:
     return Pairs(batch.places, np.arange(len(batch.places)), np.ones(len(batch.places), bool))
 
 
-def swap_half(batch: Batch) -> Pairs:
+def swap_half(batch: Batch, scores: np.ndarray | None = None) -> Pairs:
     """A pair per image: with its own text or, half of the time, with a wrong one."""
-    wrong, found = _wrong_texts(batch)
+    wrong, found = wrong_texts(batch, scores)
     swapped = found & (batch.draws.uniform("swap", batch.places) < 0.5)
     return Pairs(np.where(swapped, wrong, batch.places), np.arange(len(wrong)), ~swapped)
 
 
-def true_and_false(batch: Batch) -> Pairs:
+def true_and_false(batch: Batch, scores: np.ndarray | None = None) -> Pairs:
     """Each image with its own text, then each with a wrong one."""
-    wrong, found = _wrong_texts(batch)
+    wrong, found = wrong_texts(batch, scores)
     images = np.concatenate([np.arange(len(wrong)), np.flatnonzero(found)])
     return Pairs(np.concatenate([batch.places, wrong[found]]), images, np.arange(len(images)) < len(wrong))
 
 
-def _wrong_texts(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """For each image a text that is not its own, and whether the batch has one."""
+def wrong_texts(batch: Batch, scores: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """For each image a text that is not its own, and whether the batch has one.
+
+    It is drawn at random, or else is the highest of `scores`, which are [images, global batch].
+    """
     allowed = ~belongs(batch, batch.places)
     choices = allowed.sum(1)
+    if scores is not None:
+        return np.where(allowed, scores, -np.inf).argmax(1), choices > 0
     choice = batch.draws.below(choices, "negative", batch.places)
     return (allowed.cumsum(1) > choice[:, None]).argmax(1), choices > 0

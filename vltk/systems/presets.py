@@ -58,14 +58,21 @@ class Preset:
     rates: str = off("")  # "part:factor,...": a factor on the learning rate for a part; 0 freezes it
     average_decay: float = off(0.0)  # of a moving average of the weights
     one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
+    objective_odds: str = off("")  # "objective:odds,...": for that draw; 1 for any that is not named
     starts: str = off("")  # "objective:share,...": the share of the run before an objective joins
+    adversarial_steps: int = off(0)  # rounds of VILLA's training on perturbed embeddings
+    adversarial_text: float = off(1e-3)  # the length of a round's step
+    adversarial_images: float = off(0.0)
+    agreement: float = off(1.5)  # the weight of the divergence between clean and perturbed predictions
     text_tower: str = off("")  # a pretrained model's Hub name or folder
     vision_tower: str = off("")
 
     def __post_init__(self) -> None:
+        families = [family for family in type(self).__mro__ if issubclass(family, Preset)]
+        may_be_zero = {one.name for family in families for one in fields(family) if one.default == 0}
         for name, value in asdict(self).items():
-            if type(value) is int and value < 1:
-                raise UsageError(f"{name} must be at least 1, not {value}.")
+            if type(value) is int and value < (least := int(name not in may_be_zero)):
+                raise UsageError(f"{name} must be at least {least}, not {value}.")
             if type(value) is float and not 0 <= value < math.inf:
                 raise UsageError(f"{name} must be finite and not negative, which {value} is not.")
             if name.endswith("_share") and value > 1:
@@ -79,6 +86,7 @@ class Preset:
         self.require(self.own_vocabulary >= 16, "own_vocabulary must be at least 16")
         self.require(self.batch_size >= 2, "batch_size must be at least 2, to have negatives")
         self.require(all(share < 1 for share in self.objective_starts.values()), "starts must be below 1")
+        self.require(all(self.odds.values()), "objective_odds must be above 0")
         self.require(all(rate < 1e4 for rate in self.part_rates.values()), "rates must be below 10,000")
 
     @property
@@ -97,6 +105,10 @@ class Preset:
     @property
     def objective_starts(self) -> dict[str, float]:
         return _named_numbers("starts", self.starts)
+
+    @property
+    def odds(self) -> dict[str, float]:
+        return _named_numbers("objective_odds", self.objective_odds)
 
     def settings(self) -> dict[str, Any]:
         idle = {one.name for one in fields(self) if one.metadata and getattr(self, one.name) == one.default}

@@ -24,6 +24,7 @@ class DataShape:
 
     widths: dict[str, int] = field(default_factory=dict)  # of the stored visual streams, by name
     answers: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)  # the names of the stored regions' classes
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class System(nn.Module):
 
     ranks_by: str | None = None  # how `similarity` scores a pair, if it can
     fuses = True  # whether that runs a network on each pair
+    has_vectors = False  # whether `text_vectors` and `image_vectors` work
     needs_spare_images = False
+    image_width: int  # of the rows of `encode_images`
     pooled_width: int  # these three describe what `fuse` returns
     text_width: int
     region_width: int
@@ -94,6 +97,14 @@ class System(nn.Module):
     def wants(self, batch: Batch, loss: str) -> bool:
         return loss in (self.objectives if batch.objectives is None else batch.objectives)
 
+    def draw_objectives(self, possible: list[str], lot: float) -> list[str]:
+        """Those of a step that has only one. Alignment is learned from matching's pairs, and goes with it."""
+        riders = ["alignment"] if {"alignment", "matching"} <= {*possible} else []
+        names = [name for name in possible if name not in riders]
+        bounds = np.cumsum([self.preset.odds.get(name, 1) for name in names])
+        drawn = names[bounds.searchsorted(lot * bounds[-1], "right")]
+        return [drawn, *riders] if drawn == "matching" else [drawn]
+
     def weigh(self, means: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([self.weight(name) * mean for name, mean in means.items()]).sum()
 
@@ -120,7 +131,7 @@ class System(nn.Module):
     def encode_images(self, visual: Visual) -> Stream:
         """All that can be computed without seeing a text.
 
-        If the system fuses, each sequence ends with a row for each of `region_boxes`. If not, it is one vector.
+        If the system fuses, each sequence ends with a row for each of `region_boxes`. If not, it is a vector.
         """
         raise NotImplementedError
 
@@ -140,6 +151,14 @@ class System(nn.Module):
         self, texts: Stream, images: Stream, word_rows: np.ndarray = UNREAD, region_rows: np.ndarray = UNREAD
     ) -> Fused:
         """Each encoded text meets the encoded image in its place. Only the rows asked for are finished."""
+        raise NotImplementedError
+
+    def text_vectors(self, texts: Stream) -> Tensor:
+        """[encoded texts, width] in fp32. Their products with image vectors are the contrastive logits."""
+        raise NotImplementedError
+
+    def image_vectors(self, images: Stream) -> Tensor:
+        """[encoded images, width] in fp32, of unit length."""
         raise NotImplementedError
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:

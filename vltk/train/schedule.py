@@ -33,7 +33,7 @@ def learning_rate(preset: Preset, spent: float) -> float:
 def objectives_for(model: System, batch: Batch, spent: float) -> frozenset[str]:
     names = _possible(model, batch.modality, spent)
     if model.preset.one_objective:
-        names = [names[batch.draws.below(len(names), "objective")[0]]]
+        names = model.draw_objectives(names, batch.draws.uniform("objective")[0])
     return frozenset(names)
 
 
@@ -44,6 +44,9 @@ def check_objectives(model: System, modalities: Iterable[str]) -> None:
         )
     for name in model.preset.objective_starts.keys() - model.objectives:
         raise unknown("objective in starts", name, model.objectives)
+    weighted = [name[:-7] for name in vars(model.preset) if name.endswith("_weight")]
+    for name in model.preset.odds.keys() - weighted:
+        raise unknown("objective in objective_odds", name, weighted)
     for modality in modalities:
         if not _possible(model, modality, spent=1):
             raise UsageError(

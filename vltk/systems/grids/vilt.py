@@ -3,22 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from vltk.batches.loader import Batch
-from vltk.batches.streams import Stream, join
+from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, resize
 from vltk.features.preprocessing import Preprocessing
 from vltk.nn.embedders import PatchEmbedder
 from vltk.nn.encoders import Stack
-from vltk.nn.heads import MatchHead, WordHead
-from vltk.objectives.losses import Loss, classification
-from vltk.objectives.masking import choose_words, mask_words
-from vltk.objectives.pairs import swap_half, true_and_false
 from vltk.systems.designs import OWN, Design, EncoderDesign, TextDesign, VisionDesign
-from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, same_names
-from vltk.systems.system import DataShape, System
+from vltk.systems.fusion_presets import FusionPreset
+from vltk.systems.joint import OneStream
+from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, off, same_names
+from vltk.systems.system import DataShape
 
 LONGEST_OVER_SHORTEST = 1333 / 800
 HALF = (0.5, 0.5, 0.5)
@@ -26,12 +23,14 @@ OWN_VISION = VisionDesign(norm="pre", eps=1e-6, preprocessing=Preprocessing(384,
 
 
 @dataclass(frozen=True)
-class ViltPreset(PixelPreset):
+class ViltPreset(FusionPreset, PixelPreset):
     layers: int = 12
     image_size: int = 384
     max_tokens: int = 40
     beta2: float = 0.98
     word_share: float = 0.15
+    word_unit: str = off("word")
+    separate_passes: bool = off(True)
     mlm_weight: float = 1.0
     matching_weight: float = 1.0
 
@@ -56,8 +55,9 @@ PRESETS = {
 }
 
 
-class Vilt(System):
+class Vilt(OneStream):
     preset: ViltPreset
+    masked_stream = "patches"
 
     def __init__(
         self, preset: ViltPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
@@ -76,26 +76,7 @@ class Vilt(System):
         )
         self.modalities = nn.Embedding(2, preset.width)
         self.stack = Stack(shape, preset.layers)
-        self.word_head = WordHead(shape, text.vocabulary, text.tied)
-        self.match_head = MatchHead(shape)
-        self.ranks_by = "matching logit" if preset.matching_weight else None
-
-    def forward(self, batch: Batch) -> dict[str, Loss]:
-        """Two passes: masked words on true pairs, then matching with nothing masked."""
-        images, losses = self.encode_images(batch.visual), {}
-        if self.wants(batch, "mlm"):
-            chosen = choose_words(batch, self.tokenizer, self.preset.word_share, whole_words=True)
-            words = mask_words(batch, self.tokenizer, chosen)
-            text = self.encode_text(words.stream.select(batch.places))
-            rows, targets = words.targets(batch.places)
-            states = self.fuse(text, images, rows)
-            losses["mlm"] = classification(self.word_head(states, self.text_embedder.words), targets)
-        if self.wants(batch, "matching"):
-            pairs = swap_half(batch) if self.training else true_and_false(batch)
-            text = self.encode_text(batch.text.select(pairs.texts))
-            pooled = self.match_head.pool(self.fuse(text, images.select(pairs.images), text.layout.firsts))
-            losses["matching"] = classification(self.match_head(pooled), pairs.matched)
-        return losses
+        self.build_heads(shape, text)
 
     @property
     def decoded_size(self) -> int:
@@ -112,19 +93,14 @@ class Vilt(System):
     def encode_text(self, text: Stream) -> Stream:
         return self._mark(self.text_embedder(text), modality=0)
 
-    def encode_images(self, visual: Visual) -> Stream:
-        return self._mark(self.patch_embedder(visual), modality=1)
+    def look(self, visual: Visual) -> Visual:
+        return visual
 
-    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
-        return self.match_head.log_odds(self.fuse(texts, images, texts.layout.firsts))
+    def encode_regions(self, visual: Visual) -> Stream:
+        return self._mark(self.patch_embedder(visual), modality=1)
 
     def _mark(self, stream: Stream, modality: int) -> Stream:
         return stream.with_values(stream.values + self.modalities.weight[modality].to(stream.values.dtype))
-
-    def fuse(self, text: Stream, images: Stream, text_rows: np.ndarray) -> Tensor:
-        """The final states of some tokens of `text`."""
-        joined = join(text, images)
-        return self.stack(joined, keep=text_rows + images.layout.firsts[text.layout.owners[text_rows]])
 
 
 SYSTEM = Vilt

@@ -4,29 +4,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import CAUSAL, OPEN, Layout, Stream, join, on_device_of
+from vltk.batches.streams import CAUSAL, OPEN, Stream, join, on_device_of, one_each
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.errors import VltkError
-from vltk.nn.embedders import Standardiser
+from vltk.nn.embedders import Standardiser, box_numbers
 from vltk.nn.encoders import Stack
-from vltk.nn.heads import WordHead
 from vltk.nn.layers import Dropout, LayerNorm, Linear, Shape
-from vltk.objectives.losses import Loss, classification
-from vltk.objectives.masking import mask_words
+from vltk.nn.perturbation import perturbed
+from vltk.objectives.masking import Masked, ranks_within
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.presets import SMALL, TINY, Preset, Socket, same_names
-from vltk.systems.system import DataShape, System
+from vltk.systems.fusion_presets import FusionPreset
+from vltk.systems.joint import OneStream
+from vltk.systems.presets import SMALL, TINY, Socket, off, same_names
+from vltk.systems.system import DataShape
 
 POSITIONS = 512
 CAUSAL_SEGMENTS = 4  # the causal mask uses segments 4 and 5, and the bidirectional one 0 and 1
 
 
 @dataclass(frozen=True)
-class UnifiedVlpPreset(Preset):
+class UnifiedVlpPreset(FusionPreset):
     layers: int = 12
     fc7_width: int = 2048
     max_tokens: int = 22
@@ -34,6 +35,7 @@ class UnifiedVlpPreset(Preset):
     word_share: float = 0.15
     most_masked: int = 3
     bidirectional_share: float = 0.25
+    pooler: str = off("product")
     mlm_weight: float = 1.0
 
     @property
@@ -63,20 +65,17 @@ class VlpRegionEmbedder(nn.Module):
         self.dropout = Dropout(shape.dropout)
 
     def forward(self, visual: Visual) -> Stream:
-        features = self.standardise(visual["features"].values, self.fc7.weight.dtype)
-        boxes = visual["boxes"].values.float()
-        area = (boxes[:, 2:] - boxes[:, :2]).prod(1, keepdim=True)
-        confidence = (
-            visual["classes"].values.amax(1, keepdim=True) if self.class_norm else torch.ones_like(area)
-        )
-        place = self.box_norm(torch.cat([boxes, area, confidence], 1))
+        features = perturbed("images", visual["features"].values, visual["features"].layout)
+        boxes = box_numbers(visual["boxes"].values, "box5")
+        scores = visual["classes"].values if self.class_norm else torch.ones_like(boxes)
+        place = self.box_norm(torch.cat([boxes, scores.amax(1, keepdim=True)], 1))
         if self.class_norm:
             place = torch.cat([place, self.class_norm(visual["classes"].values)], 1)
         vectors = self.dropout(self.project(self.fc7(features).relu()).relu())
         return visual["boxes"].with_values(self.dropout(self.place(place).relu(), onto=vectors))
 
 
-class UnifiedVlp(System):
+class UnifiedVlp(OneStream):
     preset: UnifiedVlpPreset
 
     def __init__(
@@ -88,43 +87,49 @@ class UnifiedVlp(System):
         self.text_embedder = replace(text, segments=CAUSAL_SEGMENTS + 2).embedder(shape)
         self.region_embedder = VlpRegionEmbedder(shape, data.widths, preset.fc7_width)
         self.stack = Stack(shape, preset.layers)
-        self.word_head = WordHead(shape, text.vocabulary, text.tied)
+        self.build_heads(shape, text)
 
-    def forward(self, batch: Batch) -> dict[str, Loss]:
-        words = mask_words(batch, self.tokenizer, self.choose_words(batch))
-        rows, targets = words.targets(batch.places)
-        causal = batch.draws.uniform("mask", batch.places) >= self.preset.bidirectional_share
-        states = self.states(words.stream.select(batch.places), batch.visual, causal, rows)
-        return {"mlm": classification(self.word_head(states, self.text_embedder.words), targets)}
+    def look(self, visual: Visual) -> Visual:
+        features, embedder = visual["features"], self.region_embedder
+        standard = embedder.standardise(features.values, embedder.fc7.weight.dtype)
+        return visual | {"features": features.with_values(standard)}
 
-    def states(self, text: Stream, visual: Visual, causal: np.ndarray, text_rows: np.ndarray) -> Tensor:
-        """Encode [CLS] regions [SEP] caption [SEP], and return the states of some tokens of `text`.
+    def encode_text(self, text: Stream) -> Stream:
+        """Only the words, since their positions follow the regions'. A [SEP] stands in place of [CLS]."""
+        firsts = on_device_of(text.values, text.layout.firsts)
+        words = self.text_embedder.words(text.values.index_fill(0, firsts, self.tokenizer.end_id))
+        return text.with_values(perturbed("text", words, text.layout))
 
-        The [SEP] after the regions stands where `text` has its [CLS]. `causal` has a flag per sequence.
-        """
-        embedder, layout, regions = self.text_embedder, text.layout, self.region_embedder(visual)
-        before = 1 + regions.layout.lengths  # tokens ahead of each text
+    def encode_regions(self, visual: Visual) -> Stream:
+        regions, embedder = self.region_embedder(visual), self.text_embedder
+        starts = regions.values.new_full((len(regions.layout),), self.tokenizer.start_id, dtype=torch.long)
+        return join(one_each(embedder.words(starts) + embedder.positions.weight[0]), regions)
+
+    def embed(self, texts: Stream, images: Stream) -> Stream:
+        """[CLS] regions [SEP] caption [SEP]. A text with any token that is not open is a causal one."""
+        layout, before, embedder = texts.layout, images.layout.lengths, self.text_embedder
         if (before + layout.lengths).max() > (most := embedder.positions.num_embeddings):
             raise VltkError(
                 f"An image's regions and its caption exceed {most} tokens: extract fewer regions."
             )
+        positions = embedder.positions(on_device_of(texts.values, before[layout.owners] + layout.positions))
+        caption = texts.with_values(texts.values + positions)
+        joined = join(images, caption.with_spans(np.where(layout.positions > 0, layout.spans, OPEN)))
+        owners, causal = joined.layout.owners, np.maximum.reduceat(layout.spans, layout.firsts) != OPEN
+        segments = CAUSAL_SEGMENTS * causal[owners] + (joined.layout.positions > before[owners])
+        return joined.with_values(embedder.finish(joined.values, on_device_of(joined.values, segments)))
 
-        def embed(tokens: Tensor, positions: np.ndarray) -> Tensor:
-            return embedder.words(tokens) + embedder.positions(on_device_of(tokens, positions))
+    def alone(self, encoded: Stream, is_text: bool) -> Stream:
+        values, embedder = encoded.values, self.text_embedder
+        if is_text:
+            values = values + embedder.positions(on_device_of(values, encoded.layout.positions))
+        segments = torch.full((len(values),), int(is_text), device=values.device)
+        return encoded.with_values(embedder.finish(values, segments))
 
-        starts = embed(
-            text.values.new_full((len(layout),), self.tokenizer.start_id), np.zeros(len(layout), int)
-        )
-        tokens = text.values.index_fill(0, on_device_of(starts, layout.firsts), self.tokenizer.end_id)
-        caption = text.with_values(embed(tokens, before[layout.owners] + layout.positions))
-        joined = join(Stream(starts, Layout(np.ones(len(layout)))), regions, caption)
-
-        owners = joined.layout.owners
-        in_caption = joined.layout.positions > before[owners]
-        segments = on_device_of(starts, CAUSAL_SEGMENTS * causal[owners] + in_caption)
-        joined = joined.with_values(embedder.finish(joined.values, segments))
-        joined = joined.with_spans(np.where(causal[owners] & in_caption, CAUSAL, OPEN))
-        return self.stack(joined, keep=text_rows + before.cumsum()[layout.owners[text_rows]])
+    def mask_words(self, batch: Batch) -> Masked:
+        words, layout = super().mask_words(batch), batch.text.layout
+        causal = batch.draws.uniform("mask", np.arange(len(layout))) >= self.preset.bidirectional_share
+        return replace(words, stream=words.stream.with_spans(np.where(causal[layout.owners], CAUSAL, OPEN)))
 
     def choose_words(self, batch: Batch) -> np.ndarray:
         """At least one token of each caption. The closing [SEP] may be chosen, which teaches it to stop."""
@@ -132,11 +137,7 @@ class UnifiedVlp(System):
         wanted = np.clip(np.round(self.preset.word_share * (layout.lengths - 2)), 1, self.preset.most_masked)
         lots = batch.draws.uniform("word", layout.owners, layout.positions)
         lots[layout.firsts] = np.inf
-        chosen = np.zeros(len(lots), bool)
-        chosen[np.lexsort((lots, layout.owners))] = (
-            layout.positions < np.minimum(wanted, layout.lengths - 1)[layout.owners]
-        )
-        return chosen
+        return ranks_within(layout, lots) < np.minimum(wanted, layout.lengths - 1)[layout.owners]
 
 
 SYSTEM = UnifiedVlp

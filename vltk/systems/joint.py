@@ -1,0 +1,42 @@
+"""Systems that put words and pictures through one stack."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vltk.batches.streams import Stream, join
+from vltk.nn.encoders import Stack
+from vltk.systems.fusion import Fusion
+
+
+class OneStream(Fusion):
+    """Here an encoded text or image is merely embedded."""
+
+    stack: Stack
+
+    def encode_text(self, text: Stream) -> Stream:
+        return self.text_embedder(text)
+
+    def embed(self, texts: Stream, images: Stream) -> Stream:
+        """The stack's input. A sequence begins with its image's rows and ends with its text's.
+
+        The order is unseen by the stack, except that it lets a causal text read the whole image.
+        """
+        return join(images, texts)
+
+    def meet(
+        self, texts: Stream, images: Stream, word_rows: np.ndarray, region_rows: np.ndarray
+    ) -> list[Tensor]:
+        joined = self.embed(texts, images)
+        words = joined.layout.tails(texts.layout.lengths)[word_rows]
+        regions = joined.layout.heads(images.layout.lengths)[region_rows]
+        states = self.stack(joined, keep=np.concatenate([words, regions]))
+        return list(torch.split(states, [len(words), len(regions)]))
+
+    def alone(self, encoded: Stream, is_text: bool) -> Stream:
+        """The stack's input for one side without the other."""
+        return encoded
+
+    def summary(self, encoded: Stream, is_text: bool) -> Tensor:
+        stream = self.alone(encoded, is_text)
+        return stream.with_values(self.stack(stream)).mean()
