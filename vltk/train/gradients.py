@@ -14,6 +14,7 @@ from vltk.batches.streams import on_device_of, take
 from vltk.nn.encoders import skipping_layers
 from vltk.objectives.losses import Coupling, Loss
 from vltk.systems.system import System
+from vltk.train.adversarial import Adversary, Forward
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import Team
 
@@ -39,19 +40,36 @@ class Gradients:
         model, team = self._model, self._team
         if not model.training:  # setting it visits every module, which takes a twentieth of a step on a GPU
             model.train()
-        share = len(batch.image_ids) / team.size
-        parts = batch.split(min(math.ceil(share / self._micro_batch), int(share)))  # as many on every rank
-        if len(parts) == 1 and team.size == 1:
-            losses = _forward(model, batch)
-            _backward(total := model.total(losses))
-            return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
+        if model.preset.adversarial_steps > 1:
+            adversary = Adversary(model.preset, batch, team, _forward)
+            parts = self._parts(adversary.batch)
+            rounds = [
+                self._add(parts, adversary.forward, share, ends_step=adversary.is_last_round)
+                for share in adversary.rounds()
+            ]
+            return rounds[0]  # which is clean
+        if len(parts := self._parts(batch)) > 1 or team.size > 1:
+            return self._add(parts, _forward)
+        losses = _forward(model, batch)
+        _backward(total := model.total(losses))
+        return {"loss": total.detach()} | {name: loss.mean.detach() for name, loss in losses.items()}
 
+    def _parts(self, batch: Batch) -> list[Batch]:
+        """As many on every rank."""
+        share = len(batch.image_ids) / self._team.size
+        return batch.split(min(math.ceil(share / self._micro_batch), int(share)))
+
+    def _add(
+        self, parts: list[Batch], forward: Forward, share: float = 1, ends_step: bool = True
+    ) -> dict[str, Tensor]:
+        """Add `share` of the global batch's gradient to those so far."""
+        model, team = self._model, self._team
         if self._replica is None and team.size > 1 and not self._optimiser.is_sharded:
-            has_idle = self._varies or _leaves_weights_idle(model, batch.split(len(batch.places))[0])
+            has_idle = self._varies or _leaves_weights_idle(model, parts[0].split(len(parts[0].places))[0])
             self._replica = DistributedDataParallel(model, find_unused_parameters=has_idle)
         # Each loss is divided by its count in the whole batch, which must be known before any backward pass.
         synchronised = self._replica or model
-        previews = [_forward(synchronised, batch)] if len(parts) == 1 else _preview(model, parts)
+        previews = [forward(synchronised, parts[0])] if len(parts) == 1 else _preview(model, parts, forward)
         names = list(previews[0])
         counts = team.sums(*(sum(losses[name].count for losses in previews) for name in names))
         scales = {name: 1 / (count or 1) for name, count in zip(names, counts, strict=True)}
@@ -62,9 +80,9 @@ class Gradients:
         }
         totals = []
         for part in parts:
-            is_last = part is parts[-1]
+            is_last = ends_step and part is parts[-1]
             with nullcontext() if is_last or not self._replica else self._replica.no_sync():
-                losses = previews[0] if len(parts) == 1 else _forward(synchronised, part)
+                losses = previews[0] if len(parts) == 1 else forward(synchronised, part)
                 terms = {name: loss.total * scales[name] for name, loss in losses.items()}
                 totals.append(torch.stack(list(terms.values())).detach())
                 for name, (_, slopes) in coupled.items():
@@ -72,10 +90,11 @@ class Gradients:
                 if is_last:
                     self._optimiser.restore_gradients()
                 # DDP and FSDP take the mean over ranks.
-                _backward(team.size * model.weigh(terms))
+                _backward(share * team.size * model.weigh(terms))
                 if not is_last:
                     self._optimiser.set_gradients_aside()
-        self._optimiser.average_unsharded_gradients()
+        if ends_step:
+            self._optimiser.average_unsharded_gradients()
         means = dict(zip(names, team.add_up(torch.stack(totals).sum(0)), strict=True))
         means |= {name: mean for name, (mean, _) in coupled.items()}
         return {"loss": model.weigh(means)} | means
@@ -113,12 +132,12 @@ def _leaves_weights_idle(model: System, batch: Batch) -> bool:
 
 
 @torch.no_grad()
-def _preview(model: System, parts: list[Batch]) -> list[Losses]:
+def _preview(model: System, parts: list[Batch], forward: Forward) -> list[Losses]:
     """Counts do not depend on the weights, so the layers run only if a coupled loss needs true vectors."""
     with skipping_layers():
-        previews = [_forward(model, part) for part in parts]
+        previews = [forward(model, part) for part in parts]
     if any(loss.coupling for loss in previews[0].values()):
-        return [_forward(model, part) for part in parts]
+        return [forward(model, part) for part in parts]
     return previews
 
 
