@@ -7,13 +7,13 @@ import click
 from vltk.cli import conventions
 
 
-@click.command("import", short_help="Import feature files, or a transformers LXMERT, ViLT or CLIP.")
+@click.command("import", short_help="Import feature files, or a published model.")
 @click.argument("files", nargs=-1, required=True)
 @click.option(
     "--data",
     metavar="IN",
     help="The dataset of the files' images (default: stdin, or the workspace's last). "
-    "For an LXMERT, features like those that it was trained on.",
+    "For a model, features like those that it was trained on.",
 )
 @conventions.output_option
 @conventions.workers_option
@@ -22,11 +22,14 @@ def command(files: tuple[str, ...], data: str | None, **options: Any) -> None:
     """Import region features, and join them to a dataset by its images' own ids.
 
     FILES are bottom-up TSV, LXMERT TSV, Oscar or VinVL TSV, or UNITER npz files, or folders of them.
-    The format is told from the content. A transformers folder or a Hub name is imported as a model.
+    The format is told from the content. A transformers folder, a Hub name, or a checkpoint by the authors
+    of UNITER, VILLA, LXMERT, Oscar or VinVL is imported as a model.
     """
     from vltk.stages.import_features import find_feature_files, import_features
-    from vltk.stages.import_model import import_model, is_model
+    from vltk.stages.import_model import import_model, is_model, refuse_artifact
 
+    for name in files:
+        refuse_artifact(name)
     if len(files) == 1 and is_model(files[0]):
         del options["workers"]
         conventions.run_stage(import_model, files[0], data=data, **options)

@@ -6,7 +6,7 @@ The module of each system in COUNTERPARTS has `describe` and `read` for importin
 from importlib import import_module
 from types import ModuleType
 
-COUNTERPARTS = ("lxmert", "vilt", "clip")  # a system's name is also its `model_type`
+COUNTERPARTS = ("lxmert", "vilt", "clip", "align", "siglip")  # a system's name is also its `model_type`
 
 
 def counterpart(arch: str) -> ModuleType:

@@ -118,7 +118,7 @@ def vit(source: Source, image_size: int | None) -> Tower:
     config, is_dinov2 = source.config, source.family == "dinov2"
     if is_dinov2:
         config = config | {"intermediate_size": int(config["hidden_size"] * config["mlp_ratio"])}
-    pixels = square_pixels(source, Preprocessing.published_with(source.checkpoint), image_size)
+    pixels = square_pixels(source, source.preprocessing, image_size)
     sizes = sizes_of(config) | _patch_sizes(source, config, pixels)
     design = VisionDesign(**layers_of(source, config), norm="pre", scaled=is_dinov2, preprocessing=pixels)
 
@@ -173,7 +173,7 @@ def clip_text(source: Source) -> Tower:
 
 def clip_vision(source: Source, image_size: int | None) -> Tower:
     config = source.config["vision_config"]
-    pixels = square_pixels(source, Preprocessing.published_with(source.checkpoint), image_size)
+    pixels = square_pixels(source, source.preprocessing, image_size)
     sizes = sizes_of(config) | _patch_sizes(source, config, pixels)
     design = VisionDesign(
         **layers_of(source, config), norm="pre", preprocessing=pixels, patch_bias=False, first_norm=True

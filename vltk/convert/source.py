@@ -3,7 +3,7 @@
 Tensors go by their names on disk, which stay the same when transformers renames its modules.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from vltk.batches.tokenizer import Tokenizer
 from vltk.errors import UsageError, VltkError
 from vltk.features.checkpoint import Checkpoint, joint_hash
+from vltk.features.preprocessing import Preprocessing
 from vltk.features.pretrained import quiet_transformers
 from vltk.features.weights import Weights
 from vltk.nn.layers import ACTIVATIONS
@@ -21,7 +22,8 @@ from vltk.store.files import sha256_of
 
 OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 NOT_WEIGHTS = (".position_ids", ".token_type_ids")  # which older releases saved
-BODIES = ("bert", "roberta", "distilbert", "vit", "dinov2", "lxmert", "vilt")  # prefixes, beside a head
+# Prefixes, beside a head.
+BODIES = ("bert", "roberta", "distilbert", "vit", "dinov2", "lxmert", "vilt", "visual_bert", "uniter")
 DESCRIPTIONS = (
     "tokenizer.json",
     "vocab.txt",
@@ -39,18 +41,20 @@ def offers(checkpoint: Checkpoint, filename: str) -> bool:
         return False
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
+def fingerprint(checkpoint: Checkpoint, weights_hash: str | None = None) -> str:
     files = map(
         checkpoint.file, ["config.json", *(name for name in DESCRIPTIONS if offers(checkpoint, name))]
     )
-    return joint_hash([*map(sha256_of, files), checkpoint.weights_hash()])[:32]
+    return joint_hash([*map(sha256_of, files), weights_hash or checkpoint.weights_hash()])[:32]
 
 
 class Source:
+    classes: Sequence[str] = ()  # the names of those of the features that it is said to read
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.name = checkpoint, checkpoint.name
         self.stated = checkpoint.settings("config.json")
-        self.family: str = self.stated.get("model_type", "")
+        self.family: str = str(self.stated.get("model_type", "")).replace("visual_bert", "visualbert")
         self._taken: set[str] = set()
 
     @cached_property
@@ -72,10 +76,25 @@ class Source:
                 else f"transformers cannot read its config ({reason})"
             ) from error
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.checkpoint)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.name
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.published_with(self.checkpoint)
+
+    def _load(self) -> Mapping[str, Tensor]:
+        return Weights.load(self.checkpoint, torch.device("cpu"), torch.float32).tensors
+
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
         found = {}
-        for name, tensor in Weights.load(self.checkpoint, torch.device("cpu"), torch.float32).tensors.items():
+        for name, tensor in self._load().items():
             first, _, rest = name.partition(".")
             name = rest if first in BODIES else name
             for old, new in OLDER_NAMES.items():
@@ -86,6 +105,10 @@ class Source:
 
     def has(self, prefix: str) -> bool:
         return any(f"{name}.".startswith(f"{prefix}.") for name in self._tensors)
+
+    def size(self, module: str, axis: int) -> int:
+        """Of a module's weight, or 0 if there is no such module."""
+        return self._tensors[name].shape[axis] if (name := f"{module}.weight") in self._tensors else 0
 
     def take(self, name: str) -> Tensor:
         """In fp32, however it was saved."""
@@ -108,7 +131,7 @@ class Source:
             )
 
     def tokenizer(self, vocabulary: int, masks: bool) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.name)
+        tokenizer = Tokenizer.load(self.tokenizer_name)
         if tokenizer.known_size > vocabulary:
             raise self.refusal(
                 f"its tokenizer has {tokenizer.known_size:,} tokens, but its table {vocabulary:,}"

@@ -1,4 +1,4 @@
-"""Importing a transformers model, and opening a model wherever it is: here, in a folder or on the Hub."""
+"""Importing a published model, and opening a model wherever it is: here, in a folder or on the Hub."""
 
 import os
 import re
@@ -13,9 +13,11 @@ from vltk.stages.budget import announce
 from vltk.store import workspace
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.locks import Lock
-from vltk.store.manifest import MANIFEST
+from vltk.store.manifest import MANIFEST, Manifest
 from vltk.store.names import CONFIG, LAST_WEIGHTS, TOKENIZER
 from vltk.store.output import Output, current_command
+from vltk.store.paths import locate
+from vltk.systems import find_system
 
 if TYPE_CHECKING:  # `is_model` is asked before torch is needed
     from vltk.batches.tokenizer import Tokenizer
@@ -23,19 +25,23 @@ if TYPE_CHECKING:  # `is_model` is asked before torch is needed
     from vltk.train.saved import Config
 
 FILES = (CONFIG, TOKENIZER, LAST_WEIGHTS)
+CONFIGS = ("config.json", "open_clip_config.json")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FEATURE_SUFFIXES = (".tsv", ".npz", ".gz", ".zip")
+PICKLE_SUFFIXES, PICKLED_WEIGHTS = (".pt", ".pth", ".bin"), "pytorch_model.bin"
 BYTES_A_SECOND = 100e6
 LOCK = ".importing"
 
 
 def is_model(name: PathLike) -> bool:
-    """Whether this is a transformers folder, or can only be a name on the Hub."""
+    """Whether this is a transformers folder or a checkpoint, or can only be a name on the Hub."""
     text, path = os.fspath(name), Path(name).expanduser()
     if "://" in text:
         return False
+    if text.lower().endswith(PICKLE_SUFFIXES) and not path.is_dir():
+        return True
     if path.exists():
-        return (path / "config.json").is_file() and not (path / MANIFEST).exists()
+        return any((path / one).is_file() for one in CONFIGS) and not (path / MANIFEST).exists()
     # A slip in the path of an artifact is not sent to the Hub.
     is_slip = (path.parent / MANIFEST).exists() or any(path.parent.glob(f"*/{MANIFEST}"))
     return bool(HUB_NAME.fullmatch(text)) and not text.endswith(FEATURE_SUFFIXES) and not is_slip
@@ -63,11 +69,20 @@ def open_model(name: PathLike) -> Artifact:
 def import_model(
     name: PathLike, *, data: PathLike | None = None, output: PathLike | None = None, dry_run: bool = False
 ) -> Path:
-    """Convert transformers' LXMERT, ViLT or CLIP, and return the model's folder.
+    """Convert a transformers model or its authors' checkpoint, and return the model's folder.
 
-    `data` are features like those that an LXMERT was trained on, which its own files do not say.
+    `data` are features like those that the model was trained on, which its own files do not say.
     """
+    refuse_artifact(name)
     return _import(name, data, output, dry_run, quiet=False)
+
+
+def refuse_artifact(name: PathLike) -> None:
+    if (folder := locate(name)).is_dir() and (folder / MANIFEST).is_file():
+        raise UsageError(
+            f"{name} is vltk's own {Manifest.read(folder).kind}, so there is nothing to import: "
+            "give it to the next command as it is."
+        )
 
 
 def check_features(config: "Config", given: Artifact) -> None:
@@ -94,21 +109,13 @@ def require_feature_width(config: "Config", features: Artifact) -> None:
 def _import(
     name: PathLike, data: PathLike | None, folder: PathLike | None, dry_run: bool, quiet: bool
 ) -> Path:
-    from vltk.convert.source import Source, fingerprint
-    from vltk.features.checkpoint import Checkpoint
     from vltk.stages.model_inputs import extractor_of
 
-    source = Source(Checkpoint.named(os.fspath(name)))
-    if source.family not in COUNTERPARTS:
-        raise UsageError(
-            f"{source.name} is a {source.family or 'timm'} model, and vltk imports "
-            f"{', '.join(COUNTERPARTS)}. An encoder of text or images can be a tower: pretrain with "
-            "--set text_tower=NAME or --set vision_tower=NAME."
-        )
+    source = _source(name)
     features = None if data is None else Artifact.open(data, "features")
-    if features and source.family != "lxmert":
+    if features and find_system(source.family).reads == "pixels":
         raise UsageError(f"A {source.family} model reads pixels, not features: leave out --data.")
-    options = {"arch": source.family, "imported": fingerprint(source.checkpoint)}
+    options = {"arch": source.family, "imported": source.fingerprint}
     extractor = features and extractor_of(features)
     out = Output(
         "model", Path(source.name).name, options | ({"extractor": extractor} if extractor else {}), (), folder
@@ -118,11 +125,37 @@ def _import(
             say(f"import: {out.path} is already complete.")
         return out.path if dry_run or quiet else out.reuse(*FILES)
 
+    source.classes = extractor and extractor["classes"] or ()
     config, tokenizer = counterpart(source.family).describe(source)
     if features:
         require_feature_width(config, features)
         config = replace(config, extractor=extractor)
     return _convert(source, config, tokenizer, out, dry_run)
+
+
+def _source(name: PathLike) -> "Source":
+    from vltk.convert.authors import AuthorsSource
+    from vltk.convert.open_clip import OpenClipSource, is_open_clip
+    from vltk.convert.source import Source
+    from vltk.features.checkpoint import WEIGHTS, Checkpoint
+
+    path = Path(name).expanduser().resolve()
+    if path.suffix.lower() in PICKLE_SUFFIXES and not path.is_dir():
+        if not path.is_file():
+            raise UsageError(f"There is no file {name}: check the path.")
+        return AuthorsSource(path, path.name == PICKLED_WEIGHTS and (path.parent / "config.json").is_file())
+    if is_open_clip(checkpoint := Checkpoint.named(os.fspath(name))):
+        return OpenClipSource(checkpoint)
+    source = Source(checkpoint)
+    if source.family in COUNTERPARTS:
+        return source
+    if (path / PICKLED_WEIGHTS).is_file() and not (path / WEIGHTS).is_file():
+        return AuthorsSource(path / PICKLED_WEIGHTS, is_described=True)
+    raise UsageError(
+        f"{source.name} is a {source.family or 'timm'} model, and vltk imports {', '.join(COUNTERPARTS)}. An "
+        "encoder of text or images can be a tower: pretrain with --set text_tower=NAME or "
+        "--set vision_tower=NAME."
+    )
 
 
 def _convert(source: "Source", config: "Config", tokenizer: "Tokenizer", out: Output, dry_run: bool) -> Path:
