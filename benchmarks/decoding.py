@@ -4,11 +4,13 @@
 
 Both sides have the same weights, precision, prompts and allocator settings, and write every token: there is
 no end token. The peer runs as it comes, and tuned: its Conv1D layers become the faster `nn.Linear`, its GELU
-is the fused one, and it takes the faster of its two caches. vltk's time includes packing its weights.
+is the fused one, and it takes the faster of its two caches. Neither that nor vltk's packing of its
+weights, which is done once for a whole run, is timed; vltk is also shown packing them anew for each call.
 """
 
 import argparse
 import time
+from contextvars import copy_context
 from copy import deepcopy
 from functools import partial
 
@@ -120,6 +122,8 @@ def main():
     precision = choose_precision(arguments.precision, device)
     peer = GPT2LMHeadModel(GPT2Config(eos_token_id=None)).to(device, PRECISIONS[precision]).eval()
     model, faster = Gpt2(peer), tuned(peer)
+    with fixed_weights():
+        packed = copy_context()  # calls made in it share one set of packed weights
     machine = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     print(
         f"tokens a second: {tokens} after {PROMPT_TOKENS}, {precision}, {machine}, torch {torch.__version__}"
@@ -129,7 +133,8 @@ def main():
         prompts = list(np.random.default_rng(0).integers(peer.config.vocab_size, size=(count, PROMPT_TOKENS)))
         generate = partial(peer_generate, prompts=prompts, tokens=tokens, **options)
         runs = {
-            "vltk": partial(own_generate, model, prompts, tokens, strategy),
+            "vltk": partial(packed.run, own_generate, model, prompts, tokens, strategy),
+            "packing anew": partial(own_generate, model, prompts, tokens, strategy),
             "transformers": partial(generate, peer),
             "tuned": partial(generate, faster),
             "tuned, static cache": partial(generate, faster, cache_implementation="static"),
@@ -140,7 +145,11 @@ def main():
             run()
             rates[name] = max(rates[name], count * tokens / (time.perf_counter() - started))
         figures = "  ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
-        print(f"{work:10} {figures}  ({rates.pop('vltk') / max(rates.values()):.2f}x the best)", flush=True)
+        ours, anew, *theirs = rates.values()
+        print(
+            f"{work:10} {figures}  ({ours / max(theirs):.2f}x, {anew / max(theirs):.2f}x the best)",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

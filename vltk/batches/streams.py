@@ -67,6 +67,11 @@ class Layout:
     def positions(self) -> np.ndarray:
         return np.arange(self.offsets[-1]) - self.offsets[self.owners]  # [tokens]
 
+    @property
+    def places(self) -> np.ndarray:
+        """The positions to embed. In decoding, the few tokens of a step stand for later ones of a text."""
+        return self.marks.get("place", self.positions)
+
     def heads(self, counts: np.ndarray) -> np.ndarray:
         """The rows of each sequence's first `counts` tokens."""
         return np.flatnonzero(self.positions < counts[self.owners])

@@ -34,6 +34,10 @@ def skipping_layers() -> Iterator[None]:
         _are_layers_skipped.reset(token)
 
 
+def are_layers_skipped() -> bool:
+    return _are_layers_skipped.get()
+
+
 class Residual(nn.Module):
     """A sublayer's norm, dropout and skip connection."""
 
@@ -93,7 +97,7 @@ class Stage(nn.Module):
 
     @property
     def is_skipped(self) -> bool:
-        return _are_layers_skipped.get()
+        return are_layers_skipped()
 
     def run(self, layer: nn.Module, *inputs: Any) -> Any:
         if self.recomputes and torch.is_grad_enabled():

@@ -12,7 +12,6 @@ from vltk.nn.attention import round_rows
 from vltk.nn.decoding.cache import Cache, Memory
 from vltk.nn.decoding.decoder import Decoder
 from vltk.nn.encoders import Stack
-from vltk.nn.packing import fixed_weights
 
 # Token ids, each one's place in what is being written (from 0), and its prompt's number, to vectors.
 Embed = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]
@@ -60,7 +59,7 @@ class StackGenerator(CachedGenerator):
         self.stack, self.mask_id = stack, mask_id
         self.cache = Cache(prompts.layout, stack.heads, self.device)
         keep = prompts.layout.lasts if start_rows is None else start_rows
-        with fixed_weights():
+        with torch.no_grad():
             self.starts = stack.read(round_rows(prompts.values), self.cache, keep)
 
     def next_logits(self, written: Tensor) -> Tensor:
@@ -83,7 +82,7 @@ class DecoderGenerator(CachedGenerator):
         self.decoder, self.start_id = decoder, start_id
         self.cache = Cache(Layout(np.zeros(self.prompts)), decoder.heads, self.device)
         self.memory = Memory(Layout(memory.layout.lengths), decoder.heads, self.device)
-        with fixed_weights():
+        with torch.no_grad():
             states = round_rows(memory.values)
             for layer in decoder.layers:
                 self.memory.store(layer.get_submodule("cross.attention"), states)

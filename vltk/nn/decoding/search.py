@@ -99,7 +99,7 @@ def _single_search(generator: Generator, end: int, strategy: Strategy, lots: np.
                 scores, strategy, on_device_of(scores, lots[running, length - 1 : length].astype("f"))
             )
         else:
-            tokens = scores.topk(1).indices  # several times faster than argmax on a CPU
+            tokens = scores.max(1, keepdim=True).indices
         written, totals = torch.cat([written, tokens[..., None]], 2), totals + scores.gather(1, tokens)
         is_over = (tokens[:, 0] == end).cpu().numpy() | (length == lots.shape[1])
         if is_over.any():
