@@ -29,6 +29,13 @@ class Paired:
         """Each prediction, followed by these columns of its reference."""
         return zip(self.predicted, *(self[name] for name in names), strict=True)
 
+    def only(self, name: str) -> Any:
+        """The value of a column that must be the same in every row."""
+        if len(values := set(self[name])) > 1:
+            found = ", ".join(sorted(map(str, values)))
+            raise VltkError(f"The references have more than one {name} ({found}): score one at a time.")
+        return values.pop()
+
     def require(self, are_fine: Iterable[Any], needs: str, what: str = "prediction") -> None:
         for at, is_fine in enumerate(are_fine):
             if not is_fine:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vltk.errors import VltkError
 from vltk.metrics.examples import Findings, Paired
 from vltk.metrics.measures import Measure, columns, mean, mean_over_classes, numbered, ratio
 
@@ -74,12 +73,7 @@ def classification(examples: Paired) -> Findings:
 
 
 def glue(examples: Paired) -> Findings:
-    names = set(examples["subset"])
-    if len(names) > 1:
-        raise VltkError(
-            f"The references mix the subsets {', '.join(sorted(map(str, names)))}: score each alone."
-        )
-    name, given, truths = names.pop(), examples.predicted, examples["label"]
+    name, given, truths = examples.only("subset"), examples.predicted, examples["label"]
     protocol = {"subset": name} if name else {}
     if name == "stsb":
         examples.require(map(_is_number, given), "be a finite number")

@@ -24,7 +24,7 @@ PLAIN_FORMS = str.maketrans(
     {"\u2019": "'", "\u2018": "`", "“": '"', "”": '"', "«": '"', "»": '"', "…": "...", "\xad": ""}
     | {"\u2013": "--", "—": "--", "\u200b": " ", "\ufeff": " "}
 )
-ENTITIES = {"&amp;": "&", "&quot;": '"', "&apos;": "'", "&nbsp;": " "}
+ENTITIES = {"&amp;": "&", "&quot;": '"', "&lt;": "<", "&gt;": ">", "&nbsp;": " "}
 RUN_TOGETHER = {"cannot": 3, "gonna": 3, "gotta": 3, "wanna": 3, "lemme": 3, "gimme": 3}  # where to cut
 
 ABBREVIATIONS = """

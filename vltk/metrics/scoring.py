@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from vltk.errors import UsageError, VltkError, unknown
-from vltk.metrics import answers, boxes, dialogue, foils, labels, texts
+from vltk.metrics import answers, boxes, dialogue, foils, labels, moments, navigation, steps, texts
 from vltk.metrics.examples import Findings, Paired
 from vltk.metrics.measures import Scored, estimate
 
 TEXT, NUMBER, INDEX = pa.string(), pa.float64(), pa.int32()
 NUMBERS = pa.list_(NUMBER)
+PLACED_WINDOWS = pa.list_(pa.struct([("video", TEXT), ("start", NUMBER), ("end", NUMBER), ("score", NUMBER)]))
 TRIPLETS = pa.list_(pa.struct([("subject", INDEX), ("predicate", TEXT), ("object", INDEX)]))
 
 
@@ -53,6 +54,13 @@ SCORERS = {
     "glue": Scorer(labels.glue, "glue", "label", TEXT),
     "foils": Scorer(foils.foils, "foils", "foil", NUMBERS),
     "video-qa": Scorer(answers.exact_match, "qa", "answers", TEXT),
+    "moments": Scorer(moments.moments, "moments", "start", pa.list_(NUMBERS), "r1_iou70", ["end"]),
+    "corpus-moments": Scorer(moments.corpus_moments, "moments", "start", PLACED_WINDOWS, "r1_iou70", ["end"]),
+    "steps": Scorer(steps.localisation, "steps", "steps", NUMBERS, "recall", ["labels", "starts", "ends"]),
+    "segmentation": Scorer(
+        steps.segmentation, "steps", "steps", pa.list_(TEXT), needs=["labels", "starts", "ends"]
+    ),
+    "navigation": Scorer(navigation.navigation, "paths", "path", pa.list_(TEXT), "success_rate", ["scan"]),
     "sentiment": Scorer(labels.sentiment, "sentiment", "score", NUMBER),
 }
 

@@ -1,6 +1,7 @@
 """Generated text: captions by COCO's protocol, and translations."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from vltk.metrics import bleu
 from vltk.metrics.cider import Cider
 from vltk.metrics.examples import Findings, Paired
 from vltk.metrics.measures import mean
+from vltk.metrics.moses import moses_words
 from vltk.metrics.ngrams import ORDERS, References, lengths_of
 from vltk.metrics.ptb import caption_words
 from vltk.metrics.rouge import rouge_l
@@ -36,15 +38,16 @@ def captioning(examples: Paired, tokenised: bool = False) -> Findings:
 
 
 def translation(examples: Paired, tokenised: bool = False) -> Findings:
-    """With `tokenised`, `bleu4` is Multi30k's convention, for its `lc.norm.tok` files."""
-    truths = [[text] for text in examples["translation"]]
-    split: Tokeniser = str.split if tokenised else lambda text: bleu.words_13a(text.lower())
+    """`bleu4` is Multi30k's convention. With `tokenised`, both sides are already in its `lc.norm.tok` form."""
+    truths, language = [[text] for text in examples["translation"]], examples.only("language")
+    split: Tokeniser = str.split if tokenised else partial(moses_words, language=language)
     measures = {
         "bleu4": bleu.corpus_bleu(bleu_counts(examples.predicted, truths, split), smooth=False),
         "sacrebleu": bleu.corpus_bleu(bleu_counts(examples.predicted, truths, bleu.words_13a), smooth=True),
     }
     return measures, {
-        "bleu4": f"{'split at spaces' if tokenised else 'lower case, 13a tokens'}, no smoothing",
+        **({"language": language} if language else {}),
+        "bleu4": f"{'split at spaces' if tokenised else 'lower case, Moses tokens'}, no smoothing",
         "sacrebleu": "sacreBLEU's defaults: cased, 13a tokens, exponential smoothing",
     }
 
