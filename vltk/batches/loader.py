@@ -1,7 +1,7 @@
 """Examples to batches."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from vltk.batches.augment import LOTS
 from vltk.batches.draws import Draws
 from vltk.batches.examples import NO_SAMPLE, Examples, Modality, normal_answer
 from vltk.batches.order import Order
+from vltk.batches.parsing import Graph
 from vltk.batches.streams import Layout, Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, VisualSource
@@ -37,6 +38,7 @@ class Batch:
     spare: Visual  # a few other images, to draw stand-ins for masked regions from
     modality: Modality = "pairs"  # the side that is missing is blank
     objectives: frozenset[str] | None = None  # those to compute; None is all that the system has
+    graphs: Sequence[Graph] = ()  # [global batch], where training masks their nodes
 
     def split(self, parts: int) -> list["Batch"]:
         return [
@@ -49,6 +51,27 @@ class Batch:
         ]
 
 
+def loaded_ahead(
+    load: Callable[[Step], Loaded], steps: Iterator[Step], workers: int, device: torch.device
+) -> Generator[Loaded, None, None]:
+    """The batch of each of endless steps. Each worker is a thread with one in hand."""
+
+    def load_there(step: Step) -> Loaded:
+        with torch.cuda.device_of(torch.empty(0, device=device)):  # each thread has its own
+            return load(step)
+
+    if not workers:
+        yield from map(load, steps)
+    pool = ThreadPoolExecutor(workers)
+    try:
+        ahead = deque(pool.submit(load_there, step) for step in islice(steps, workers))
+        for step in steps:
+            ahead.append(pool.submit(load_there, step))
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 @dataclass
 class Loader:
     examples: Examples
@@ -58,6 +81,7 @@ class Loader:
     answers: Sequence[str]
     device: torch.device
     with_spare: bool = True
+    graphs_of: Callable[[Examples], Sequence[Graph]] | None = None
     _answer_numbers: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -93,31 +117,18 @@ class Loader:
             visual,
             self.visual(self._samples[spare]) if self.with_spare else {},
             modality,
+            graphs=self.graphs_of(chosen) if augment and self.graphs_of else (),
         )
 
     def training(
         self, order: Order, start: int, workers: int = 0, rank: int = 0, ranks: int = 1
     ) -> Generator[Batch, None, None]:
-        """The batches of step `start` and onwards, without end. Each worker is a thread with one in hand."""
+        """The batches of step `start` and onwards, without end."""
 
         def load(step: int) -> Batch:
             return self.batch(order.batch(step), Draws(order.seed, step), rank, ranks, augment=True)
 
-        def load_ahead(step: int) -> Batch:
-            with torch.cuda.device_of(torch.empty(0, device=self.device)):  # each thread has its own
-                return load(step)
-
-        steps = count(start)
-        if not workers:
-            yield from map(load, steps)
-        pool = ThreadPoolExecutor(workers)
-        try:
-            ahead = deque(pool.submit(load_ahead, step) for step in islice(steps, workers))
-            for step in steps:
-                ahead.append(pool.submit(load_ahead, step))
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return loaded_ahead(load, count(start), workers, self.device)
 
     def held_out(self, batch_size: int) -> Iterator[Batch]:
         """Every example once, mixed so that a batch has other images to draw negatives from."""

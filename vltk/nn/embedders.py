@@ -172,10 +172,14 @@ class PatchEmbedder(nn.Module):
         for name, channels in (("mean", mean), ("deviation", deviation)):
             self.register_buffer(name, 255 * torch.tensor(channels).repeat(patch_size**2), persistent=False)
 
-    def forward(self, visual: Visual) -> Stream:
+    def forward(self, visual: Visual, mask_token: Tensor | None = None) -> Stream:
+        """`mask_token` stands for the patches that are marked `masked`."""
         patches = visual["patches"]
         vectors = self.project(patches.values.float().sub_(self.mean).div_(self.deviation))
         vectors = perturbed("images", vectors, patches.layout)
+        if mask_token is not None and "masked" in patches.layout.marks:
+            is_masked = on_device_of(vectors, patches.layout.marks["masked"][:, None])
+            vectors = torch.where(is_masked, mask_token.to(vectors.dtype), vectors)
         # Bilinear weights with aligned corners: [patches, x or y, grid line], then [patches, grid * grid].
         lines = torch.arange(self.grid, device=vectors.device)
         near = F.relu(1 - (visual["cells"].values[..., None] * (self.grid - 1) - lines).abs())

@@ -127,6 +127,16 @@ class Stack(Stage):
         states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
         return _unrounded(self.read(states, grid, keep), grid, keep)
 
+    def partway(self, stream: Stream, span: slice, keep: np.ndarray | None = None) -> Tensor:
+        """As `forward`, through some of the layers, and without the final norm."""
+        if self.is_skipped or keep is UNREAD:
+            return _kept(stream, keep)
+        states, grid = round_rows(stream.values), Grid(stream.layout, self.heads, stream.values.device)
+        layers = list(self.layers)[span]
+        for layer in layers:
+            states = self.run(layer, states, grid, keep if layer is layers[-1] else None)
+        return _unrounded(states, grid, keep) if layers else _kept(stream, keep)
+
     def read(self, states: Tensor, context: Context, keep: np.ndarray | None = None) -> Tensor:
         for layer in self.layers:
             states = self.run(layer, states, context, keep if layer is self.layers[-1] else None)

@@ -16,9 +16,12 @@ from vltk.nn.encoders import UNREAD
 from vltk.nn.heads import ContrastHead, MatchHead, Transform, WordHead
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives import masking
+from vltk.objectives.blocks import choose_blocks
 from vltk.objectives.losses import Loss, classification, contrast, distribution, region_labels, regression
 from vltk.objectives.masking import Masked
+from vltk.objectives.nodes import with_nodes
 from vltk.objectives.pairs import Pairs, swap_half, true_and_false, true_pairs
+from vltk.objectives.similar import similar_scores
 from vltk.objectives.transport import alignment
 from vltk.systems.designs import TextDesign
 from vltk.systems.fusion_presets import FusionPreset
@@ -49,6 +52,8 @@ class Pass:
     texts: Stream  # encoded, one for each pair
     images: Stream  # encoded, one for each image of the batch
     pooled: Tensor
+    words: Tensor  # the final states of `own_rows`
+    regions: Tensor
 
 
 class Fusion(System):
@@ -188,7 +193,7 @@ class Fusion(System):
     def choose_words(self, batch: Batch) -> np.ndarray:
         preset = self.preset
         span = preset.longest_span if preset.word_unit == "span" else 1
-        return masking.choose_words(
+        chosen = masking.choose_words(
             batch,
             self.tokenizer,
             preset.word_share,
@@ -196,6 +201,7 @@ class Fusion(System):
             span,
             preset.mask_at_least_one,
         )
+        return with_nodes(batch, self.tokenizer, chosen, preset.node_share) if batch.graphs else chosen
 
     def mask_words(self, batch: Batch) -> Masked:
         return masking.mask_words(batch, self.tokenizer, self.choose_words(batch))
@@ -204,6 +210,8 @@ class Fusion(System):
         preset = self.preset
         layout = visual[self.masked_stream].layout
         chosen = masking.choose_regions(batch, layout, preset.region_share, preset.mask_at_least_one)
+        if preset.mask_blocks:
+            chosen = choose_blocks(batch, self.region_boxes(visual), preset.region_share)
         if preset.overlap_share:
             return masking.with_overlapping(chosen, self.region_boxes(visual), preset.overlap_share)
         return chosen
@@ -227,6 +235,8 @@ class Fusion(System):
         """[images, texts of the global batch]: each image gets the wrong text that scores highest."""
         if self.preset.negatives == "random":
             return None
+        if self.preset.negatives == "similar":
+            return similar_scores(batch, self.preset.similar_share)
         texts = self.text_vectors(self.encode_text(batch.text))
         logits = (self.image_vectors(self.encode_regions(visual)) @ texts.T).cpu().numpy()
         if self.preset.negatives == "hardest":
@@ -279,12 +289,17 @@ class Fusion(System):
         if not self.preset.label_every_region:
             to_label &= corrupted.regions.chosen[region_sources]
         read_words, read_regions = to_name | aligns, to_label | aligns
-        fused = self.fuse(
+        word_rows = text.layout.heads(word_layout.lengths)[read_words]
+        region_rows = vision.layout.tails(region_layout.lengths)[read_regions]
+        own_words, own_regions = self.own_rows(batch, text, vision)
+        reads_regions = on_regions or aligns or own_regions is not UNREAD
+        whole = self.fuse(
             text,
             vision,
-            text.layout.heads(word_layout.lengths)[read_words],
-            vision.layout.tails(region_layout.lengths)[read_regions] if on_regions or aligns else UNREAD,
+            np.concatenate([word_rows, own_words]),
+            np.concatenate([region_rows, own_regions]) if reads_regions else UNREAD,
         )
+        fused = Fused(whole.pooled, whole.words[: len(word_rows)], whole.regions[: len(region_rows)])
 
         losses = {}
         if self.wants(batch, "mlm"):
@@ -306,7 +321,14 @@ class Fusion(System):
         if contrasts:
             own = self.text_vectors(texts.select(needed.searchsorted(batch.places)))
             losses["contrastive"] = contrast(own, self.image_vectors(images), batch)
-        return losses | self.own_losses(batch, corrupted, Pass(text, images, fused.pooled))
+        done = Pass(
+            text, images, fused.pooled, whole.words[len(word_rows) :], whole.regions[len(region_rows) :]
+        )
+        return losses | self.own_losses(batch, corrupted, done)
+
+    def own_rows(self, batch: Batch, texts: Stream, images: Stream) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the pairs' encoded texts and images whose final states `own_losses` needs."""
+        return UNREAD, UNREAD
 
     def own_losses(self, batch: Batch, corrupted: Corrupted, done: Pass) -> dict[str, Loss]:
         return {}

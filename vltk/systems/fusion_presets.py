@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from vltk.batches.parsing import ENGLISH
 from vltk.systems.presets import OWN_TOKENIZER, Preset, off
 
 CHOICES = {
     "word_unit": ("piece", "word", "span"),
-    "negatives": ("random", "hard", "hardest"),
+    "negatives": ("random", "hard", "hardest", "similar"),
     "feature_loss": ("smooth", "squared", "kl"),
     "pooler": ("tanh", "twin", "both", "first", "product"),
     "box_code": ("none", "box4", "box5", "box6", "box7"),
@@ -20,16 +21,20 @@ class FusionPreset(Preset):
     word_share: float = off(0.15)
     word_unit: str = off("piece")  # what is masked together
     longest_span: int = off(3)  # in words
+    node_share: float = off(0.0)  # of the nodes of a caption's scene graph, which are masked too
+    parser: str = off(ENGLISH)  # spaCy's pipeline, for a dataset that has no column of scene graphs
     region_share: float = off(0.15)
     region_blank_share: float = off(0.9)  # of the chosen regions; the rest stay, or are replaced
     region_replace_share: float = off(0.0)
     overlap_share: float = off(0.0)  # regions with this IoU to a chosen one are masked with it; 0 is none
+    mask_blocks: bool = off(False)  # whether regions are chosen in rectangles
     mask_at_least_one: bool = off(False)
     mask_unpredicted: bool = off(False)  # whether a side is masked even if no objective predicts it
     most_regions: int = off(0)  # a random sample of this many, in pretraining only; 0 is all
     separate_passes: bool = off(False)  # for masked words, for masked regions, and for the rest
     swap_half: bool = off(True)  # if not, each image meets both its own caption and a wrong one
-    negatives: str = off("random")  # or drawn by the contrastive logits, or the highest of them
+    negatives: str = off("random")  # or drawn by the contrastive logits, the highest of them, or by TF-IDF
+    similar_share: float = off(0.2)  # of the negatives, which are the `similar` ones
     predict_mismatched: bool = off(False)  # whether words and regions are predicted in mismatched pairs too
     label_every_region: bool = off(False)  # and not only the masked
     feature_loss: str = off("squared")
@@ -54,7 +59,7 @@ class FusionPreset(Preset):
             "region_blank_share and region_replace_share must add up to at most 1",
         )
         self.require(
-            self.negatives == "random" or (self.contrastive_weight > 0 and not self.predict_mismatched),
+            "hard" not in self.negatives or (self.contrastive_weight > 0 and not self.predict_mismatched),
             "hard negatives need a contrastive_weight, and predict_mismatched=false",
         )
 

@@ -60,6 +60,7 @@ class Preset:
     one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
     objective_odds: str = off("")  # "objective:odds,...": for that draw; 1 for any that is not named
     starts: str = off("")  # "objective:share,...": the share of the run before an objective joins
+    stop_and_go: bool = off(False)  # of several tasks, one that has stopped improving is trained less
     adversarial_steps: int = off(0)  # rounds of VILLA's training on perturbed embeddings
     adversarial_text: float = off(1e-3)  # the length of a round's step
     adversarial_images: float = off(0.0)

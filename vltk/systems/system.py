@@ -1,6 +1,6 @@
 """What training and evaluation ask of a system."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,7 @@ class DataShape:
     widths: dict[str, int] = field(default_factory=dict)  # of the stored visual streams, by name
     answers: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the names of the stored regions' classes
+    phrases: list[list[str]] = field(default_factory=list)  # common nodes of the captions' scene graphs
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,9 @@ class System(nn.Module):
         for module in self.modules():
             if isinstance(module, Standardiser):
                 module.fit(sample)
+
+    def fit_pixels(self, sample: Callable[[], Visual]) -> None:
+        """Learn what it must of the training images, before training."""
 
     def fit_image(self, pixels: np.ndarray) -> np.ndarray:
         """The preprocessing of a system that reads pixels."""
