@@ -62,7 +62,7 @@ class PictureRecorder(Recorder):
             boxes = _turned(boxes, outcome["orientation"])
         if outcome["window"] == WHOLE:
             return example | {"boxes": boxes}
-        example = example | {"boxes": (boxes := _seen_through(outcome["window"], boxes))}
+        example = example | {"boxes": (boxes := seen_through(outcome["window"], boxes))}
         if table != "boxes":  # other columns point at them by position
             return example
         left = [at for at, (x0, y0, x1, y1) in enumerate(boxes) if x0 < x1 and y0 < y1]
@@ -87,7 +87,7 @@ def _turned(boxes: Boxes, orientation: int) -> Boxes:
     return turned
 
 
-def _seen_through(window: Box, boxes: Boxes) -> Boxes:
+def seen_through(window: Box, boxes: Boxes) -> Boxes:
     left, top, right, bottom = window
     axes = [(left, right - left), (top, bottom - top)] * 2
     return [
