@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from vltk.stages.extract import extract as extract
     from vltk.stages.fetch import fetch as fetch
     from vltk.stages.filter import filter_dataset as filter_dataset
+    from vltk.stages.finetune import finetune as finetune
     from vltk.stages.import_features import import_features as import_features
     from vltk.stages.import_model import import_model as import_model
     from vltk.stages.load import load_model as load_model
     from vltk.stages.pretrain import pretrain as pretrain
+    from vltk.stages.score import score as score
     from vltk.stages.verify import verify as verify
     from vltk.store.artifact import Artifact as Artifact
 
@@ -30,7 +32,9 @@ _MODULES = {
     "filter_dataset": "stages.filter",
     "extract": "stages.extract",
     "pretrain": "stages.pretrain",
+    "finetune": "stages.finetune",
     "evaluate": "stages.evaluate",
+    "score": "stages.score",
     "import_features": "stages.import_features",
     "import_model": "stages.import_model",
     "export": "stages.export",

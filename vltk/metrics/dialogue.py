@@ -17,15 +17,16 @@ def ndcg(scores: list[float], relevance: list[float]) -> float:
     return float(gains[order[:depth]] @ discounts / (np.sort(gains)[::-1][:depth] @ discounts))
 
 
-def dialogue(examples: Paired) -> Findings:
-    examples.require(
-        (
-            len(rounds) == len(options)
-            and all(len(a) == len(b) for a, b in zip(rounds, options, strict=True) if b)
-            for rounds, options in examples.having("options")
-        ),
-        "have a score for each option of each round",
+def require_all_options(examples: Paired) -> None:
+    fits = (
+        list(map(len, rounds)) == [len(each or ()) for each in options]
+        for rounds, options in examples.having("options")
     )
+    examples.require(fits, "have a score for each option of each round")
+
+
+def dialogue(examples: Paired) -> Findings:
+    require_all_options(examples)
     ranks = [
         np.array(
             [

@@ -8,15 +8,18 @@ from vltk.metrics.measures import Measure, columns, mean
 THRESHOLD = 0.5
 
 
-def foils(examples: Paired, probabilities: bool = False) -> Findings:
-    """A prediction scores the caption and the foil with the first image, then with the second, if any."""
+def foils(examples: Paired, probabilities: bool = False, text_only: bool = False) -> Findings:
+    """A prediction scores the caption and the foil with the first image, then with the second, if any.
+
+    With `text_only`, it ends with their scores without any image, on any scale.
+    """
     images = [len(media or [None]) for media in examples["media"]]
     examples.require(
-        (len(row) == 2 * count for row, count in zip(examples.predicted, images, strict=True)),
-        "score the caption and then the foil, with each of its images",
+        (len(row) == 2 * (count + text_only) for row, count in zip(examples.predicted, images, strict=True)),
+        f"score the caption and then the foil, with each of its images{' and with none' * text_only}",
     )
-    is_pair = np.array(images) == 2
-    caption, foil, other_caption, other_foil = np.array([(row * 2)[:4] for row in examples.predicted]).T
+    is_pair, rows = np.array(images) == 2, [row[:-2] if text_only else row for row in examples.predicted]
+    caption, foil, other_caption, other_foil = np.array([(row * 2)[:4] for row in rows]).T
     text = (caption > foil) & (other_foil > other_caption)
     image = (caption > other_caption) & (other_foil > foil)
     right = np.where(is_pair, text, caption > foil)
@@ -27,8 +30,10 @@ def foils(examples: Paired, probabilities: bool = False) -> Findings:
             "image": mean(image, is_pair),
             "group": mean(text & image, is_pair),
         }
+    if text_only:
+        measures["text_only_accuracy"] = mean([row[-2] > row[-1] for row in examples.predicted], ~is_pair)
     if probabilities:
-        examples.require((0 <= min(row) <= max(row) <= 1 for row in examples.predicted), "be from 0 to 1")
+        examples.require((0 <= min(row) <= max(row) <= 1 for row in rows), "be from 0 to 1")
         accepted, rejected = caption > THRESHOLD, foil <= THRESHOLD
         measures |= {
             "captions_accepted": mean(accepted),

@@ -32,7 +32,9 @@ class Scorer:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: each.default for name, each in list(signature(self.measure).parameters.items())[1:]}
+        """With their defaults. What follows a `*` is data, such as navigation's graphs, and no setting."""
+        keywords = list(signature(self.measure).parameters.values())[1:]
+        return {each.name: each.default for each in keywords if each.kind != each.KEYWORD_ONLY}
 
 
 SCORERS = {
@@ -71,6 +73,12 @@ def scorer_of(task: str) -> Scorer:
     return SCORERS[task]
 
 
+def unknown_setting(task: str, name: str) -> UsageError:
+    return UsageError(
+        f"Scoring {task} has no setting {name!r}: it has {', '.join(scorer_of(task).settings) or 'none'}."
+    )
+
+
 def is_labelled(task: str, references: pa.Table) -> bool:
     return bool(_has_truth(scorer_of(task), references).any())
 
@@ -80,10 +88,8 @@ def score(
 ) -> Scored:
     """Score `predictions`, which has the columns `id` and `prediction`, against the task's table."""
     scorer = scorer_of(task)
-    for name in settings.keys() - scorer.settings.keys():
-        raise UsageError(
-            f"Scoring {task} has no setting {name!r}: it has {', '.join(scorer.settings) or 'none'}."
-        )
+    for name in settings.keys() - list(signature(scorer.measure).parameters)[1:]:
+        raise unknown_setting(task, name)
     examples = pair(task, references, predictions)
     measures, protocol = scorer.measure(examples, **settings)
     protocol = {"examples": len(examples.predicted)} | protocol
@@ -96,9 +102,12 @@ def score(
 
 def example_ids(task: str, references: pa.Table) -> list[str]:
     """What a prediction is wanted for. A caption is of an image, which has many rows."""
-    if scorer_of(task).table == "captions":
-        return list(dict.fromkeys(_first_media(references)))
-    return references["id"].cast(TEXT).to_pylist()
+    ids = _row_ids(task, references)
+    return list(dict.fromkeys(ids)) if scorer_of(task).table == "captions" else ids
+
+
+def only(task: str, references: pa.Table, ids: Collection[str]) -> pa.Table:
+    return references.filter(pa.array([id_ in ids for id_ in _row_ids(task, references)], pa.bool_()))
 
 
 def pair(task: str, references: pa.Table, predictions: pa.Table) -> Paired:
@@ -177,15 +186,17 @@ def _has_truth(scorer: Scorer, references: pa.Table) -> np.ndarray:
     return np.bincount(rows[np.asarray(column.flatten().is_valid())], minlength=len(column)) > 0
 
 
-def _first_media(references: pa.Table) -> list[str]:
-    if "media" not in references.column_names:
+def _row_ids(task: str, references: pa.Table) -> list[str]:
+    if scorer_of(task).table != "captions" or "media" not in references.column_names:
         return references["id"].cast(TEXT).to_pylist()
     return [media[0] for media in references["media"].to_pylist()]
 
 
 def _by_image(references: pa.Table) -> pa.Table:
     captions: dict[str, list[str]] = {}
-    for image, caption in zip(_first_media(references), references["caption"].to_pylist(), strict=True):
+    for image, caption in zip(
+        _row_ids("captioning", references), references["caption"].to_pylist(), strict=True
+    ):
         captions.setdefault(image, []).append(caption)
     return pa.table({"id": list(captions), "captions": list(captions.values())})
 

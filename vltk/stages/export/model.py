@@ -1,12 +1,11 @@
-"""The export stage: a model becomes a folder that another tool reads."""
+"""A model, as a folder that transformers reads."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from vltk.convert import COUNTERPARTS, counterpart
-from vltk.errors import UsageError, unknown
+from vltk.errors import UsageError
 from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.import_model import BYTES_A_SECOND, open_model
@@ -18,23 +17,12 @@ from vltk.store.paths import locate
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
 
 
-def export(
-    model: PathLike,
-    *,
-    to: str = "transformers",
-    best: bool = False,
-    average: bool = False,
-    output: PathLike | None = None,
-    dry_run: bool = False,
-) -> Path:
-    """Save a model in another form, and return the folder. The keywords are the options of `vltk export`."""
-    if to not in FORMS:
-        raise unknown("form", to, FORMS)
+def export_model(model: PathLike, best: bool, average: bool, output: PathLike | None, dry_run: bool) -> Path:
     trained = open_model(model)
     which = which_weights(trained, best, average)
-    name = f"{stem(trained)}-{to}-{which}-{trained.fingerprint[:8]}"
+    name = f"{stem(trained)}-transformers-{which}-{trained.fingerprint[:8]}"
     folder = workspace.home() / name if output is None else locate(output)
-    FORMS[to](trained, which, folder, dry_run)
+    _to_transformers(trained, which, folder, dry_run)
     return folder
 
 
@@ -62,6 +50,3 @@ def _to_transformers(trained: Artifact, which: str, folder: Path, dry_run: bool)
     with atomic_folder(folder) as partial:
         exported.save(partial, model, origin | notes)
     return None
-
-
-FORMS: dict[str, Callable[[Artifact, str, Path, bool], None]] = {"transformers": _to_transformers}

@@ -1,0 +1,41 @@
+"""`vltk score`."""
+
+import json
+from typing import Any
+
+import click
+
+from vltk.cli import conventions
+from vltk.errors import UsageError
+
+
+@click.command("score")
+@click.option("--task", metavar="NAME", help="vqa, nlvr2, captioning, moments and so on.")
+@click.option(
+    "--predictions", required=True, metavar="FILE", help="A result file, or what `vltk eval` wrote."
+)
+@click.option(
+    "--references",
+    multiple=True,
+    metavar="FILE",
+    help="Annotations or a dataset. Repeat it for several files.",
+)
+@click.option("--split", metavar="S", help="Which split, if the references have several.")
+@click.option("--subset", metavar="NAME", help="Score one subset, or the translations into one language.")
+@click.option("--partial", is_flag=True, help="Score only the examples that have a prediction, and say so.")
+@click.option("--bertscore", metavar="MODEL", help="Add BERTScore, from this text encoder.")
+@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change the task's protocol.")
+@conventions.json_option
+def command(task: str | None, assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Score predictions that were made elsewhere, with no model."""
+    if odd := [text for text in assignments if "=" not in text]:
+        raise UsageError(f"--set takes KEY=VALUE, not {odd[0]!r}.")
+    from vltk.stages.score import score
+
+    report = score(task, settings=dict(text.split("=", 1) for text in assignments), **options)
+    if as_json:
+        click.echo(json.dumps(report))
+    else:
+        from vltk.cli.display import show_scores
+
+        show_scores(report, stdout=True, in_full=True)

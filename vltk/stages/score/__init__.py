@@ -1,0 +1,123 @@
+"""The score stage: predictions made anywhere, against references, with no model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from vltk.errors import UsageError, unknown
+from vltk.metrics import scoring
+from vltk.metrics.measures import Scored
+from vltk.stages.score.files import Given
+from vltk.stages.score.predictions import in_line_order, read_predictions
+from vltk.stages.score.references import References, read_references
+from vltk.store.manifest import MANIFEST
+from vltk.store.names import PREDICTIONS
+from vltk.store.paths import PathLike, locate
+
+TEXT_TASKS = ("captioning", "translation")
+
+
+def score(
+    task: str | None = None,
+    *,
+    predictions: PathLike,
+    references: PathLike | Sequence[PathLike] = (),
+    split: str | None = None,
+    subset: str | None = None,
+    partial: bool = False,
+    bertscore: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Score predictions, and return `task`, `scores` and `protocol`. The keywords are `vltk score`'s options."""
+    path = locate(predictions)
+    paths = list(map(locate, references if isinstance(references, list | tuple) else [references]))  # type: ignore[list-item]
+    folder, predicted = path.parent if path.name == PREDICTIONS else path, None
+    if _is_artifact(folder):
+        from vltk.stages.score.artifacts import Evaluation
+        from vltk.store.artifact import Artifact
+
+        evaluation = Evaluation(Artifact.open(folder, "scores"))
+        predicted, task = evaluation.predictions(), task or evaluation.task
+        if not paths:
+            paths, split = [evaluation.dataset.path], split or evaluation.split
+            settings = {**evaluation.report["protocol"].get("settings", {}), **(settings or {})}
+    if not (task and paths):
+        raise UsageError(
+            f"Only what `vltk eval` wrote is scored without {'--references' if task else '--task'}: give it."
+        )
+    if bertscore and task not in TEXT_TASKS:
+        raise UsageError(f"BERTScore compares texts, so it is for {' and '.join(TEXT_TASKS)}: leave it out.")
+    settings = _typed_settings(task, settings or {})
+
+    truth = _references(task, paths, split)
+    table = _in_subset(task, truth.table, subset) if subset else truth.table
+    if predicted is None:
+        can_align = truth.is_lines or task == "translation"
+        line_ids = in_line_order(scoring.example_ids(task, table)) if can_align else None
+        predicted = read_predictions(task, Given(path), line_ids, table)
+    protocol = truth.protocol | ({"subset": subset} if subset else {})
+    if subset:
+        others = set(scoring.example_ids(task, truth.table)) - set(scoring.example_ids(task, table))
+        predicted = predicted.filter([id_ not in others for id_ in predicted["id"].to_pylist()])
+    if partial:
+        protocol["partial"] = f"only those predicted, of {len(scoring.example_ids(task, table)):,} examples"
+        table = scoring.only(task, table, set(predicted["id"].to_pylist()))
+    scored = scoring.score(task, table, predicted, **truth.settings | settings)
+    if bertscore:
+        scored = _with_bertscore(scored, bertscore, task, table, predicted)
+    return replace(scored, protocol=protocol | scored.protocol).report(task)
+
+
+def _is_artifact(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def _references(task: str, paths: Sequence[Path], split: str | None) -> References:
+    if not _is_artifact(paths[0]):
+        return read_references(task, paths, split)
+    from vltk.stages.score.artifacts import dataset_behind, references_in
+    from vltk.store.artifact import Artifact
+
+    if paths[1:]:
+        raise UsageError("A dataset has all the references: give --references nothing else.")
+    table, split = references_in(dataset_behind(Artifact.open(paths[0], "dataset", "features")), task, split)
+    return References(table, {"split": split})
+
+
+def _in_subset(task: str, table: pa.Table, subset: str) -> pa.Table:
+    """Translations are chosen by language. Rows that name neither are taken to be of the one that is asked."""
+    name = "language" if task == "translation" else "subset"
+    if name not in table.column_names:
+        raise UsageError(f"The references of {task} have no subsets: leave out --subset.")
+    values = table[name].to_pylist()
+    if not any(values) and task in ("glue", "translation"):
+        return table.set_column(table.column_names.index(name), name, pa.array([subset] * len(table)))
+    if subset not in values:
+        raise unknown(name, subset, sorted(set(filter(None, values))) or ["none"])
+    return table.filter([value == subset for value in values])
+
+
+def _typed_settings(task: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    defaults, typed = scoring.scorer_of(task).settings, dict(settings)
+    for name, value in settings.items():
+        if name not in defaults:
+            raise scoring.unknown_setting(task, name)
+        if isinstance(defaults[name], bool) and isinstance(value, str):
+            if value.lower() not in ("true", "false"):
+                raise UsageError(f"{name} is true or false, not {value!r}.")
+            typed[name] = value.lower() == "true"
+    return typed
+
+
+def _with_bertscore(scored: Scored, model: str, task: str, table: pa.Table, predicted: pa.Table) -> Scored:
+    from vltk.stages.score.bertscore import bertscore
+
+    examples = scoring.pair(task, table, predicted)
+    truths = examples["captions"] if task == "captioning" else [[text] for text in examples["translation"]]
+    more = bertscore(model, examples.predicted, truths)
+    return Scored(
+        scored.scores | more.scores, scored.intervals | more.intervals, more.protocol | scored.protocol
+    )

@@ -1,0 +1,116 @@
+"""Predictions, from official result files or any table, as the columns `id` and `prediction`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from vltk.errors import VltkError
+from vltk.metrics.scoring import scorer_of
+from vltk.sources.cells import as_text
+from vltk.sources.columns import plain
+from vltk.stages.score.files import Given, Record, column, explaining, first_name
+
+ID_NAMES = ("question_id", "identifier", "annot_id", "qid", "desc_id", "instr_id", "pairID", "id", "index")
+IMAGE_ID_NAMES = ("clip_id", "image_id", "video_id", "image", "media", "id")
+VALUE_NAMES = ("prediction", "answer", "caption", "translation", "label")
+TVR_LISTS = {"moments": "SVMR", "corpus-moments": "VCMR"}
+VCR_CHOICES = range(4)
+VCR_COLUMNS = [
+    *(f"answer_{answer}" for answer in VCR_CHOICES),
+    *(f"rationale_conditioned_on_a{answer}_{reason}" for answer in VCR_CHOICES for reason in VCR_CHOICES),
+]
+# The result files that hold a prediction in a form of their own, by a column that only they have.
+FORMS: dict[str, Callable[[Record], Any]] = {
+    "descs": lambda row: _only(row["descs"])["desc"],
+    "pred_relevant_windows": lambda row: row[plain("pred_relevant_windows")],
+    "trajectory": lambda row: [viewpoint for viewpoint, *_ in row["trajectory"]],
+    "answer_0": lambda row: [row[plain(name)] for name in VCR_COLUMNS],
+}
+
+
+def id_names(task: str) -> Sequence[str]:
+    return IMAGE_ID_NAMES if task in ("captioning", "dialogue") else ID_NAMES
+
+
+def in_line_order(ids: Sequence[str]) -> list[str]:
+    """Ids that count the lines of a file, as Multi30k's do, sort by that number."""
+    return sorted(
+        ids, key=lambda id_: [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", id_)]
+    )
+
+
+def read_predictions(
+    task: str, file: Given, line_ids: Sequence[str] | None, references: pa.Table
+) -> pa.Table:
+    """`line_ids` are the examples in order, if a file with no ids can be aligned with them."""
+    kind = scorer_of(task).prediction
+    with explaining(file.path, f"predictions of {task}"):
+        if file.is_lines:
+            ids, values = _lines(file, line_ids)
+        elif task in TVR_LISTS and isinstance(file.document, dict) and "video2idx" in file.document:
+            ids, values = _tvr(task, file.document)
+        else:
+            ids, values = _records(task, file, references)
+        if task == "captioning":  # coco-caption's own scorers take a list of one
+            values = [_only(value) if isinstance(value, list) else value for value in values]
+        return pa.table({"id": list(map(as_text, ids)), "prediction": column(values, kind)})
+
+
+def _lines(file: Given, ids: Sequence[str] | None) -> tuple[Sequence[str], list[Any]]:
+    if ids is None:
+        raise ValueError("a text on each line has no ids; a table's name ends in .json, .csv or .parquet")
+    lines = file.lines
+    if len(lines) < len(ids) or any(lines[len(ids) :]):
+        raise VltkError(
+            f"{file.path} has {len(lines):,} lines for {len(ids):,} references: give one for each."
+        )
+    return ids, lines[: len(ids)]
+
+
+def _records(task: str, file: Given, references: pa.Table) -> tuple[list[Any], list[Any]]:
+    records = file.records(list(map(plain, id_names(task))), "prediction")
+    id_name = first_name(records, id_names(task))
+    ids = [record[id_name] for record in records]
+    if task == "dialogue" and "ranks" in records[0]:
+        return _rounds(ids, records, references)
+    for sign, form in FORMS.items():
+        if plain(sign) in records[0]:
+            return ids, list(map(form, records))
+    name = first_name(records, VALUE_NAMES)
+    return ids, [record[name] for record in records]
+
+
+def _rounds(ids: list[Any], records: list[Record], references: pa.Table) -> tuple[list[Any], list[Any]]:
+    """VisDial's file has a row for each round, with each candidate's rank."""
+    lengths = (len(options or ()) for options in references["options"].to_pylist())
+    counts = dict(zip(references["id"].to_pylist(), lengths, strict=True))
+    dialogues: dict[str, dict[int, list[int]]] = {}
+    for id_, record in zip(map(as_text, ids), records, strict=True):
+        rounds, number, ranks = dialogues.setdefault(id_, {}), int(record[plain("round_id")]), record["ranks"]
+        if number in rounds or not 1 <= number <= counts.get(id_, number):
+            raise ValueError(f"round {number} of {id_} is there twice, or is not one of its rounds, from 1")
+        if sorted(ranks) != list(range(1, len(ranks) + 1)):
+            raise ValueError(f"round {number} of {id_} does not have each rank once, from 1")
+        rounds[number] = [-rank for rank in ranks]
+    return list(dialogues), [
+        [rounds.get(at + 1, []) for at in range(counts.get(id_, 0))] for id_, rounds in dialogues.items()
+    ]
+
+
+def _tvr(task: str, document: Record) -> tuple[list[Any], list[Any]]:
+    videos = {number: name for name, number in document["video2idx"].items()}
+    rows = document[TVR_LISTS[task]]
+
+    def window(video: int, start: float, end: float, score: float) -> Any:
+        placed = {"video": videos[video], "start": start, "end": end, "score": score}
+        return [start, end, score] if task == "moments" else placed
+
+    return [row["desc_id"] for row in rows], [[window(*each) for each in row["predictions"]] for row in rows]
+
+
+def _only(values: list[Any]) -> Any:
+    if len(values) != 1:
+        raise ValueError(f"an image has {len(values)} captions, not one")
+    return values[0]

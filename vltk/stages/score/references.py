@@ -1,0 +1,265 @@
+"""References, from official annotation files or any table, in the columns of a task's table."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from vltk.errors import UsageError, VltkError
+from vltk.metrics.labels import GLUE_TASKS
+from vltk.metrics.navigation import Graph
+from vltk.metrics.scoring import scorer_of
+from vltk.sources.cells import as_text, as_texts
+from vltk.sources.columns import plain
+from vltk.sources.tables import TABLES, TEXT, TEXTS
+from vltk.stages.score import official
+from vltk.stages.score.files import Given, Record, column, explaining, first_name
+from vltk.stages.score.predictions import id_names
+
+SPAN = pa.list_(pa.float64())
+OTHER_COLUMNS = {"moments": [("windows", pa.list_(SPAN))], "paths": [("scan", TEXT), ("path", TEXTS)]}
+OTHER_NAMES = {"answers": "answer", "caption": "captions", "media": "image_id"}
+GLUE_LABELS = ("gold_label", "label", "is_duplicate", "Quality", "score")
+VALID_VOTES = 2  # of VALSE's three annotators, for the caption
+
+
+@dataclass(frozen=True)
+class References:
+    table: pa.Table
+    protocol: Record = field(default_factory=dict)
+    settings: Record = field(default_factory=dict)
+    is_lines: bool = False
+
+
+def read_references(task: str, paths: Sequence[Path], split: str | None) -> References:
+    for path in paths:
+        if not path.exists():
+            raise UsageError(f"{path} does not exist: check the path of the references.")
+    if found := official.by_name(task, paths, split):
+        return References(_table(task, found[0], paths[0]), found[1])
+    folders, files = (
+        [path for path in paths if path.is_dir()],
+        [Given(path) for path in paths if path.is_file()],
+    )
+    if not files or (folders and task != "navigation"):
+        raise UsageError(
+            f"{folders[0]} has no annotations that {task} knows by name: give --references a file."
+        )
+    records: list[Record] = []
+    for file in files:
+        with explaining(file.path, f"references of {task}"):
+            records += _records(task, file, paths)
+        if task == "dialogue":  # any other file is of relevance, which its reader has found
+            break
+    table = _table(task, records, files[0].path)
+    if split and table["split"].null_count < len(table):
+        table = table.filter([name == split for name in table["split"].to_pylist()])
+    elif len(splits := set(table["split"].drop_null().to_pylist())) > 1:
+        raise UsageError(
+            f"The references have the splits {', '.join(sorted(splits))}: choose one with --split."
+        )
+    is_lines = files[0].is_lines
+    if is_lines and len(counts := {len(_filled(file.lines)) for file in files}) > 1:
+        raise VltkError(
+            f"The files of references have from {min(counts):,} to {max(counts):,} lines: align them."
+        )
+    settings: Record = {"graphs": _graphs(folders, set(table["scan"].to_pylist()))} if folders else {}
+    if task == "translation" and ".tok." in files[0].path.name:
+        settings["tokenised"] = True
+    return References(table, {"split": split} if split else {}, settings, is_lines)
+
+
+def _table(task: str, records: list[Record], path: Path) -> pa.Table:
+    name = scorer_of(task).table
+    kinds = dict(
+        [("id", TEXT), ("media", TEXTS), ("split", TEXT), *TABLES.get(name, ()), *OTHER_COLUMNS.get(name, ())]
+    )
+    with explaining(path, f"references of {task}"):
+        if not records:
+            raise ValueError("it has no rows")
+        if name == "captions":
+            records = [
+                {"id": row["id"], "media": row["id"], "split": row.get("split"), "caption": text}
+                for row in records
+                for text in as_texts(row.get("caption")) or [None]  # type: ignore[list-item]
+            ]
+        if any(not as_text(row["id"]) for row in records):
+            raise ValueError("a row has no id")
+        return pa.table(
+            {name: column([row.get(name) for row in records], kind) for name, kind in kinds.items()}
+        )
+
+
+def _records(task: str, file: Given, paths: Sequence[Path]) -> list[Record]:
+    truth = scorer_of(task).truth
+    if file.is_lines:
+        language = file.suffix[1:] if len(file.suffix) == 3 else None
+        lines = enumerate(_filled(file.lines), 1)
+        return [{"id": at, truth: line or None, "language": language} for at, line in lines]
+    if task == "glue" and file.suffix == ".tsv" and (found := _glue(file)):
+        return found
+    keys = _keys(file.document)
+    for sign, read in LAYOUTS.items():
+        if sign in keys:
+            return read(file.document)
+    for sign, dataset in official.SIGNS.items():
+        if sign in keys and dataset in official.DATASETS.get(task, ""):
+            return official.by_sign(task, paths if task == "dialogue" else [file.path], sign)
+
+    ids = id_names(task)
+    records = file.records(list(map(plain, ids)), plain(truth))
+    columns = ["media", "split", *dict(TABLES.get(scorer_of(task).table, ())), "windows", "scan", "path"]
+    names = {
+        "id": first_name(records, ids),
+        truth: first_name(records, [truth, OTHER_NAMES.get(truth, truth)]),
+    }
+    for name in columns:
+        spellings = [plain(each) for each in (name, OTHER_NAMES.get(name, name)) if plain(each) in records[0]]
+        names = {name: spellings[0]} | names if spellings else names
+    found = [{name: record.get(spelling) for name, spelling in names.items()} for record in records]
+    return [row | {truth: None} if row[truth] == "" else row for row in found]
+
+
+def _filled(lines: list[str]) -> list[str]:
+    return lines[: max((at for at, line in enumerate(lines, 1) if line), default=0)]
+
+
+def _keys(document: Any) -> set[str]:
+    """Those of the document and of its first record."""
+    if isinstance(document, dict) and document:
+        inner = document.get("annotations", document.get("data", next(iter(document.values()))))
+        return set(document) | (set(inner) if isinstance(inner, dict) else _keys(inner))
+    return (
+        set(document[0])
+        if isinstance(document, list) and document and isinstance(document[0], dict)
+        else set()
+    )
+
+
+def _vqa(document: Any) -> list[Record]:
+    """The catalogue's reader wants the questions too, which scoring does not."""
+    return [
+        row
+        | {
+            "id": row["question_id"],
+            "media": row["image_id"],
+            "answers": [a["answer"] for a in row["answers"]],
+        }
+        for row in document["annotations"]
+    ]
+
+
+def _vcr(document: Any) -> list[Record]:
+    """The catalogue's reader wants each picture's file of boxes too."""
+    return [
+        {
+            "id": row["annot_id"],
+            "media": row["img_id"],
+            "choices": list(map(str, row["answer_choices"])),
+            "rationales": list(map(str, row["rationale_choices"])),
+            "answer": row.get("answer_label"),
+            "rationale": row.get("rationale_label"),
+        }
+        for row in document
+    ]
+
+
+def _qvhighlights(document: Any) -> list[Record]:
+    return [
+        {"id": row["qid"], "media": row["vid"], "windows": row["relevant_windows"]}
+        | dict(zip(("start", "end"), row["relevant_windows"][0], strict=True))
+        for row in document
+    ]
+
+
+def _valse(document: Any) -> list[Record]:
+    """An item that too few annotators upheld has no foil, and so is left out."""
+    return [
+        {
+            "id": id_,
+            "media": row["image_file"],
+            "caption": row["caption"],
+            "subset": row["linguistic_phenomena"],
+        }
+        | {"foil": row["foil"] if row["mturk"]["caption"] >= VALID_VOTES else None}
+        for id_, row in document.items()
+    ]
+
+
+def _sugarcrepe(document: Any) -> list[Record]:
+    return [
+        {"id": id_, "media": row["filename"], "caption": row["caption"], "foil": row["negative_caption"]}
+        for id_, row in document.items()
+    ]
+
+
+def _winoground(document: Any) -> list[Record]:
+    return [
+        {
+            "id": row["id"],
+            "media": [row["image_0"], row["image_1"]],
+            "caption": row["caption_0"],
+            "foil": row["caption_1"],
+        }
+        for row in document
+    ]
+
+
+def _room_to_room(document: Any) -> list[Record]:
+    """A path of the test has only its start. The instructions for one path are resampled together."""
+    return [
+        {"id": f"{row['path_id']}_{at}", "media": row["path_id"], "scan": row["scan"]}
+        | {"path": row["path"] if len(row["path"]) > 1 else None}
+        for row in document
+        for at in range(min(len(row["instructions"]), 3))  # a few have a fourth, which is not scored
+    ]
+
+
+LAYOUTS: dict[str, Callable[[Any], list[Record]]] = {  # by a key that only that layout has
+    "multiple_choice_answer": _vqa,
+    "rationale_choices": _vcr,
+    "relevant_windows": _qvhighlights,
+    "mturk": _valse,
+    "negative_caption": _sugarcrepe,
+    "caption_0": _winoground,
+    "path_id": _room_to_room,
+}
+
+
+def _glue(file: Given) -> list[Record] | None:
+    """One of GLUE's own files, in which quotes are text. Its folder names its task, or else its header does."""
+    header, *rows = file.rows(has_quotes=False) or [[]]
+    subset = plain(file.path.absolute().parent.name).replace("_", "")
+    by_header = {"Quality": "mrpc", "is_duplicate": "qqp", "score": "stsb", "gold_label": "mnli"}
+    label = next((name for name in GLUE_LABELS if name in header), None)
+    if label is None and len(header) == 4 and header[1] in ("0", "1"):
+        rows, at, subset = [header, *rows], 1, "cola"  # which has no header
+    elif label and (label != "label" or "id" not in header):
+        at, subset = header.index(label), by_header.get(label, subset)
+    else:
+        return None
+    at = -1 if at == len(header) - 1 else at  # some rows of MNLI and STS-B have more cells than others
+    subset_or_none = subset if subset in GLUE_TASKS else None
+    return [{"id": number, "label": row[at], "subset": subset_or_none} for number, row in enumerate(rows)]
+
+
+def _graphs(folders: Sequence[Path], scans: set[str]) -> dict[str, Graph]:
+    """From Matterport's `connectivity` files, in which a pose is a 4 x 4 matrix."""
+    graphs: dict[str, Graph] = {}
+    for path in (path for folder in folders for path in folder.glob("*_connectivity.json")):
+        if (scan := path.name.removesuffix("_connectivity.json")) in scans:
+            with explaining(path, "graph of viewpoints"):
+                places = Given(path).document
+                graphs[scan] = {
+                    place["image_id"]: {
+                        other["image_id"]: math.dist(place["pose"][3:12:4], other["pose"][3:12:4])
+                        for other, is_open in zip(places, place["unobstructed"], strict=True)
+                        if is_open and other["included"]
+                    }
+                    for place in places
+                    if place["included"]
+                }
+    return graphs
