@@ -115,7 +115,7 @@ def test_a_collections_own_names_give_the_ids_in_folders_and_tars(overlapping, t
 def test_tars_in_a_folder_called_test_are_refused_with_the_cause(tmp_path):
     tars = open_data(write_photos(tmp_path / "test/0.tar", range(4)).parent)
     with pytest.raises(UsageError, match=r"held out as test, by their names.*--train-split test"):
-        read_mixture([tars], "train", None)
+        pretrain(tars.path, arch="clip", size="tiny")
     assert len(read_mixture([tars], "test", None)[0].training) == 4
 
 

@@ -1,4 +1,3 @@
-import math
 import tracemalloc
 
 from vltk.train import history
@@ -17,7 +16,7 @@ def test_it_gives_back_the_rows_that_it_was_given_also_after_a_restart(monkeypat
         if step % 5 == 0:
             kept = History(kept.table())
         assert len(kept) == step and all(kept.after(done) == rows[done:] for done in range(step + 1))
-        assert kept.lowest("val_loss") == (3.5 if step >= 7 else math.inf)
+        assert kept.validations() == [(at, {"loss": at / 2}) for at in range(7, step + 1, 7)]
 
 
 def test_a_long_run_holds_no_object_for_each_step():

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from tests import made_up
 from tests.stages.test_pretrain import metrics
-from vltk.stages.pretrain.request import Execution, Request
-from vltk.stages.pretrain.run import run_pretraining
+from vltk.stages.pretrain.run import Pretraining
+from vltk.stages.training.request import Execution, Request
 from vltk.train import logs, loop, run
 from vltk.train.launch import launch
 from vltk.train.optimiser import Optimiser
@@ -42,7 +42,7 @@ def work_for(shapes, folder, **changes):
     given |= {"arch": "clip", "size": "tiny", "steps": 4, "batch_size": 8, "precision": "fp32", "seed": 0}
     request = Request.settle(given | {"settings": {"width": 32, "text_width": 32}, "train_split": "train"})
     execution = replace(Execution(None, "cpu", False, None, False, None, None, Allowance(), []), **changes)
-    return partial(run_pretraining, [shapes.dataset], request, execution, folder, False, time.time())
+    return Pretraining([shapes.dataset], request, execution, folder, False)
 
 
 @contextmanager

@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 from vltk.batches.identity import image_ids
 from vltk.errors import VltkError
 from vltk.store.artifact import Artifact
-from vltk.store.shards import Shard
+from vltk.store.shards import CARRIER, Shard
 from vltk.store.splits import resolve_splits
 
 Modality = Literal["pairs", "images", "texts"]
 
 TEXT_COLUMNS = {"captions": "caption", "qa": "question"}  # by table
 NO_SAMPLE = -1
+HELD_OUT_SEED = 0  # every model meets the same examples, masks and negatives
 SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -46,7 +47,7 @@ def no_pairs(dataset: Artifact) -> VltkError:
 
 @dataclass(frozen=True)
 class Examples:
-    table: pa.Table  # in SCHEMA, in the order of the samples on disk
+    table: pa.Table  # in SCHEMA, or as `read_table` makes it, in the order of the samples on disk
 
     @classmethod
     def read(cls, dataset: Artifact, visuals: Artifact, ids: np.ndarray | None = None) -> "Examples":
@@ -83,6 +84,26 @@ class Examples:
         for name in ("sample", "image"):
             table = table.append_column(name, pa.repeat(NO_SAMPLE, len(table)))
         return cls(table.cast(SCHEMA))
+
+    @classmethod
+    def read_table(cls, dataset: Artifact, visuals: Artifact, name: str, ids: np.ndarray) -> "Examples":
+        """A task's rows whose images are all stored in `visuals`, with their `samples` and `images`.
+
+        `sample` and `image` are those of a row's first, or NO_SAMPLE.
+        """
+        table = dataset.table(name)
+        table = table.drop_columns([CARRIER] * (CARRIER in table.column_names))
+        media = table["media"].combine_chunks()
+        keys, counts = media.flatten(), pc.list_value_length(media).to_numpy()
+        samples, stored = (pc.index_in(keys, one.stored(["key"])["key"]) for one in (visuals, dataset))
+        offsets = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
+        for column, values in (("sample", samples), ("image", pa.array(ids, pa.int32()).take(stored))):
+            firsts = values.take(pa.array(offsets[:-1], mask=counts == 0)).fill_null(NO_SAMPLE)
+            table = table.append_column(f"{column}s", pa.ListArray.from_arrays(offsets, values))
+            table = table.append_column(column, firsts)
+        is_whole = np.ones(len(table), bool)
+        is_whole[np.repeat(np.arange(len(table)), counts)[samples.is_null().to_numpy(False)]] = False
+        return cls(table.filter(is_whole).sort_by("sample"))
 
     @classmethod
     def _joined(
@@ -139,7 +160,43 @@ class Examples:
     def after(self, samples: int) -> "Examples":
         """The same, where that many samples of other artifacts are numbered before its own."""
         moved = pc.add(self.table["sample"], pa.scalar(samples, pa.int32()))
-        return Examples(self.table.set_column(SCHEMA.get_field_index("sample"), "sample", moved))
+        moved = pc.if_else(pc.equal(self.table["sample"], NO_SAMPLE), self.table["sample"], moved)
+        table = self.table.set_column(self.table.column_names.index("sample"), "sample", moved)
+        if "samples" in table.column_names:
+            offsets = np.concatenate([[0], pc.list_value_length(table["samples"]).to_numpy().cumsum()])
+            lists = pa.ListArray.from_arrays(offsets.astype(np.int32), self.every("samples") + samples)
+            table = table.set_column(table.column_names.index("samples"), "samples", lists)
+        return Examples(table)
+
+    def every(self, column: Literal["samples", "images"]) -> np.ndarray:
+        """Those of each example in turn, however many it has."""
+        if column in self.table.column_names:
+            return pc.list_flatten(self.table[column]).to_numpy()
+        return self[column[:-1]][self["sample"] != NO_SAMPLE]
+
+    def show(self, images: np.ndarray) -> np.ndarray:
+        """Whether each example has one of these images."""
+        if "images" not in self.table.column_names:
+            return np.isin(self["image"], images)
+        owners = pc.list_parent_indices(self.table["images"]).to_numpy()
+        return np.bincount(owners[np.isin(self.every("images"), images)], minlength=len(self)) > 0
+
+    def have(self, columns: Iterable[str]) -> np.ndarray:
+        """Whether each example has a value in all these columns. An empty list or text is none."""
+        found = np.ones(len(self), bool)
+        for values in map(self.table.column, columns):
+            size = pc.list_value_length if pa.types.is_list(values.type) else pc.utf8_length
+            is_sized = pa.types.is_list(values.type) or pa.types.is_string(values.type)
+            found &= (size(values).fill_null(0) if is_sized else values.is_valid()).to_numpy().astype(bool)
+        return found
+
+    def of_some_images(self, images: int | None = None, examples: int | None = None) -> "Examples":
+        """All the examples of a fixed random choice of images, up to so many of either."""
+        owners = np.where(self["image"] == NO_SAMPLE, -1 - np.arange(len(self)), self["image"])
+        names, firsts, counts = np.unique(owners, return_index=True, return_counts=True)
+        order = np.random.default_rng(HELD_OUT_SEED).permutation(firsts.argsort())[:images]
+        order = order[counts[order].cumsum() - counts[order] < (examples or len(self))]
+        return self.take(np.flatnonzero(np.isin(owners, names[order])))
 
     def captions(self) -> "Examples":
         return Examples(self.table.filter(pc.field("answers").is_null()))

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, islice
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from vltk.batches.augment import LOTS
 from vltk.batches.draws import Draws
-from vltk.batches.examples import NO_SAMPLE, Examples, Modality, normal_answer
+from vltk.batches.examples import HELD_OUT_SEED, NO_SAMPLE, Examples, Modality, normal_answer
 from vltk.batches.order import Order
 from vltk.batches.parsing import Graph
 from vltk.batches.streams import Layout, Stream
@@ -20,8 +21,8 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, VisualSource
 
 NO_ANSWER = -1
-HELD_OUT_SEED = 0  # every model meets the same masks and negatives
 SPARE_IMAGES = 2
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,15 @@ class Batch:
 
 
 def loaded_ahead(
-    load: Callable[[Step], Loaded], steps: Iterator[Step], workers: int, device: torch.device
+    load: Callable[[int], Loaded], start: int, workers: int, device: torch.device
 ) -> Generator[Loaded, None, None]:
-    """The batch of each of endless steps. Each worker is a thread with one in hand."""
+    """The batch of each step from `start`. Each worker is a thread with one in hand."""
 
-    def load_there(step: Step) -> Loaded:
+    def load_there(step: int) -> Loaded:
         with torch.cuda.device_of(torch.empty(0, device=device)):  # each thread has its own
             return load(step)
 
+    steps = count(start)
     if not workers:
         yield from map(load, steps)
     pool = ThreadPoolExecutor(workers)
@@ -128,7 +130,7 @@ class Loader:
         def load(step: int) -> Batch:
             return self.batch(order.batch(step), Draws(order.seed, step), rank, ranks, augment=True)
 
-        return loaded_ahead(load, count(start), workers, self.device)
+        return loaded_ahead(load, start, workers, self.device)
 
     def held_out(self, batch_size: int) -> Iterator[Batch]:
         """Every example once, mixed so that a batch has other images to draw negatives from."""

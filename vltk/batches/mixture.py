@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -39,91 +40,127 @@ class Ingredient:
     left_out: int  # examples of the training splits whose image is held out, here or in another input
 
 
-def read_mixture(inputs: Sequence[Artifact], train_split: str, val_split: str | None) -> list[Ingredient]:
-    """A split's name need only be known to one input. An input with none of `val_split` uses its own."""
-    datasets = [dataset_of(one) for one in inputs]
-    if all(modality_of(dataset) == "images" for dataset in datasets):
-        raise no_pairs(datasets[0])
-    if not (pictured := with_images(datasets)):
-        raise UsageError("Text alone cannot train a vision-language model: add an input that has images.")
-    dropped = [_dropped_by_filter(dataset) for dataset in pictured]
-    all_ids = image_ids(pictured, dropped)
-    ids, first_samples = zip(all_ids, dropped, all_ids[len(pictured) :], strict=False), [0]
-    examples: list[Examples] = []
-    images: list[dict[str, np.ndarray]] = []
-    lost: list[dict[str, np.ndarray]] = []
-    for artifact, dataset in zip(inputs, datasets, strict=True):
+class Stage(NamedTuple):
+    """What an earlier run was given."""
+
+    inputs: Sequence[Artifact]
+    train_split: str
+    val_split: str | None
+
+
+@dataclass(frozen=True)
+class _Input:
+    artifact: Artifact
+    ids: np.ndarray  # of its dataset's stored images
+    images: dict[str, np.ndarray]  # by split
+    lost: dict[str, np.ndarray]  # those that a filter dropped, by split
+    first_sample: int
+
+    def examples(self, table: str | None) -> Examples:
+        dataset = dataset_of(self.artifact)
+        if table:
+            return Examples.read_table(dataset, self.artifact, table, self.ids).after(self.first_sample)
         if (modality := modality_of(dataset)) == "texts":
-            examples.append(Examples.read_texts(dataset))
-            images.append({})
-            lost.append({})
-            first_samples.append(first_samples[-1])
-            continue
+            return Examples.read_texts(dataset)
         read = Examples.read if modality == "pairs" else Examples.read_images
-        own_ids, lost_rows, lost_ids = next(ids)
-        examples.append(read(dataset, artifact, own_ids).after(first_samples[-1]))
-        images.append(_images_by_split(dataset, own_ids))
-        splits = lost_rows["split"].to_numpy()
-        lost.append({split: lost_ids[splits == split] for split in set(splits)})
-        first_samples.append(
-            first_samples[-1] + sum(len(artifact.stored_in(one, [])) for one in artifact.shards)
-        )
+        return read(dataset, self.artifact, self.ids).after(self.first_sample)
+
+    def held_out(self, trained: Collection[str], validated: Collection[str]) -> list[np.ndarray]:
+        return [
+            found
+            for split, found in [*self.images.items(), *self.lost.items()]
+            if split not in trained and (split in (validated or VALIDATION_NAMES) or TEST.search(split))
+        ]
+
+
+def read_mixture(
+    inputs: Sequence[Artifact],
+    train_split: str,
+    val_split: str | None,
+    tables: Sequence[tuple[int, str]] = (),
+    earlier: Sequence[Stage] = (),
+) -> list[Ingredient]:
+    """An ingredient for each input or, for tasks, for each of `tables`: an input's number and a table's name.
+
+    A split's name need only be known to one input. An input with none of `val_split` uses its own.
+    """
+    if not tables and all(modality_of(dataset_of(one)) == "images" for one in inputs):
+        raise no_pairs(dataset_of(inputs[0]))
+    if not tables and not with_images(inputs):
+        raise UsageError("Text alone cannot train a vision-language model: add an input that has images.")
+    # What a dataset that is trained on again holds out is for this run's options to say.
+    again = {dataset_of(one).path for one in inputs}
+    before = [(one, stage) for stage in earlier for one in stage.inputs if dataset_of(one).path not in again]
+    surveyed = _survey([*inputs, *(one for one, _ in before)])
+    uses = [(surveyed[at], table) for at, table in tables or dict.fromkeys(range(len(inputs))).items()]
+    examples = [one.examples(table) for one, table in uses]
 
     names = [part.splits() for part in examples]
-    if train_split == TRAIN:
-        for dataset, own_names in zip(datasets, names, strict=True):
-            _refuse_held_out_tars(dataset, own_names)
     trained = _resolve(train_split, names, by_any_name=False)
     asked = _resolve(val_split, names, by_any_name=True) if val_split else [[] for _ in names]
     validated = [
-        chosen or list(filter(None, [validation_split({*own, *by_split} - set(train))]))
-        for chosen, own, by_split, train in zip(asked, names, images, trained, strict=True)
+        chosen or list(filter(None, [validation_split({*own, *(() if table else one.images)} - set(train))]))
+        for chosen, own, (one, table), train in zip(asked, names, uses, trained, strict=True)
     ]
-    held_from_all = [
-        found
-        for by_split, gone, train, val in zip(images, lost, trained, validated, strict=True)
-        for split, found in [*by_split.items(), *gone.items()]
-        if split not in train and (split in (val or VALIDATION_NAMES) or TEST.search(split))
-    ]
+    held_out = [np.empty(0, np.int32)]
+    for (one, _), train, val in zip(uses, trained, validated, strict=True):
+        held_out += one.held_out(train, val)
+    for one, (_, stage) in zip(surveyed[len(inputs) :], before, strict=True):
+        held_out += one.held_out(
+            *(_known(split, one.images) for split in (stage.train_split, stage.val_split))
+        )
     ingredients = []
-    for at, (artifact, part) in enumerate(zip(inputs, examples, strict=True)):
-        if not trained[at]:
+    for (one, table), part, train, val in zip(uses, examples, trained, validated, strict=True):
+        if not train:
             raise UsageError(
-                f"{artifact.path} has no split {train_split}: add one of {', '.join(sorted(names[at]))} to "
-                "--train-split, with a +."
+                f"{one.artifact.path} has no split {train_split}: add one of "
+                f"{', '.join(sorted(part.splits()))} to --train-split, with a +."
             )
         # Any other split of its own may be scored one day.
-        own = [found for split, found in images[at].items() if split not in trained[at]]
-        named = part.are_in(trained[at])
-        clean = named & ~np.isin(part["image"], np.concatenate([np.empty(0, np.int32), *held_from_all, *own]))
+        own = [found for split, found in one.images.items() if split not in train]
+        named = part.are_in(train)
+        clean = named & ~part.show(np.concatenate([*held_out, *own]))
         if clean.sum() < 2:
             raise VltkError(
-                f"Training needs at least 2 examples, and {train_split} of {artifact.path} has {clean.sum()}"
-                f"{' whose image is not held out' * bool(named.sum() > clean.sum())}: fetch more."
+                f"Training needs at least 2 examples, and {train_split} of {one.artifact.path} has "
+                f"{clean.sum()}{' whose image is not held out' * bool(named.sum() > clean.sum())}: "
+                "fetch more."
             )
+        modality = "pairs" if table else modality_of(dataset_of(one.artifact))
+        halves = part.where(clean), part.where(part.are_in(val))
+        left_out = int(named.sum() - clean.sum())
         ingredients.append(
-            Ingredient(
-                artifact,
-                modality_of(datasets[at]),
-                part.where(clean),
-                part.where(part.are_in(validated[at])),
-                trained[at],
-                validated[at],
-                first_samples[at],
-                left_out=int(named.sum() - clean.sum()),
-            )
+            Ingredient(one.artifact, modality, *halves, train, val, one.first_sample, left_out)
         )
     return ingredients
 
 
-def _refuse_held_out_tars(dataset: Artifact, splits: Collection[str]) -> None:
-    """People call a trial's folder `test`, and do not expect that to name a split."""
-    if dataset.manifest.options.get("source") == "tars" and TRAIN not in splits:
-        found = "+".join(sorted(splits))
-        raise UsageError(
-            f"All the tars of {dataset.path} are held out as {found}, by their names, their folder's or "
-            f"their JSON: rename them, or train on them as they are with --train-split {found}."
-        )
+def _survey(artifacts: Sequence[Artifact]) -> list[_Input]:
+    """Their images are numbered together, so that one picture has one id in all."""
+    pictured = with_images([dataset_of(one) for one in artifacts])
+    dropped = [_dropped_by_filter(dataset) for dataset in pictured]
+    all_ids = image_ids(pictured, dropped) if pictured else []
+    found = zip(pictured, all_ids, dropped, all_ids[len(pictured) :], strict=False)
+    surveyed, first_sample = [], 0
+    for artifact in artifacts:
+        if artifact.media == "text":
+            surveyed.append(_Input(artifact, np.empty(0, np.int32), {}, {}, first_sample))
+            continue
+        dataset, ids, lost_rows, lost_ids = next(found)
+        splits = lost_rows["split"].to_numpy()
+        lost = {split: lost_ids[splits == split] for split in set(splits)}
+        surveyed.append(_Input(artifact, ids, _images_by_split(dataset, ids), lost, first_sample))
+        first_sample += sum(len(artifact.stored_in(shard, [])) for shard in artifact.shards)
+    return surveyed
+
+
+def _known(wanted: str | None, names: Collection[str]) -> list[str]:
+    """The names among these of the wanted splits."""
+    found = []
+    for split in wanted.split("+") if wanted else ():
+        with suppress(UsageError):
+            found += resolve_splits(split, names)
+    return found
 
 
 def _dropped_by_filter(dataset: Artifact) -> pa.Table:

@@ -37,6 +37,10 @@ class Order:
     batch_size: int
     seed: int
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return steps_per_epoch(sum(self.sizes), self.batch_size)
+
     def batch(self, step: int) -> np.ndarray:
         if len(self.sizes) == 1:
             return batch_examples(self.sizes[0], self.batch_size, self.seed, step)

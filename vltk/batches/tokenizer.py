@@ -103,6 +103,14 @@ class Tokenizer:
         backend.normalizer, backend.pre_tokenizer = normalizer, splitter
         return cls(backend)
 
+    def extended(self, texts: Iterable[str], size: int) -> "Tokenizer":
+        """One that `build` made, with the pieces of these texts that it lacks after its own."""
+        state, new = json.loads(self.to_json()), Tokenizer.build(texts, size).backend.get_vocab()
+        vocabulary = state["model"]["vocab"]
+        for piece in sorted(new.keys() - vocabulary, key=new.__getitem__)[: max(size - len(vocabulary), 0)]:
+            vocabulary[piece] = len(vocabulary)
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(state)))
+
     def to_json(self) -> str:
         return self.backend.to_str()
 

@@ -1,7 +1,7 @@
 """The smallest parts, written so that bf16 is both fast and accurate."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -131,6 +131,14 @@ def initialise(model: nn.Module, scale: float) -> None:
             nn.init.normal_(module.weight, std=scale)
         if isinstance(module, nn.Linear) and module.bias is not None:
             nn.init.zeros_(module.bias)
+
+
+def copy_rows(ours: Tensor, our_names: Sequence[str], theirs: Tensor, their_names: Sequence[str]) -> None:
+    """Each of our rows becomes the row of the same name among theirs, if there is one."""
+    numbers = {name: number for number, name in enumerate(their_names)}
+    rows = [(at, numbers[name]) for at, name in enumerate(our_names) if name in numbers]
+    targets, sources = torch.tensor(rows, dtype=torch.long).view(-1, 2).T
+    ours[targets] = theirs[sources]
 
 
 REDUCED = (Linear, LayerNorm, Vocabulary)  # small tables and lone parameters stay in fp32

@@ -11,7 +11,7 @@ from vltk.errors import UsageError
 from vltk.features import make_plan
 from vltk.features.codes import CodesPlan, FeatureCodes
 from vltk.progress import say
-from vltk.stages.pretrain.request import settle_system
+from vltk.stages.training.request import settle_system
 from vltk.store.artifact import PathLike
 from vltk.systems import find_system
 

@@ -12,6 +12,8 @@ from torch import nn
 from vltk.batches.examples import Examples
 from vltk.batches.streams import Layout, Stream
 from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
+from vltk.metrics.measures import Scored
+from vltk.metrics.scoring import SCORERS, score
 from vltk.nn.embedders import TextEmbedder
 from vltk.nn.encoders import UNREAD
 from vltk.nn.layers import Shape
@@ -36,8 +38,8 @@ class Settings:
 class Task(nn.Module):
     """A head on a system. Its weights are drawn by `initialise` once it is built, and then `start` is called.
 
-    Examples reach it as rows of its table, with `id`, `split` and `media`, and with `samples` and `images`: the
-    numbers of its images among the stored samples, and ids that are equal for one picture. `sample` and
+    Examples reach it as rows of its table, with `id`, `split` and `media`, and with `samples` and `images`:
+    the numbers of its images among the stored samples, and ids that are equal for one picture. `sample` and
     `image` are those of the first.
     """
 
@@ -50,6 +52,9 @@ class Task(nn.Module):
     trains: ClassVar[bool] = True
     has_zero_shot: ClassVar[bool] = False  # whether it can score a model that was not fine-tuned for it
     examples_at_once: ClassVar[int] = 128  # when predicting
+    validated: ClassVar[int] = 2048  # about how many held-out examples a validation scores
+    label_rows: ClassVar[tuple[str, ...]] = ()  # the starts of the names of weights with a row for each label
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # by dataset, the papers' `split` and settings
 
     system: System
 
@@ -80,8 +85,11 @@ class Task(nn.Module):
     def start(self) -> None:
         """Before the first step, with no gradient: copy what the system's own heads have learned."""
 
+    def meet(self, examples: Examples) -> None:
+        """It is shown the training examples before every run, a resumed one too."""
+
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
-        """Losses by name, as sums and counts, for the part's examples. The total is the sum of their means."""
+        """Losses by name, as sums and counts, for the part's examples. Their means are added up."""
         raise NotImplementedError
 
     def predict(self, batch: TaskBatch) -> list[Row]:
@@ -99,6 +107,14 @@ class Task(nn.Module):
                 for identifier, found in zip(batch["id"], self.predict(batch), strict=True)
             ]
         )
+
+    def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
+        """`rows` are the split's, as `choose` left them."""
+        return score(self.name, rows, predictions, intervals=intervals, **self.scoring)
+
+    def main_score(self, scored: Scored) -> float:
+        """Higher is better. It chooses the best weights."""
+        return scored.scores.get(SCORERS[self.name].main, next(iter(scored.scores.values()), 0.0))
 
     @property
     def scoring(self) -> dict[str, Any]:
@@ -136,7 +152,7 @@ class Task(nn.Module):
         return text.with_marks(task=np.full(len(text.values), self.number)).to(self.device)
 
     def encode_images(self, batch: TaskBatch) -> Stream:
-        """Each of the batch's images or, if it has none, a blank for each example, as text has in pretraining."""
+        """Each of the batch's images or, if it has none, a blank for each example, as in pretraining."""
         if batch.visual:
             return self.system.encode_images(batch.visual)
         side = getattr(self.system.preset, "patch_size", 0)

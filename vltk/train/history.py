@@ -1,11 +1,10 @@
 """A row of figures for each step of a run, which may have millions."""
 
-import math
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
 Row = dict[str, float]
+HELD_OUT = "val_"
 RECENT_ROWS = 1024  # as dictionaries, which take several times the memory of columns
 
 
@@ -31,10 +30,16 @@ class History:
         older = len(self._older)
         return self._recent[step - older :] if step >= older else _rows(self.table().slice(step))
 
-    def lowest(self, name: str) -> float:
+    def validations(self) -> list[tuple[int, Row]]:
+        """Each step that has held-out figures, with those."""
         table = self.table()
-        found = pc.min(table[name]).as_py() if name in table.column_names else None
-        return math.inf if found is None else found
+        if not (names := [name for name in table.column_names if name.startswith(HELD_OUT)]):
+            return []
+        rows = _rows(table.filter(pc.field(names[0]).is_valid()))
+        return [
+            (int(row["step"]), {name.removeprefix(HELD_OUT): row[name] for name in names if name in row})
+            for row in rows
+        ]
 
     def table(self) -> pa.Table:
         names = dict.fromkeys(name for row in self._recent for name in row)

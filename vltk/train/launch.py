@@ -23,6 +23,12 @@ from vltk.train.stopping import STOP_SIGNALS, stop_requests
 Result = TypeVar("Result")
 
 
+def run_on(devices: int, work: Callable[[Team, dist.Store | None], Result]) -> Result:
+    """In this process, unless several devices are asked for and torchrun has not started the ranks."""
+    team = Team.of_this_process()
+    return launch(work, devices) if devices > 1 and team.size == 1 else work(team, None)
+
+
 def launch(work: Callable[[Team, dist.Store], Result], ranks: int) -> Result:
     """Run `work` in that many processes, and return the leader's result. If one fails, all end."""
     context = multiprocessing.get_context("spawn")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from vltk.batches.loader import Batch, Loader
+from vltk.batches.loader import Batch
 from vltk.errors import if_out_of_memory
 from vltk.progress import ProgressBar, say
 from vltk.systems.system import System
@@ -17,7 +17,7 @@ from vltk.train.ranks import Team
 from vltk.train.run import Run
 from vltk.train.schedule import Budget, learning_rate, objectives_for
 from vltk.train.stopping import Stopped, stop_requests
-from vltk.train.validation import held_out_losses, measures
+from vltk.train.validation import Validation, describe
 
 VALIDATIONS = 10  # evenly spread over a run
 LEAST_STEPS_PER_VALIDATION = 50  # on average, so that a very short run is not mostly validation
@@ -29,10 +29,10 @@ class Trainer:
     optimiser: Optimiser
     team: Team
     micro_batch: int
-    mixes_modalities: bool = False
+    varies: bool = False  # whether steps differ in the weights that they use
 
     def __post_init__(self) -> None:
-        varies = bool(self.mixes_modalities or self.model.preset.one_objective or self.model.preset.starts)
+        varies = bool(self.varies or self.model.preset.one_objective or self.model.preset.starts)
         self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch, varies)
 
     def update(self, batch: Batch, rate: float) -> dict[str, Tensor]:
@@ -48,10 +48,11 @@ class Trainer:
 
 
 def train(
+    stage: str,
     trainer: Trainer,
     run: Run,
     batches: Iterator[Batch],
-    held_out: Loader | None,
+    validation: Validation | None,
     budget: Budget,
     log: Log,
     deadline: float,
@@ -65,12 +66,13 @@ def train(
     model, team = trainer.model, trainer.team
     (seconds,) = team.largest(run.seconds)  # ranks must agree on all that decides a step
     spent = budget.spent(run.step, seconds) if run.step else 0
-    with stop_requests() as signalled, ProgressBar("pretrain", budget.steps, "steps", run.step) as bar:
+    with stop_requests() as signalled, ProgressBar(stage, budget.steps, "steps", run.step) as bar:
         while spent < 1:
             with log.waiting_for_data():
                 batch = next(batches)
             rate = learning_rate(model.preset, budget.spent(run.step + 0.5, seconds))
-            batch = replace(batch, objectives=objectives_for(model, batch, spent))
+            if isinstance(batch, Batch):  # a task chooses its own losses
+                batch = replace(batch, objectives=objectives_for(model, batch, spent))
             run.record(trainer.update(batch, rate), rate)
 
             is_over = time.monotonic() >= deadline or run.step >= last_step
@@ -83,8 +85,9 @@ def train(
             bar.advance()
             crossed = int(spent * VALIDATIONS) > int(before * VALIDATIONS)
             is_long = bar.total >= VALIDATIONS * LEAST_STEPS_PER_VALIDATION
-            if held_out and (spent >= 1 or (crossed and is_long)):
-                _validate(model, held_out, run)
+            if validation and (spent >= 1 or (crossed and is_long)) and (figures := validation()):
+                run.record_validation(figures)
+                say(describe(run.step, figures))
             is_stopping = bool(is_signalled or is_late) and spent < 1
             if is_due or is_stopping:
                 run.checkpoint()
@@ -97,15 +100,3 @@ def train(
         run.finish(averaged=model.preset.average_decay > 0)
     log.catch_up(run.history, is_final=True)
     return None
-
-
-def _validate(model: System, held_out: Loader, run: Run) -> None:
-    if not (losses := held_out_losses(model, held_out)):
-        return  # so few examples that nothing was masked
-    values = {"loss": float(model.total(losses))} | {
-        name: value for name, (value, _) in measures(losses).items()
-    }
-    run.record_validation(values | {name: float(loss.mean) for name, loss in losses.items()})
-    say(
-        f"step {run.step:,}, held out: " + ", ".join(f"{name} {value:,.2f}" for name, value in values.items())
-    )

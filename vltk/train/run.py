@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vltk.errors import VltkError
+from vltk.nn.lora import merged
 from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
 from vltk.store.shards import read_parquet, write_parquet
 from vltk.train.history import History, Row
@@ -19,6 +20,7 @@ from vltk.train.saved import load_tensors, save_tensors
 
 CHECKPOINT_EVERY_SECONDS = 30
 CHECKPOINT_SHARE = 0.02  # of the time, at most: a large model is saved less often
+SCORE = "score"  # the held-out figure that chooses the best weights, where there is no `loss`
 UNREAD_STEPS = 10  # reading a loss waits for the GPU, which then idles until the next step is queued
 
 
@@ -33,6 +35,8 @@ class Run:
             state, notes = load_tensors(folder / CHECKPOINT)
             optimiser.restore(state)
             self.history = History(_saved_metrics(folder, notes["step"]))
+        self.step_zero: Row = {}  # the held-out figures before the first step, if they were taken
+        self.checks = self.history.validations()  # each validation's step and figures
         if len(set(map(abs, team.largest(self.step, -self.step)))) > 1:
             raise VltkError(
                 f"The ranks see different checkpoints in {folder}: put it on a disk that all share."
@@ -59,17 +63,25 @@ class Run:
         if not values["loss"].is_cuda or len(self._unread) >= UNREAD_STEPS or not self.history:
             self._read_losses()
 
+    def record_step_zero(self, values: Row) -> None:
+        """The weights that a run begins with are the best until others beat them."""
+        self.step_zero = values
+        self._save(BEST_WEIGHTS, merged(self._optimiser.weights()))
+        self._started = time.monotonic()
+
     def record_validation(self, values: Row) -> None:
         """Add held-out figures to the last step's row, and keep the weights if they are the best yet."""
         self._read_losses()
-        if not math.isfinite(values["loss"]):
+        if not math.isfinite(_merit(values)):
             raise VltkError(
                 f"The held-out loss is not finite at step {self.step:,}: lower --set learning_rate=..."
             )
-        best = self.history.lowest("val_loss")
+        earlier = filter(None, [self.step_zero, *(figures for _, figures in self.checks)])
+        best = max(map(_merit, earlier), default=-math.inf)
         self.history.last.update({f"val_{name}": value for name, value in values.items()})
-        if self._team.largest(values["loss"] < best)[0]:
-            self._save(BEST_WEIGHTS, self._optimiser.weights())
+        self.checks.append((self.step, values))
+        if self._team.largest(_merit(values) > best)[0]:
+            self._save(BEST_WEIGHTS, merged(self._optimiser.weights()))
 
     def checkpoint(self) -> None:
         before = self.seconds
@@ -81,12 +93,12 @@ class Run:
 
     def finish(self, averaged: bool) -> None:
         self._write_metrics()
-        weights = self._optimiser.weights()
+        weights = merged(self._optimiser.weights())
         self._save(LAST_WEIGHTS, weights)
         if not (self._folder / BEST_WEIGHTS).exists():
             self._save(BEST_WEIGHTS, weights)
         if averaged:
-            self._save(AVERAGE_WEIGHTS, self._optimiser.weights(averaged=True))
+            self._save(AVERAGE_WEIGHTS, merged(self._optimiser.weights(averaged=True)))
 
     def _read_losses(self) -> None:
         """Nothing is saved before this has found every step sound."""
@@ -108,6 +120,10 @@ class Run:
         self._read_losses()
         if self._team.leads:
             write_parquet(self.history.table(), self._folder / METRICS)
+
+
+def _merit(figures: Row) -> float:
+    return figures[SCORE] if SCORE in figures else -figures["loss"]
 
 
 def _saved_metrics(folder: Path, steps: int) -> pa.Table:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from vltk.systems import find_system
 from vltk.systems.designs import OWN, Design
 from vltk.systems.presets import Preset
 from vltk.systems.system import DataShape, System
+from vltk.tasks.tuned import FineTuned, with_heads
 
 WEIGHTS = {"last": LAST_WEIGHTS, "best": BEST_WEIGHTS, "average": AVERAGE_WEIGHTS}
 
@@ -35,6 +36,7 @@ class Config:
     extractor: dict[str, Any] | None  # `options` and `weights` of its features, if it reads known ones
     design: Design = OWN
     untrained: Sequence[str] = ()  # the losses whose heads an imported model lacked, and which are random
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each head's `settings` and `labels`
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
@@ -44,7 +46,8 @@ class Config:
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         write_text(folder / TOKENIZER, tokenizer.to_json())
-        write_text(folder / CONFIG, json.dumps(asdict(self), indent=2) + "\n")
+        fields = {name: value for name, value in asdict(self).items() if name != "tasks" or value}
+        write_text(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
 
     def settled_preset(self) -> Preset:
         """Settings that are not listed were off, whatever the size's own preset now says."""
@@ -52,10 +55,15 @@ class Config:
 
     def build(self, tokenizer: Tokenizer) -> System:
         """The model, with weights that are yet to be initialised or loaded."""
-        model = find_system(self.arch).load().SYSTEM(self.settled_preset(), tokenizer, self.data, self.design)
+        system = find_system(self.arch).load().SYSTEM
+        model = (with_heads(system) if self.tasks else system)(
+            self.settled_preset(), tokenizer, self.data, self.design
+        )
         model.idle |= set(self.untrained)
         if "matching" in self.untrained:
             model.ranks_by = None
+        if isinstance(model, FineTuned):
+            model.attach(self.tasks)
         return model
 
 
@@ -81,7 +89,7 @@ def which_weights(model: Artifact, best: bool, average: bool) -> str:
     if best and BEST_WEIGHTS not in model.manifest.files:
         raise UsageError(f"{model.path} was imported, and has one set of weights: leave out --best.")
     if average and AVERAGE_WEIGHTS not in model.manifest.files:
-        raise UsageError(f"{model.path} has no average: pretrain with --set average_decay=0.999.")
+        raise UsageError(f"{model.path} has no average: train with --set average_decay=0.999.")
     which = "best" if best else "average" if average else "last"
     for name in (CONFIG, TOKENIZER, WEIGHTS[which]):
         model.file(name)

@@ -8,6 +8,10 @@ import torch
 from vltk.batches.loader import Loader
 from vltk.objectives.losses import Loss
 from vltk.systems.system import System
+from vltk.train.history import Row
+from vltk.train.run import SCORE
+
+Validation = Callable[[], Row]  # the held-out figures, with a `loss` or a `score`, or else none
 
 BATCH_SIZE = 64  # fixed, because negatives come from the batch
 NEED_NEGATIVES = ("matching", "contrastive")
@@ -40,3 +44,19 @@ def measures(losses: dict[str, Loss]) -> dict[str, tuple[float, float]]:
                 100 * loss.guessed / loss.count,
             )
     return found
+
+
+def held_out_figures(model: System, loader: Loader) -> Row:
+    if not (losses := held_out_losses(model, loader)):
+        return {}  # so few examples that nothing was masked
+    found = {name: value for name, (value, _) in measures(losses).items()}
+    return (
+        {"loss": float(model.total(losses))} | found | {name: float(one.mean) for name, one in losses.items()}
+    )
+
+
+def describe(step: int, figures: Row) -> str:
+    """Of pretraining, the total loss and the measures. Of fine-tuning, each task's score."""
+    is_shown = {name: name in ("loss", "perplexity") or name.endswith("_accuracy") for name in figures}
+    names = [name for name in figures if (name != SCORE if SCORE in figures else is_shown[name])]
+    return f"step {step:,}, held out: " + ", ".join(f"{name} {figures[name]:,.2f}" for name in names)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,20 @@ def open_data(path: Names, *kinds: Kind, workers: int | None = None) -> Artifact
 def is_foreign(path: PathLike) -> bool:
     """Whether it names WebDataset tars, or the output of img2dataset or video2dataset."""
     return tars.names_shards(os.fspath(path))
+
+
+def refuse_held_out_tars(datasets: Iterable[Artifact], train_split: str) -> None:
+    """People call a trial's folder `test`, and do not expect that to name a split."""
+    for dataset in datasets if train_split == TRAIN else ():
+        splits = (
+            dataset.manifest.counts["splits"] if dataset.manifest.options.get("source") == "tars" else [TRAIN]
+        )
+        if TRAIN not in splits:
+            found = "+".join(sorted(splits))
+            raise UsageError(
+                f"All the tars of {dataset.path} are held out as {found}, by their names, their folder's or "
+                f"their JSON: rename them, or train on them as they are with --train-split {found}."
+            )
 
 
 def adopt(

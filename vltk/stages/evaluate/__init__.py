@@ -1,51 +1,51 @@
-"""The eval stage: a model's objectives and zero-shot retrieval on a held-out split."""
+"""The eval stage: a model's scores on a task, or on its own objectives, over a held-out split."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-import pyarrow as pa
-import torch
-
-from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
-from vltk.batches.loader import HELD_OUT_SEED, Loader
 from vltk.batches.mixture import dataset_of
 from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, VltkError, unknown
-from vltk.metrics.retrieval import TIE_RULE
 from vltk.nn.layers import set_precision
-from vltk.progress import ProgressBar, say
+from vltk.progress import say
 from vltk.stages.budget import announce
-from vltk.stages.evaluate.overlap import images_seen
-from vltk.stages.evaluate.source import source_for
-from vltk.stages.hardware import Hardware, forward_flops
+from vltk.stages.evaluate.objectives import ObjectivesExam
+from vltk.stages.evaluate.overlap import Overlap
+from vltk.stages.evaluate.source import own_choice, source_for
+from vltk.stages.evaluate.task import TaskExam
+from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import open_model
 from vltk.stages.model_inputs import visual_source
-from vltk.store.artifact import Artifact, PathLike
+from vltk.stages.task_data import table_of
+from vltk.store.artifact import PathLike
 from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
-from vltk.systems.system import System
-from vltk.tasks import TASKS
-from vltk.tasks.retrieval import PREDICTIONS_SCHEMA, Retrieval
+from vltk.tasks import PRETRAINING, TASKS, find_task
+from vltk.tasks.tuned import changed, refuse_untuned, scoring_settings
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
-from vltk.train.validation import held_out_losses, measures
 
 BYTES_PER_PREDICTION = 100
+USUAL_GALLERY = 100
+BUILT_IN = (PRETRAINING, "retrieval")
 
 
 def evaluate(
     model: PathLike,
     *,
-    task: str = "pretraining",
+    task: str | None = None,
     data: PathLike | None = None,
     split: str | None = None,
-    gallery: int | None = 100,
+    gallery: int | Literal["usual"] | None = "usual",
     limit: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    shuffle_images: bool = False,
     best: bool = False,
     average: bool = False,
     output: PathLike | None = None,
@@ -56,134 +56,117 @@ def evaluate(
 ) -> Path:
     """Score a model, and return the folder that holds `scores.json`.
 
-    The keywords are the options of `vltk eval`. A `gallery` of None ranks among all the images.
+    The keywords are the options of `vltk eval`; `settings` holds those given by --set. A `gallery` of None
+    ranks among all the images.
     """
-    if task not in ("pretraining", *TASKS):
-        raise unknown("task", task, TASKS)
+    if task not in (None, PRETRAINING, *TASKS):
+        raise unknown("task", str(task), [PRETRAINING, *TASKS])
     for name, value in (("gallery", gallery), ("limit", limit)):
-        if value is not None and value < 2:
+        if isinstance(value, int) and value < 2:
             raise UsageError(f"--{name} must be at least 2, not {value}.")
     trained = open_model(model)
     which = which_weights(trained, best, average)
     config = Config.read(trained.path)
-    source = source_for(trained, config, data, dry_run, workers=workers, device=device)
+    if task is None and len(config.tasks) > 1:
+        say(f"eval: the model has heads for {', '.join(config.tasks)}. This scores the first; see --task.")
+    task = task or next(iter(config.tasks), PRETRAINING)
+    is_built_in = task in BUILT_IN
+    if is_built_in and (settings or shuffle_images):
+        raise UsageError("--set and --shuffle-images are for a task: name one with --task.")
+    asked = {} if is_built_in else _settings(task, config, dict(settings or {}), gallery)
+    source = source_for(
+        trained, config, data, dry_run, None if is_built_in else task, workers=workers, device=device
+    )
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
         return trained.path
+    dataset = dataset_of(source)
+    official = (
+        {}
+        if is_built_in
+        else dict(find_task(task).official.get(dataset.manifest.options.get("source", ""), {}))
+    )
+    usual_splits = [
+        official.pop("split", None),
+        own_choice(trained, task).get("val_split") if data is None else None,
+    ]
+    asked, size = official | asked, USUAL_GALLERY if gallery == "usual" else gallery
 
-    options = {
-        "task": task,
-        "split": split,
-        "gallery": gallery,
-        "limit": limit,
-        "best": best,
-        "precision": precision,
-    } | ({"average": True} if average else {})
+    options = {"task": task, "split": split, "limit": limit, "best": best, "precision": precision}
+    if "gallery" in asked or is_built_in:
+        options["gallery"] = size if is_built_in else asked["gallery"] or None
+    others = {name: value for name, value in asked.items() if name != "gallery"}
+    unusual = {"average": average, "shuffle_images": shuffle_images, "settings": others}
+    options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
     if out.is_complete:
         say(f"eval: {out.path} is already complete.")
         return out.path if dry_run else out.reuse(*SCORES_FILES)
 
-    hardware = Hardware.claim(device, precision, workers)
-    examples = Examples.read(dataset_of(source), source)
-    split = split or _default_split(examples, trained if data is None else None)
-    examples = _some_images(examples.in_splits(split), limit)
+    hardware, overlap = Hardware.claim(device, precision, workers), Overlap.between(trained, dataset)
+    if table := None if is_built_in else table_of(task, source, required=True):
+        examples = Examples.read_table(dataset, source, table, overlap.ids)
+    else:
+        examples = Examples.read(dataset, source, overlap.ids)
+    split = split or _default_split(examples.splits(), usual_splits)
+    examples = examples.in_splits(split)
+    some = examples.of_some_images(limit)
     system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
-    # These give no score, and an imported model may have been trained on other labels.
-    system.idle |= {name for name in system.objectives if name.startswith("region_")}
-    if not system.objectives:
-        raise UsageError(f"{trained.path} has no head that gives a score: train one with `pretrain --init`.")
     set_precision(system, PRECISIONS[hardware.precision])
-    visuals = visual_source([source], system, hardware.cores)
-    loader = Loader(
-        examples, visuals, system.tokenizer, system.preset.max_tokens, config.data.answers, hardware.device
-    )
-    obstacle = _obstacle_to_retrieval(system, examples)
-    if obstacle and task == "retrieval":
-        raise UsageError(f"This {config.arch} model cannot do retrieval, since {obstacle}: leave out --task.")
-    if obstacle:
-        say(f"eval: there is no retrieval, since {obstacle}.")
-    retrieval = None if obstacle else Retrieval(loader, gallery)
+    exam: ObjectivesExam | TaskExam
+    if is_built_in:
+        visuals = visual_source([source], system, hardware.cores)
+        exam = ObjectivesExam(system, some, visuals, hardware.device, task, size)
+    else:
+        shown = None if find_task(task).images == 0 else visual_source([source], system, hardware.cores)
+        exam = TaskExam(system, some, examples, shown, hardware.device, task, asked, shuffle_images)
+    count = len(exam.examples)
     announce(
-        f"eval: {len(examples):,} examples of {split} ({hardware})",
+        f"eval: {count:,} examples of {split} ({hardware})",
         out.path,
-        disk_bytes=2 * len(examples) * BYTES_PER_PREDICTION,
-        seconds=_seconds(system, loader, retrieval, hardware),
+        disk_bytes=2 * count * BYTES_PER_PREDICTION,
+        seconds=hardware.seconds(system, exam.flops()),
     )
     if dry_run:
         return out.path
 
     protocol = {
         "split": split,
-        "examples": len(examples),
-        "images_seen_in_training": images_seen(trained, source, examples),
+        "examples": count,
+        "images_seen_in_training": overlap.count(exam.examples),
         "weights": which,
         "precision": hardware.precision,
-        "scale": "0-100",
         "extractor": config.extractor
         and config.extractor["options"] | {"weights": config.extractor["weights"]},
     }
     with out.writing():
-        found: dict[str, tuple[float, float]] = {}
-        predictions = PREDICTIONS_SCHEMA.empty_table()
-        if task == "pretraining":
-            with ProgressBar("objectives", len(examples), "examples") as bar:
-                found |= measures(held_out_losses(system, loader, bar.advance))
-        if retrieval:
-            with ProgressBar("retrieval", retrieval.pairs, "pairs") as bar:
-                recalls, predictions = retrieval.run(system, bar.advance)
-            found |= recalls
-            protocol |= {
-                "images": retrieval.images,
-                "captions": retrieval.captions,
-                "gallery": retrieval.gallery,
-            }
-            protocol |= {"folds": len(retrieval.folds), "ranked_by": system.ranks_by, "ties": TIE_RULE}
-        _write(out.path, task, found, protocol, predictions)
-        return out.finish({"examples": len(examples)}, files=SCORES_FILES)
+        report, predictions = exam.run()
+        report["protocol"] = protocol | report["protocol"]
+        write_parquet(predictions, out.path / PREDICTIONS)
+        write_text(out.path / SCORES, json.dumps(report, indent=2) + "\n")
+        return out.finish({"examples": count}, files=SCORES_FILES)
 
 
-def _default_split(examples: Examples, trained: Artifact | None) -> str:
-    """The model's held-out split if this is its own data, or else the data's validation split."""
-    names = examples.splits()
-    if split := (trained and trained.manifest.details["val_split"]) or validation_split(names):
-        return split
+def _settings(task: str, config: Config, given: dict[str, Any], gallery: int | str | None) -> dict[str, Any]:
+    """Those that were asked for, as the task's own types."""
+    own = find_task(task).defaults
+    if gallery != "usual":
+        if not hasattr(own, "gallery"):
+            raise UsageError(f"{task} ranks among no images: leave out --gallery.")
+        given["gallery"] = gallery or 0
+    if task in config.tasks:
+        settled = scoring_settings(replace(own, **config.tasks[task]["settings"]), given)
+    else:
+        refuse_untuned(task)
+        settled = changed(own, given)
+    return {name: value for name, value in asdict(settled).items() if name in given}
+
+
+def _default_split(names: list[str], usual: list[str | None]) -> str:
+    """The papers' split for a named dataset, or the model's held-out one, or the data's validation split."""
+    for split in filter(None, [*usual, validation_split(names)]):
+        if set(split.split("+")) <= set(names):
+            return split
     raise VltkError(
         f"The data has no validation split: choose one of {', '.join(sorted(names))} with --split."
     )
-
-
-def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
-    if not model.ranks_by:
-        return "it has no score for a pair"
-    return (
-        "the split has fewer than two images with captions" if len(examples.captions().images()) < 2 else None
-    )
-
-
-def _some_images(examples: Examples, limit: int | None) -> Examples:
-    chosen = np.random.default_rng(HELD_OUT_SEED).permutation(examples.images())[:limit]
-    return examples.take(np.flatnonzero(np.isin(examples["image"], chosen)))
-
-
-def _seconds(model: System, loader: Loader, retrieval: Retrieval | None, hardware: Hardware) -> float:
-    one = loader.batch(np.zeros(1, int), Draws(HELD_OUT_SEED, 0))
-    flops = 2 * len(loader.examples) * forward_flops(model, lambda: model(one))
-    if retrieval and model.fuses:
-        with torch.no_grad():
-            text, image = model.encode_text(one.text), model.encode_images(one.visual)
-        flops += retrieval.pairs * forward_flops(model, lambda: model.similarity(text, image))
-    return hardware.seconds(model, flops)
-
-
-def _write(
-    folder: Path,
-    task: str,
-    found: dict[str, tuple[float, float]],
-    protocol: dict[str, Any],
-    predictions: pa.Table,
-) -> None:
-    scores, chance = ({name: round(pair[side], 2) for name, pair in found.items()} for side in (0, 1))
-    report = {"task": task, "scores": scores, "protocol": protocol | {"chance": chance}}
-    write_parquet(predictions, folder / PREDICTIONS)
-    write_text(folder / SCORES, json.dumps(report, indent=2) + "\n")

@@ -1,46 +1,52 @@
 """Which of the images that are scored a model has been trained on."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.batches.examples import Examples
 from vltk.batches.identity import image_ids
-from vltk.batches.mixture import dataset_of, read_mixture, with_images
+from vltk.batches.mixture import dataset_of, with_images
 from vltk.errors import VltkError
 from vltk.stages.import_model import is_imported
+from vltk.stages.training.history import mixture_of, models_behind
 from vltk.store.artifact import Artifact
 
 
-def images_seen(trained: Artifact, source: Artifact, examples: Examples) -> int | None:
-    """How many of the images to be scored were trained on, in any stage. None if that cannot be known."""
-    try:
-        stages = list(_training_stages(trained))
-    except VltkError:
-        return None
-    datasets = [dataset_of(source), *(dataset_of(artifact) for artifact, _ in stages)]
-    scored, *others = (
-        ids[pc.index_in(_keys(artifact, samples), dataset.stored(["key"])["key"]).to_numpy()]
-        for (artifact, samples), dataset, ids in zip(
-            [(source, examples["sample"]), *stages], datasets, image_ids(datasets), strict=True
-        )
-    )
-    seen = int(np.isin(np.unique(scored), np.concatenate([scored[:0], *others])).sum())
-    return (seen or None) if any(map(is_imported, trained.lineage())) else seen
+@dataclass(frozen=True)
+class Overlap:
+    ids: np.ndarray  # of the stored images of the dataset that is scored
+    trained_on: np.ndarray  # in any stage, as ids of the same kind
+    is_whole: bool  # not if a stage's data has gone, or the model began as an imported one
+
+    @classmethod
+    def between(cls, model: Artifact, dataset: Artifact) -> "Overlap":
+        stages, is_whole = [], not any(map(is_imported, model.lineage()))
+        try:
+            for stage in _training_samples(model):
+                stages.append(stage)
+        except VltkError:
+            is_whole = False
+        named = with_images([dataset, *(dataset_of(artifact) for artifact, _ in stages)])
+        datasets = {(one.path, one.revision): one for one in named}
+        ids = dict(zip(datasets, image_ids(list(datasets.values())) if named else (), strict=True))
+        seen = [none := np.empty(0, np.int32)]
+        for artifact, samples in stages:
+            own, keys = dataset_of(artifact), artifact.stored(["key"])["key"].take(np.unique(samples))
+            seen.append(ids[own.path, own.revision][pc.index_in(keys, own.stored(["key"])["key"]).to_numpy()])
+        return cls(ids.get((dataset.path, dataset.revision), none), np.concatenate(seen), is_whole)
+
+    def count(self, examples: Examples) -> int | None:
+        """How many of their images were trained on. None if it found none, and there may be some."""
+        seen = int(np.isin(np.unique(examples.every("images")), self.trained_on).sum())
+        return seen if seen or self.is_whole else None
 
 
-def _training_stages(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:
+def _training_samples(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:
     """Each input of a model and of those that it started from, with its samples that were trained on."""
-    inputs, options = model.inputs(), model.manifest.options
-    if data := [artifact for artifact in inputs if artifact.kind != "model"]:
-        for part in read_mixture(data, options["train_split"], options["val_split"]):
+    for stage in models_behind(model):
+        for part in mixture_of(stage):
             if with_images([part.artifact]):
-                yield part.artifact, part.training["sample"] - part.first_sample
-    for earlier in (artifact for artifact in inputs if artifact.kind == "model"):
-        yield from _training_stages(earlier)
-
-
-def _keys(artifact: Artifact, samples: np.ndarray) -> pa.ChunkedArray:
-    return artifact.stored(["key"])["key"].take(np.unique(samples))
+                yield part.artifact, part.training.every("samples") - part.first_sample

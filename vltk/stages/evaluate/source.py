@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError
 from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
@@ -12,24 +13,48 @@ from vltk.stages.model_inputs import (
     extractor_differences,
     extractor_of,
 )
+from vltk.stages.task_data import open_task_data, table_of
 from vltk.store.artifact import Artifact, PathLike
 from vltk.systems import find_system
+from vltk.tasks import find_task
 from vltk.train.saved import Config
+
+MEDIA_OF = dict.fromkeys(["region", "grid", "patch"], "image") | dict.fromkeys(["frame", "audio"], "video")
+
+
+def own_choice(trained: Artifact, task: str | None) -> dict[str, Any]:
+    """The `scored_input` and `val_split` that its training chose."""
+    details = trained.manifest.details
+    return details.get("scored", {}).get(task, details)
 
 
 def source_for(
-    trained: Artifact, config: Config, data: PathLike | None, dry_run: bool, **hardware: Any
+    trained: Artifact,
+    config: Config,
+    data: PathLike | None,
+    dry_run: bool,
+    task: str | None = None,
+    **hardware: Any,
 ) -> Artifact | None:
     """`data` as the model reads it, or else its own. None if a dry run stopped short of extracting it."""
 
     def own_data() -> Artifact:
-        return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
+        return trained.input(trained.manifest.inputs[own_choice(trained, task).get("scored_input", 0)])
 
     if data is None and is_imported(trained):
         raise UsageError("An imported model has no data of its own: name what to score it on with --data.")
     if data is None:
-        return own_data()
-    own, given = config.extractor or {"options": {}}, open_data(data, "features", "dataset")
+        given = own_data()
+    elif task:
+        given = open_task_data(data, task, hardware.get("workers"))
+    else:
+        given = open_data(data, "features", "dataset")
+    if task and table_of(task, given, required=True) and find_task(task).images == 0:
+        return given
+    if data is None and (given.kind == "features" or not config.data.widths):
+        return given
+    own = config.extractor or {"options": {}}
+    _check_media(own["options"].get("over") or own["options"].get("features"), given)
     check_features(config, given)
     kind = own["options"].get("features") if given.kind == "dataset" else None
     if kind == "imported":
@@ -45,3 +70,15 @@ def source_for(
             f"so its scores would be wrong: {cure_for_differences(own, differing)}."
         )
     return source
+
+
+def _check_media(features: str | None, given: Artifact) -> None:
+    """Before `extract` would, in terms of an option that the user has not given."""
+    media = dataset_of(given).media
+    if media == "text":
+        raise UsageError(f"{given.path} holds text alone: give --data a dataset with images or videos.")
+    if given.kind == "dataset" and features and (other := MEDIA_OF.get(features, media)) != media:
+        raise UsageError(
+            f"This model reads the {features} features of {other}s, and {given.path} holds {media}s: "
+            f"give --data a dataset of {other}s."
+        )

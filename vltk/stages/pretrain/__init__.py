@@ -1,16 +1,14 @@
 """The pretrain stage: datasets or their features become a model."""
 
-import time
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vltk.stages.pretrain.request import Execution, Request
-from vltk.stages.pretrain.run import run_pretraining
+from vltk.stages.pretrain.run import Pretraining
+from vltk.stages.training.inputs import as_paths
+from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import PathLike
-from vltk.train.launch import launch
-from vltk.train.ranks import Team
+from vltk.train.launch import run_on
 
 
 def pretrain(
@@ -48,7 +46,4 @@ def pretrain(
     """
     given = locals()
     request, execution = Request.settle(given), Execution.settle(given)
-    paths = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    work = partial(run_pretraining, paths, request, execution, output, dry_run, time.time())
-    team = Team.of_this_process()
-    return launch(work, devices) if devices > 1 and team.size == 1 else work(team, None)
+    return run_on(devices, Pretraining(as_paths(data), request, execution, output, dry_run))

@@ -1,16 +1,15 @@
-"""The options of `pretrain`. All that can be refused without seeing the data is, here."""
+"""The options of training. All that can be refused without seeing the data is, here."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from vltk.batches.order import steps_per_epoch
 from vltk.devices import can_run_triton
 from vltk.errors import UsageError, unknown
 from vltk.stages.hardware import choose_team_device
 from vltk.stages.import_model import open_model
-from vltk.stages.pretrain.tower_choice import NO_TOWERS, TowerChoice, with_tower_rates
+from vltk.stages.training.tower_choice import NO_TOWERS, TowerChoice, with_tower_rates
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import CONFIG
 from vltk.systems import SIZES, find_system
@@ -42,6 +41,8 @@ class Request:
     val_split: str | None
     precision: str | None
 
+    stage = "pretrain"
+
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:
         batch_size = {} if given["batch_size"] is None else {"batch_size": given["batch_size"]}
@@ -62,6 +63,11 @@ class Request:
         return cls(arch, size, preset, towers, init, given["mix"], length or {"epochs": preset.epochs}, *rest)
 
     @property
+    def name(self) -> str:
+        """For the default folder."""
+        return f"{self.arch}-{self.size}"
+
+    @property
     def options(self) -> dict[str, Any]:
         """As the manifest lists them."""
         return {
@@ -75,10 +81,10 @@ class Request:
             "precision": self.precision,
         } | ({"mix": list(map(float, self.mix))} if self.mix else {})
 
-    def budget(self, examples: int, batch_size: int) -> Budget:
+    def budget(self, steps_per_epoch: int) -> Budget:
         if "minutes" in self.length:
             return Budget(seconds=60 * self.length["minutes"])
-        steps = self.length.get("steps") or self.length["epochs"] * steps_per_epoch(examples, batch_size)
+        steps = self.length.get("steps") or self.length["epochs"] * steps_per_epoch
         return Budget(steps=math.ceil(steps))
 
 
@@ -91,7 +97,7 @@ def settle_system(
 ) -> tuple[Artifact | None, str, str, TowerChoice, Preset]:
     """The model to go on from, if any, and the system that is trained."""
     start = None if init is None else open_model(init)
-    arch, size, preset = _system(arch, size, start)
+    arch, size, preset = system_of(arch, size, start)
     if start:
         return start, arch, size, NO_TOWERS, _with_changes(preset, settings)
     return None, arch, size, *TowerChoice.settle(preset, settings, output)
@@ -101,11 +107,11 @@ def _with_changes(earlier: Preset, settings: Mapping[str, Any]) -> Preset:
     preset = earlier.override(settings)
     for name in KEPT_WITH_WEIGHTS:
         if getattr(preset, name, None) != getattr(earlier, name, None):
-            raise UsageError(f"A model keeps its {name}: leave out --set {name}, or --init.")
+            raise UsageError(f"A model keeps its {name}: leave out --set {name}, or start without it.")
     return preset
 
 
-def _system(arch: str | None, size: str | None, init: Artifact | None) -> tuple[str, str, Preset]:
+def system_of(arch: str | None, size: str | None, init: Artifact | None) -> tuple[str, str, Preset]:
     if init:
         config = Config.read(init.file(CONFIG).parent)
         for option, asked, own in (("arch", arch, config.arch), ("size", size, config.size)):

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from vltk.batches.draws import Draws
-from vltk.batches.examples import NO_SAMPLE
-from vltk.batches.loader import Loader
+from vltk.batches.loader import Batch
+from vltk.batches.task_loader import TaskBatch
 from vltk.devices import PRECISIONS
 from vltk.errors import VltkError
 from vltk.progress import format_bytes, say
 from vltk.stages.budget import announce
 from vltk.stages.hardware import Hardware, activation_bytes, forward_flops
-from vltk.stages.pretrain.request import Execution
+from vltk.stages.training.request import Execution
 from vltk.systems.system import System
 from vltk.train.ranks import Team
 from vltk.train.schedule import Budget
@@ -30,6 +27,7 @@ COMFORTABLE_SHARE = 0.7  # of the memory
 
 @dataclass(frozen=True)
 class Needs:
+    stage: str
     parameters: int
     example_flops: float  # forward and backward
     seconds: float
@@ -38,28 +36,27 @@ class Needs:
     @classmethod
     def judge(
         cls,
+        stage: str,
         model: System,
-        loader: Loader,
+        trial: Batch | TaskBatch,
         budget: Budget,
         hardware: Hardware,
         team: Team,
         execution: Execution,
     ) -> "Needs":
         """The model is still in fp32, and whole."""
-        pictured = np.flatnonzero(loader.examples["sample"] != NO_SAMPLE)
-        trial = pictured[np.linspace(0, len(pictured) - 1, TRIAL_EXAMPLES).astype(int)]
-        work = partial(model, loader.batch(trial, Draws(0, 0)))
+        work = partial(model, trial)
         flops = 3 * forward_flops(model, work) / TRIAL_EXAMPLES
         share = math.ceil(model.preset.batch_size / team.size)
         seconds = budget.steps * share * hardware.seconds(model, flops) if budget.steps else budget.seconds
         parameters = sum(parameter.numel() for parameter in model.parameters())
         if execution.micro_batch_size:
-            return cls(parameters, flops, seconds, execution.micro_batch_size)
+            return cls(stage, parameters, flops, seconds, execution.micro_batch_size)
 
         each = MEMORY_BYTES_PER_PARAMETER + AVERAGE_BYTES_PER_PARAMETER * bool(model.preset.average_decay)
         fixed = parameters * each / (team.size if execution.fsdp else 1)
         narrowing = PRECISIONS[hardware.precision].itemsize / 4
-        example = narrowing * activation_bytes(model, work) / TRIAL_EXAMPLES
+        example = narrowing * max(activation_bytes(model, work), 1) / TRIAL_EXAMPLES
         memory = hardware.memory_bytes() / (1 if hardware.device.type == "cuda" else team.local_size)
         fitting = -team.largest(-(COMFORTABLE_SHARE * memory - fixed) / example)[0]
         if fitting < 1:
@@ -68,14 +65,15 @@ class Needs:
                 f"and {hardware.device} has {format_bytes(memory)}: use a smaller --size, or --fsdp."
             )
         if (passes := math.ceil(share / int(fitting))) > 1:
-            say(f"pretrain: to fit the memory, a step takes {passes} passes (see --micro-batch-size).")
-        return cls(parameters, flops, seconds, math.ceil(share / passes))
+            say(f"{stage}: to fit the memory, a step takes {passes} passes (see --micro-batch-size).")
+        return cls(stage, parameters, flops, seconds, math.ceil(share / passes))
 
     def announce(self, model: System, examples: int, hardware: Hardware, team: Team, folder: Path) -> None:
         each = DISK_BYTES_PER_PARAMETER + 3 * AVERAGE_BYTES_PER_PARAMETER * bool(model.preset.average_decay)
         ranks = f"{team.size} ranks, " * (team.size > 1)
         announce(
-            f"pretrain: {self.parameters / 1e6:.1f}M parameters on {examples:,} examples ({ranks}{hardware})",
+            f"{self.stage}: {self.parameters / 1e6:.1f}M parameters on {examples:,} examples "
+            f"({ranks}{hardware})",
             folder,
             disk_bytes=self.parameters * each
             - sum(path.stat().st_size for path in folder.glob("*.safetensors")),

@@ -2,26 +2,30 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
-from vltk.batches.examples import modality_of, no_pairs
 from vltk.batches.mixture import Ingredient, dataset_of, with_images
+from vltk.batches.order import Order
 from vltk.errors import UsageError
 from vltk.progress import say, show_table
 from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
 from vltk.stages.model_inputs import artifact_for, cure_for_differences, extractor_differences, extractor_of
-from vltk.stages.pretrain.request import Request
+from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
 from vltk.systems import find_system
+from vltk.train.ranks import Team
 from vltk.train.saved import Config
 
+NO_VALIDATION = "No split is held out, so there is no validation: name one with --val-split."
 
-def open_inputs(
-    paths: Sequence[PathLike], request: Request, dry_run: bool, **hardware: Any
-) -> list[Artifact] | None:
-    """One artifact for each dataset. None if a dry run stopped short of extracting features."""
+
+def as_paths(data: PathLike | Sequence[PathLike]) -> list[PathLike]:
+    return list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+
+
+def open_given(paths: Sequence[PathLike], request: Request) -> list[Artifact]:
+    """One artifact for each dataset."""
     if not paths:
         raise UsageError("There is nothing to train on: name a dataset or its features.")
     are_one_set = len(paths) > 1 and all(os.fspath(path).endswith(".tar") for path in paths)
@@ -31,10 +35,14 @@ def open_inputs(
         raise UsageError(
             f"--mix needs a weight for each of the {len(given)} datasets, not {len(request.mix)}."
         )
-    # Refused before hours go into its features.
-    if all(modality_of(dataset_of(one)) == "images" for one in given):
-        raise no_pairs(dataset_of(given[0]))
+    return given
 
+
+def as_read_by_system(
+    given: Sequence[Artifact], request: Request, execution: Execution, dry_run: bool
+) -> list[Artifact] | None:
+    """Datasets or their features. None if a dry run stopped short of extracting them."""
+    hardware = {"workers": execution.workers, "device": execution.device}
     system = find_system(request.arch)
     wanted = Config.read(request.init.path).extractor if request.init else None
     example = next((one for one in given if one.kind == "features"), None)
@@ -51,7 +59,7 @@ def open_inputs(
         if differing := extractor_differences(wanted or {}, extractor_of(features) or {}):
             raise UsageError(
                 f"{features.path} differs in {', '.join(differing)} from the features that "
-                f"{'--init was trained on' if request.init else 'come first'}: "
+                f"{'the model was trained on' if request.init else 'come first'}: "
                 f"{cure_for_differences(wanted or {}, differing)}."
             )
     return inputs
@@ -80,16 +88,27 @@ def find_output(
     inputs: list[Artifact], request: Request, folder: PathLike | None
 ) -> tuple[Output, list[Artifact]]:
     """The model's folder, and the inputs at the revisions with which an unfinished run there began."""
-    name = f"{'+'.join(map(stem, inputs[:2]))}-{request.arch}-{request.size}"
+    name = f"{'+'.join(map(stem, inputs[:2]))}-{request.name}"
     starts = [request.init] if request.init else []
     out, pinned = Output.continuing("model", name, request.options, inputs + starts, folder)
     for now, then in zip(inputs, pinned, strict=False):
         if then.revision < now.revision:
-            say(f"pretrain: {now.path} has grown, but this run keeps the revision that it began with.")
+            say(f"{request.stage}: {now.path} has grown, but this run keeps the revision that it began with.")
     return out, pinned[: len(inputs)]
 
 
-def describe(mixture: Sequence[Ingredient], weights: Sequence[float]) -> None:
+def order_of(mixture: Sequence[Ingredient], request: Request, team: Team) -> Order:
+    sizes, batch_size = [len(part.training) for part in mixture], request.preset.batch_size
+    _describe(mixture, request.mix or sizes)
+    if sum(sizes) < batch_size:
+        say(f"There are only {sum(sizes)} training examples, so that is the batch size.")
+        batch_size = sum(sizes)
+    if batch_size < team.size:
+        raise UsageError(f"A batch of {batch_size} cannot be shared among {team.size} ranks: use fewer.")
+    return Order(sizes, request.mix or sizes, [part.modality for part in mixture], batch_size, request.seed)
+
+
+def _describe(mixture: Sequence[Ingredient], weights: Sequence[float]) -> None:
     if len(mixture) > 1:
         rows = (
             [

@@ -1,0 +1,63 @@
+"""The options that `pretrain` and `finetune` share."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import click
+
+from vltk.cli import conventions
+from vltk.errors import UsageError
+
+
+def _weights(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(weight) for weight in text.replace(":", ",").split(",")]
+    except ValueError:
+        raise click.BadParameter(f"it takes a number for each input, as in 3,1, not {text!r}.") from None
+
+
+def settings_of(assignments: tuple[str, ...]) -> dict[str, str]:
+    if malformed := [assignment for assignment in assignments if "=" not in assignment]:
+        raise UsageError(f"--set takes KEY=VALUE, not {malformed[0]!r}.")
+    return {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in assignments)}
+
+
+OPTIONS = [
+    click.option(
+        "--mix", callback=_weights, metavar="W,W", help="The inputs' weights. Default: their sizes."
+    ),
+    click.option("--steps", type=int, metavar="N", help="The length of the run, in steps,"),
+    click.option("--epochs", type=float, metavar="N", help="or in epochs (the default),"),
+    click.option("--minutes", type=float, metavar="M", help="or in minutes."),
+    click.option("--batch-size", type=int, metavar="B", help="Examples a step, over all devices."),
+    click.option("--seed", type=int, default=0, show_default=True, metavar="S"),
+    click.option("--train-split", default="train", show_default=True, metavar="A+B"),
+    click.option("--val-split", metavar="S", help="Default: the dataset's validation split."),
+    click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting of the preset."
+    ),
+    conventions.output_option,
+    conventions.workers_option,
+    conventions.device_option,
+    conventions.precision_option,
+    click.option(
+        "--devices", type=int, default=1, metavar="N", help="Train on this many of the machine's GPUs."
+    ),
+    click.option(
+        "--fsdp", is_flag=True, help="Slice the weights and the optimiser's state among the devices."
+    ),
+    click.option("--micro-batch-size", type=int, metavar="B", help="Examples a pass. Default: all that fit."),
+    click.option("--recompute", is_flag=True, help="Save memory by running each layer again going backward."),
+    click.option("--compile", is_flag=True, help="On CUDA, fuse the layers' small steps. For large batches."),
+    click.option("--loader-workers", type=int, metavar="N", help="Batches loaded ahead. Default: 3 on CUDA."),
+    click.option(
+        "--stop-after", metavar="TIME", help="Save and stop after 90m, 11.5h, 11:30:00 or 500steps."
+    ),
+    click.option("--log", multiple=True, metavar="tensorboard|wandb", help="Also send the figures there."),
+    conventions.dry_run_option,
+]
+
+
+def training_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    return reduce(lambda decorated, option: option(decorated), reversed(OPTIONS), command)

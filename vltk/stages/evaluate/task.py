@@ -1,0 +1,76 @@
+"""Scoring a model on a task, with its own head or zero-shot."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from vltk.batches.examples import HELD_OUT_SEED, Examples
+from vltk.batches.task_loader import TaskLoader
+from vltk.batches.visuals import VisualSource
+from vltk.errors import UsageError
+from vltk.progress import ProgressBar, say
+from vltk.stages.hardware import forward_flops
+from vltk.stages.task_data import chosen
+from vltk.systems.system import System
+from vltk.tasks.tuned import task_of
+
+TRIAL_IMAGES = 2
+
+
+class TaskExam:
+    def __init__(
+        self,
+        model: System,
+        rows: Examples,
+        all_rows: Examples,
+        visuals: VisualSource | None,
+        device: torch.device,
+        name: str,
+        settings: Mapping[str, Any],
+        shuffle_images: bool,
+    ) -> None:
+        """A zero-shot task takes its labels from `all_rows`, so that --limit does not make it easier."""
+        self._task = task_of(model, name, settings, all_rows)
+        self.examples = chosen(name, rows, self._task.settings, training=False)
+        shown = _with_other_images(self.examples) if shuffle_images else self.examples
+        self._loader, self._is_shuffled = TaskLoader(shown, visuals, device, name), shuffle_images
+
+    def flops(self) -> float:
+        trial = replace(self._loader, examples=self._loader.examples.of_some_images(TRIAL_IMAGES))
+        flops = forward_flops(self._task.system, lambda: self._task.predict_all(trial, lambda count: None))
+        return flops * len(self.examples) / len(trial.examples)
+
+    def run(self) -> tuple[dict[str, Any], pa.Table]:
+        """The scores with their own part of the protocol, and the predictions."""
+        task, rows = self._task, self.examples.table
+        with ProgressBar(task.name, len(rows), "examples") as bar, torch.no_grad():
+            predictions = task.predict_all(self._loader, bar.advance)
+        if self.examples.have(task.targets).any():
+            report = task.score(rows, predictions).report(task.name)
+        else:
+            say(f"eval: this split has no {' and '.join(task.targets)}, so there are only predictions.")
+            report = {"task": task.name, "scores": {}, "protocol": {}}
+        own = {"zero_shot": task.zero_shot, "settings": asdict(task.settings)} | task.protocol
+        report["protocol"] |= own | ({"shuffled_images": True} if self._is_shuffled else {})
+        return report, predictions
+
+
+def _with_other_images(examples: Examples) -> Examples:
+    """Each image takes the place of the next in a fixed random order. All else stays as it is."""
+    samples, images = examples.every("samples"), examples.every("images")
+    _, firsts, numbers = np.unique(images, return_index=True, return_inverse=True)
+    if len(firsts) < 2:
+        raise UsageError("These examples have fewer than two images: leave out --shuffle-images.")
+    order = np.random.default_rng(HELD_OUT_SEED).permutation(len(firsts))
+    others = samples[firsts[np.roll(order, 1)[order.argsort()]]][numbers]
+    offsets = np.append(0, pc.list_value_length(examples.table["samples"]).to_numpy().cumsum()).astype(
+        np.int32
+    )
+    table = examples.table.drop_columns(["samples", "sample"])
+    table = table.append_column("samples", pa.ListArray.from_arrays(offsets, others))
+    return Examples(table.append_column("sample", pa.array(others.take(offsets[:-1], mode="clip"))))

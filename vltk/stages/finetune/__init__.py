@@ -1,0 +1,51 @@
+"""The finetune stage: a model, or a system with none, learns one task or several."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vltk.stages.finetune.request import TuningRequest
+from vltk.stages.finetune.run import FineTuning
+from vltk.stages.training.inputs import as_paths
+from vltk.stages.training.request import Execution
+from vltk.store.artifact import PathLike
+from vltk.train.launch import run_on
+
+
+def finetune(
+    model: PathLike | None = None,
+    *,
+    task: str | Sequence[str],
+    data: PathLike | Sequence[PathLike] = (),
+    arch: str | None = None,
+    size: str | None = None,
+    mix: Sequence[float] | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    train_split: str = "train",
+    val_split: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    output: PathLike | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    devices: int = 1,
+    fsdp: bool = False,
+    micro_batch_size: int | None = None,
+    recompute: bool = False,
+    compile: bool = False,
+    loader_workers: int | None = None,
+    stop_after: str | None = None,
+    log: Sequence[str] = (),
+    dry_run: bool = False,
+) -> Path:
+    """Fine-tune a model, and return the new one's folder. Calling it again finishes an interrupted run.
+
+    The keywords are the options of `vltk finetune`; `settings` holds those given by --set.
+    """
+    given = locals()
+    request, execution = TuningRequest.settle(given), Execution.settle(given)
+    return run_on(devices, FineTuning(as_paths(data or ()), request, execution, output, dry_run))

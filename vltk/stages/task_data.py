@@ -1,0 +1,82 @@
+"""What fine-tuning and evaluation share: finding a task's examples."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from vltk.batches.examples import Examples
+from vltk.batches.mixture import dataset_of
+from vltk.errors import UsageError, VltkError
+from vltk.progress import say
+from vltk.sources.tables import columns_of, table_for
+from vltk.stages.adopt import is_foreign, open_data
+from vltk.stages.fetch import fetch
+from vltk.store.artifact import Artifact, PathLike
+from vltk.store.output import current_command
+from vltk.tasks import find_task
+
+NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "status")
+
+
+def open_task_data(path: PathLike, task: str, workers: int | None) -> Artifact:
+    """A dataset or its features. A file of rows with the task's columns is fetched into the workspace."""
+    if Path(path).expanduser().is_file() and not is_foreign(path):
+        command = current_command.set(None)
+        try:
+            path = fetch(Path(path).expanduser(), task=task, workers=workers)
+        finally:
+            current_command.reset(command)
+    return open_data(path, "features", "dataset")
+
+
+def table_of(task: str, data: Artifact, required: bool = False) -> str | None:
+    dataset, kind = dataset_of(data), find_task(task)
+    names = dataset.table_names()
+    if (table := table_for(task, kind.table, names)) in names:
+        return table
+    if required:
+        raise UsageError(
+            f"{task} reads a table {table}, and {dataset.path} has {', '.join(names) or 'none'}: give --data "
+            f"a dataset that has one, or a file with the columns {', '.join(columns_for(task))}."
+        )
+    return None
+
+
+def columns_for(task: str) -> list[str]:
+    kind = find_task(task)
+    images = {0: [], 2: ["image1", "image2"]}.get(1 if kind.images is None else kind.images, ["image"])
+    return list(dict.fromkeys([*images, *kind.inputs, *kind.targets]))
+
+
+def labelled(task: str, examples: Examples) -> Examples:
+    return examples.where(examples.have(find_task(task).targets))
+
+
+def chosen(task: str, examples: Examples, settings: Any, training: bool) -> Examples:
+    """The examples as the task wants them. One that it cannot read is left out of training only."""
+    kind = find_task(task)
+    images = pc.list_value_length(examples.table["samples"]).to_numpy()
+    is_sound = examples.have(kind.inputs) & (images == kind.images if kind.images else np.True_)
+    if not is_sound.all():
+        needs = ", ".join([*kind.inputs, *[f"{kind.images} image(s)"] * bool(kind.images)])
+        first = examples["id"][~is_sound][0]
+        fault = f"{(~is_sound).sum():,} examples, such as {first}, lack what {task} reads ({needs})"
+        if not (training and is_sound.any()):
+            raise VltkError(f"{fault}: repair them, or choose another task.")
+        say(f"{fault}, and are left out.")
+    return Examples(kind.choose(examples.where(is_sound).table, settings, training).combine_chunks())
+
+
+def texts_of(task: str, examples: Examples) -> Iterator[str]:
+    """All the words that the task may meet or write."""
+    for name, _ in columns_of(find_task(task).table):
+        if name in examples.table.column_names and name not in NOT_PROSE:
+            values = examples.table[name]
+            while pa.types.is_list(values.type):
+                values = pc.list_flatten(values)
+            if pa.types.is_string(values.type):
+                yield from values.drop_null().to_pylist()
