@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from vltk.media.images import encode_jpeg
 from vltk.sources.scenes import COLOURS, Scene, Shape, make_scene
 from vltk.sources.shape_tasks import examples_of
-from vltk.sources.source import Boxes, Listing, Obtain, Request, Row, Source
+from vltk.sources.source import TRAIN, Boxes, Listing, Obtain, Request, Row, Source
 
 DEFAULT_IMAGES = 2000
 SIDE = 128
@@ -23,7 +23,8 @@ def source(request: Request) -> Source:
     seed = request.seed or 0
 
     def rows(split: str) -> Iterator[Row]:
-        earlier: deque[tuple[str, Scene]] = deque(maxlen=2)
+        # Fetched alone, `train` has scenes held out at random, which would part the pairs.
+        earlier: deque[tuple[str, Scene]] = deque(maxlen=0 if request.split == TRAIN else 2)
         for number in itertools.count():
             scene = make_scene(name := f"{seed}-{split}-{number}")
             yield _row(name, scene, earlier)
