@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vltk.nn.packing import linear
+
 BF16_ONE = 0x3F80  # as bits
 
 
@@ -40,7 +42,7 @@ class Shape:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input.to(self.weight.dtype), self.weight, self.bias)
+        return linear(input.to(self.weight.dtype), self.weight, self.bias)
 
     def reset_parameters(self) -> None:
         """Left to `initialise`: drawing a base model's weights twice takes seconds."""
