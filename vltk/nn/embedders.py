@@ -39,7 +39,7 @@ class TextEmbedder(nn.Module):
     def forward(self, text: Stream) -> Stream:
         layout = text.layout
         vectors = perturbed("text", self.words(text.values), layout)
-        vectors = vectors + self.positions(on_device_of(vectors, layout.positions))
+        vectors = vectors + self.positions(on_device_of(vectors, layout.places))
         return text.with_values(self.finish(vectors, self.segments_of(text)))
 
     def segments_of(self, text: Stream) -> Tensor:
