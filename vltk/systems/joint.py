@@ -5,14 +5,17 @@ import torch
 from torch import Tensor
 
 from vltk.batches.streams import Stream, join
+from vltk.nn.decoding.writers import Writer
 from vltk.nn.encoders import Stack
 from vltk.systems.fusion import Fusion
+from vltk.systems.stack_writer import StackWriter
 
 
 class OneStream(Fusion):
     """Here an encoded text or image is merely embedded."""
 
     stack: Stack
+    writes_by_masks = False  # whether it predicts an appended mask, and not the last token's successor
 
     def encode_text(self, text: Stream) -> Stream:
         return self.text_embedder(text)
@@ -32,6 +35,9 @@ class OneStream(Fusion):
         regions = joined.layout.heads(images.layout.lengths)[region_rows]
         states = self.stack(joined, keep=np.concatenate([words, regions]))
         return list(torch.split(states, [len(words), len(regions)]))
+
+    def writer(self) -> Writer | None:
+        return StackWriter(self, self.writes_by_masks)
 
     def alone(self, encoded: Stream, is_text: bool) -> Stream:
         """The stack's input for one side without the other."""
