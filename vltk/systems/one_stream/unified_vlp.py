@@ -77,6 +77,7 @@ class VlpRegionEmbedder(nn.Module):
 
 class UnifiedVlp(OneStream):
     preset: UnifiedVlpPreset
+    writes_by_masks = True
 
     def __init__(
         self, preset: UnifiedVlpPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
@@ -108,11 +109,11 @@ class UnifiedVlp(OneStream):
     def embed(self, texts: Stream, images: Stream) -> Stream:
         """[CLS] regions [SEP] caption [SEP]. A text with any token that is not open is a causal one."""
         layout, before, embedder = texts.layout, images.layout.lengths, self.text_embedder
-        if (before + layout.lengths).max() > (most := embedder.positions.num_embeddings):
+        if (before[layout.owners] + layout.places).max() >= (most := embedder.positions.num_embeddings):
             raise VltkError(
                 f"An image's regions and its caption exceed {most} tokens: extract fewer regions."
             )
-        positions = embedder.positions(on_device_of(texts.values, before[layout.owners] + layout.positions))
+        positions = embedder.positions(on_device_of(texts.values, before[layout.owners] + layout.places))
         caption = texts.with_values(texts.values + positions)
         joined = join(images, caption.with_spans(np.where(layout.positions > 0, layout.spans, OPEN)))
         owners, causal = joined.layout.owners, np.maximum.reduceat(layout.spans, layout.firsts) != OPEN
