@@ -13,16 +13,20 @@ from vltk.systems.system import DataShape
 
 WORDS = ["a", "the", "red", "blue", "dog", "dogs", "cat", "runs", "sits", "on", "under", "grass", "water"]
 TOKENIZER = Tokenizer.build(2 * WORDS, size=100)
-DATA = DataShape({"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"])
+CLASSES = ["dog", "cat", "red dog", "blue cat", "grass", "water", "dogs on grass"]
+DATA = DataShape({"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES)
+
+
+def small_settings(arch):
+    """Narrow, with no dropout, for images of 12 pixels."""
+    small = {"width": 32, "heads": 4, "dropout": 0, "feature_dropout": 0, "image_size": 12, "patch_size": 4}
+    return {
+        name: value for name, value in small.items() if hasattr(SYSTEMS[arch].load().PRESETS["tiny"], name)
+    }
 
 
 def model(arch, **settings):
-    system = SYSTEMS[arch].load()
-    small = {"width": 32, "heads": 4, "dropout": 0}
-    if SYSTEMS[arch].reads == "pixels":
-        small |= {"image_size": 12, "patch_size": 4}
-    if arch == "lxmert":
-        small |= {"feature_dropout": 0}
+    system, small = SYSTEMS[arch].load(), small_settings(arch)
     torch.manual_seed(0)
     built = system.SYSTEM(system.PRESETS["tiny"].override(small | settings), TOKENIZER, DATA)
     initialise(built, 0.15)

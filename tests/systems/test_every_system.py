@@ -1,5 +1,7 @@
 """Tests that a system inherits by being in the table."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,10 +10,22 @@ from tests import made_up
 from vltk.errors import UsageError
 from vltk.nn.layers import set_precision
 from vltk.systems import SIZES, SYSTEMS
+from vltk.systems.system import DataShape
+from vltk.train.gradients import Gradients
+from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import ALONE
+
+# The published counts assume these, where they are not BERT's vocabulary and bottom-up features.
+VOCABULARIES = {"clip": 49408}
+FEATURE_WIDTHS = {}
+HEADS = ("word_head", "region_transform", "region_heads", "answer_head", "match_head.classifier")
+# LXMERT uses only segment 0, which its authors' code never trains.
+IDLE = {"lxmert": ["text_embedder.segments.weight"]}
 
 
 def gradient(model):
-    flat = torch.cat([parameter.grad.flatten().float() for parameter in model.parameters()])
+    trained = [parameter for parameter in model.parameters() if parameter.grad is not None]
+    flat = torch.cat([parameter.grad.flatten().float() for parameter in trained])
     model.zero_grad()
     return flat
 
@@ -21,30 +35,34 @@ def test_every_size_has_a_preset(arch):
     assert tuple(SYSTEMS[arch].load().PRESETS) == SIZES
 
 
+@pytest.mark.parametrize("arch", [arch for arch, entry in SYSTEMS.items() if entry.parameters])
+def test_base_has_the_published_number_of_parameters(arch):
+    system = SYSTEMS[arch].load()
+    widths = {"features": FEATURE_WIDTHS.get(arch, 2048), "boxes": 4, "classes": 1601, "attributes": 400}
+    tokenizer = SimpleNamespace(size=VOCABULARIES.get(arch, 30522), encode=made_up.TOKENIZER.encode)
+    with torch.device("meta"):
+        model = system.SYSTEM(system.PRESETS["base"], tokenizer, DataShape(widths, classes=1601 * ["dog"]))
+    trained = {name: one.numel() for name, one in model.named_parameters() if one.requires_grad}
+    count = sum(size for name, size in trained.items() if not name.startswith(HEADS))
+    assert count / 1e6 == pytest.approx(SYSTEMS[arch].parameters, rel=0.02)
+
+
 @pytest.mark.parametrize("arch", SYSTEMS)
 def test_every_parameter_is_trained(arch):
     model = made_up.model(arch)
     model.total(model(made_up.batch(16))).backward()
-    idle = [name for name, p in model.named_parameters() if p.grad is None or not p.grad.any()]
-    # LXMERT uses only segment 0, which its authors' code never trains.
-    assert idle == (["text_embedder.segments.weight"] if arch == "lxmert" else [])
+    trained = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    assert [name for name, grad in trained.items() if grad is None or not grad.any()] == IDLE.get(arch, [])
 
 
-# A contrastive loss is left out: it couples all the samples of a batch.
-@pytest.mark.parametrize("arch", [arch for arch in SYSTEMS if arch != "clip"])
-def test_the_parts_of_a_batch_add_up_to_the_whole(arch):
-    model = made_up.model(arch)
-    whole = model(made_up.batch(12))
-    model.total(whole).backward()
-    expected = gradient(model)
-
-    first, second = (model(made_up.batch(12, part)) for part in (slice(0, 5), slice(5, 12)))
-    summed = {name: first[name] + second[name] for name in whole}
-    model.total(summed).backward()
-    for name, loss in whole.items():
-        assert summed[name].count == pytest.approx(loss.count)
-        torch.testing.assert_close(summed[name].total, loss.total)
-    torch.testing.assert_close(gradient(model), expected, atol=1e-5, rtol=1e-4)
+@pytest.mark.parametrize("arch", SYSTEMS)
+def test_a_batch_in_parts_gives_the_losses_and_gradient_of_the_whole(arch):
+    found = []
+    for micro_batch in (12, 5):
+        model = made_up.model(arch)
+        losses = Gradients(model, Optimiser(model, torch.float32), ALONE, micro_batch).fill(made_up.batch(12))
+        found.append(losses | {"gradient": gradient(model)})
+    torch.testing.assert_close(*found, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)
@@ -57,17 +75,22 @@ def test_bf16_gradients_point_the_same_way_as_fp32(arch):
     assert torch.cosine_similarity(*gradients, dim=0) > 0.99
 
 
-@pytest.mark.parametrize("arch", [arch for arch in SYSTEMS if made_up.model(arch).ranks_by])
+@pytest.mark.parametrize("arch", SYSTEMS)
 @torch.no_grad()
-def test_a_pair_scores_the_same_alone_as_in_a_batch(arch):
+def test_a_pair_gives_the_same_alone_as_in_a_batch(arch):
     model, batch = made_up.model(arch).eval(), made_up.batch(4)
-    together = model.similarity(model.encode_text(batch.text), model.encode_images(batch.visual))
-    for text, image in np.ndindex(4, 4):
-        visual = {name: stream.select(np.array([image])) for name, stream in batch.visual.items()}
-        alone = model.similarity(
-            model.encode_text(batch.text.select(np.array([text]))), model.encode_images(visual)
-        )
-        assert alone.item() == pytest.approx(together[text, image].item(), abs=1e-4)
+
+    def outputs(texts, images):
+        visual = {name: stream.select(np.array(images)) for name, stream in batch.visual.items()}
+        encoded = model.encode_text(batch.text.select(np.array(texts))), model.encode_images(visual)
+        return model.pair_scores(*encoded) if model.ranks_by else model.fuse(*encoded).pooled
+
+    texts, images = [0, 1, 2, 3, 0], [2, 1, 0, 3, 3]
+    alone = torch.cat([outputs([text], [image]) for text, image in zip(texts, images, strict=True)])
+    torch.testing.assert_close(outputs(texts, images), alone, atol=1e-4, rtol=1e-4)
+    if model.ranks_by:
+        matrix = model.similarity(model.encode_text(batch.text), model.encode_images(batch.visual))
+        torch.testing.assert_close(matrix[texts, images], alone, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)

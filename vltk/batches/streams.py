@@ -100,6 +100,9 @@ class Stream:
     def with_values(self, values: Tensor) -> "Stream":
         return Stream(values, self.layout)
 
+    def plus(self, vector: Tensor) -> "Stream":
+        return self.with_values(self.values + vector.to(self.values.dtype))
+
     def with_spans(self, spans: np.ndarray) -> "Stream":
         return Stream(self.values, Layout(self.layout.lengths, spans, self.layout.marks))
 

@@ -186,16 +186,18 @@ class Attention(nn.Module):
     def project(self, values: Tensor, grid: Grid) -> Projected:
         return Projected(self.qkv(values), grid)
 
-    def mix(self, queries: Projected, keys: Projected) -> Tensor:
-        """[query tokens, width], before the output projection."""
-        if queries.is_short() and keys.is_short():
+    def mix(self, queries: Projected, keys: Projected, bias: Tensor | None = None) -> Tensor:
+        """[query tokens, width], before the output projection. `bias` is added to the padded scores."""
+        if bias is None and queries.is_short() and keys.is_short():
             from vltk.nn.short_attention import ShortAttention
 
             sides, read = (queries.grid.side, keys.grid.side), None if keys is queries else keys.values
             rate = self.dropout.rate * self.training
             return ShortAttention.apply(queries.values, read, *sides, queries.grid.heads, rate)
         (query, _, _), (_, key, value) = queries.padded, keys.padded
-        return _Unpad.apply(self.weigh(query, key, value, keys.grid.padding.bias), queries.grid.padding)
+        if (mask := keys.grid.padding.bias) is not None:
+            bias = mask if bias is None else bias + mask
+        return _Unpad.apply(self.weigh(query, key, value, bias), queries.grid.padding)
 
     def weigh(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         """Over [sequences, heads, tokens, head size]."""

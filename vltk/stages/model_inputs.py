@@ -33,8 +33,9 @@ def artifact_for(system: Entry, given: Artifact, dry_run: bool, **extract_option
     if given.kind == "features" or modality_of(dataset) == "texts":
         return given
     say(f"This model reads features and was given a dataset, so they are extracted from {given.path}.")
-    usual: dict[str, Any] = {"features": "frame"} if is_video else {}
-    path = extract(given.path, dry_run=dry_run, **usual | extract_options)
+    usual: dict[str, Any] = {"features": "frame"} if is_video else dict(system.extraction)
+    options = extract_options if "features" in extract_options else usual | extract_options
+    path = extract(given.path, dry_run=dry_run, **options)
     return None if dry_run else Artifact.open(path, "features")
 
 

@@ -1,9 +1,10 @@
 """A line of the table of systems, which is read without importing torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 TRANSFORMERS, DESCRIPTION = "against transformers", "from its description"
 
@@ -17,6 +18,7 @@ class Entry:
     departs: str  # from the paper
     task: str  # one that the paper reports
     parameters: float | None = None  # in millions at `base`, without heads, where the count is known
+    extraction: Mapping[str, Any] = field(default_factory=dict)  # of its features, if it is given a dataset
 
     def load(self) -> ModuleType:
         return import_module(f"vltk.systems.{self.module}")

@@ -57,6 +57,7 @@ class Preset:
     muon_iterations: int = off(5)  # of the orthogonalisation
     rates: str = off("")  # "part:factor,...": a factor on the learning rate for a part; 0 freezes it
     average_decay: float = off(0.0)  # of a moving average of the weights
+    adaptive: bool = off(False)  # the larger a loss is, the more it weighs, as in FashionBERT
     one_objective: bool = off(False)  # a step draws one of the objectives, in place of their sum
     objective_odds: str = off("")  # "objective:odds,...": for that draw; 1 for any that is not named
     starts: str = off("")  # "objective:share,...": the share of the run before an objective joins

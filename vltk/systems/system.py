@@ -106,8 +106,14 @@ class System(nn.Module):
         drawn = names[bounds.searchsorted(lot * bounds[-1], "right")]
         return [drawn, *riders] if drawn == "matching" else [drawn]
 
-    def weigh(self, means: Mapping[str, Tensor]) -> Tensor:
-        return torch.stack([self.weight(name) * mean for name, mean in means.items()]).sum()
+    def weigh(self, terms: Mapping[str, Tensor], means: Mapping[str, Tensor] | None = None) -> Tensor:
+        """Adaptive weights follow the global batch's `means`, where `terms` are only a part of them."""
+        weighted = torch.stack([self.weight(name) * term for name, term in terms.items()])
+        if not self.preset.adaptive or len(terms) == 1:
+            return weighted.sum()
+        shares = torch.stack([(means or terms)[name] for name in terms]).detach().softmax(0)
+        factors = 1 / (len(shares) - shares.square())
+        return weighted @ (factors / factors.sum())
 
     def total(self, losses: Mapping[str, Loss]) -> Tensor:
         return self.weigh({name: loss.mean for name, loss in losses.items()})

@@ -7,17 +7,17 @@ from torch import nn
 
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
-from vltk.batches.visuals import Visual, resize
+from vltk.batches.visuals import Visual
 from vltk.features.preprocessing import Preprocessing
 from vltk.nn.embedders import PatchEmbedder
 from vltk.nn.encoders import Stack
 from vltk.systems.designs import OWN, Design, EncoderDesign, TextDesign, VisionDesign
 from vltk.systems.fusion_presets import FusionPreset
+from vltk.systems.grids.whole_images import fit_whole
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, off, same_names
 from vltk.systems.system import DataShape
 
-LONGEST_OVER_SHORTEST = 1333 / 800
 HALF = (0.5, 0.5, 0.5)
 OWN_VISION = VisionDesign(norm="pre", eps=1e-6, preprocessing=Preprocessing(384, None, HALF, HALF))
 
@@ -83,24 +83,18 @@ class Vilt(OneStream):
         return self.preset.image_size
 
     def fit_image(self, pixels: np.ndarray) -> np.ndarray:
-        """The short side at `image_size`, less if the image is very long, and both sides in whole patches."""
-        sides, size = np.array(pixels.shape[:2]), self.preset.image_size
-        step = self.vision_design.size_step or self.preset.patch_size
-        scale = min(size / sides.min(), int(LONGEST_OVER_SHORTEST * size) / sides.max())
-        height, width = np.maximum((sides * scale + 0.5).astype(int) // step, 1) * step
-        return resize(pixels, width, height)
+        return fit_whole(
+            pixels, self.preset.image_size, self.vision_design.size_step or self.preset.patch_size
+        )
 
     def encode_text(self, text: Stream) -> Stream:
-        return self._mark(self.text_embedder(text), modality=0)
+        return self.text_embedder(text).plus(self.modalities.weight[0])
 
     def look(self, visual: Visual) -> Visual:
         return visual
 
     def encode_regions(self, visual: Visual) -> Stream:
-        return self._mark(self.patch_embedder(visual), modality=1)
-
-    def _mark(self, stream: Stream, modality: int) -> Stream:
-        return stream.with_values(stream.values + self.modalities.weight[modality].to(stream.values.dtype))
+        return self.patch_embedder(visual).plus(self.modalities.weight[1])
 
 
 SYSTEM = Vilt
