@@ -11,6 +11,7 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream, on_device_of, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
+from vltk.nn.decoding.writers import Writer
 from vltk.nn.embedders import Standardiser
 from vltk.nn.encoders import UNREAD
 from vltk.objectives.losses import Loss
@@ -170,6 +171,10 @@ class System(nn.Module):
     def image_vectors(self, images: Stream) -> Tensor:
         """[encoded images, width] in fp32, of unit length."""
         raise NotImplementedError
+
+    def writer(self) -> Writer | None:
+        """Its own means of writing a text for each encoded image, if it has any."""
+        return None
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
         """The score of each encoded text with the encoded image in its place. Higher is a better match."""
