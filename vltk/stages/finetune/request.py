@@ -1,7 +1,7 @@
 """The options of `finetune`. All that can be refused without seeing the data is, here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from vltk.errors import UsageError, unknown
@@ -12,6 +12,7 @@ from vltk.systems.presets import Preset
 from vltk.tasks import find_task
 from vltk.tasks.task import Settings
 from vltk.tasks.tuned import Tuning, changed
+from vltk.train.saved import Config
 
 RECIPE = {"batch_size": 32, "epochs": 10, "warmup": 0.1, "average_decay": 0.0}
 BASE_WIDTH, FUSION_RATE, DUAL_RATE = 768, 5e-5, 1e-5  # a narrower model takes larger steps
@@ -43,13 +44,13 @@ class TuningRequest(Request):
         asked = dict(given["settings"] or {})
         settings = RECIPE | (_rates(arch, size, preset) if start else {}) | dict(first.recipe) | asked
 
+        earlier = Config.read(start.path).tasks if start else {}
         tasks, known = {}, {*asdict(preset), *asdict(Tuning())}
         for name, kind in kinds.items():
             keys = {key: key for key in asdict(kind.defaults)}
             keys |= {f"{name}.{key}": key for key in keys}
-            tasks[name] = changed(
-                kind.defaults, {own: asked[key] for key, own in keys.items() if key in asked}
-            )
+            usual = replace(kind.defaults, **earlier[name]["settings"]) if name in earlier else kind.defaults
+            tasks[name] = changed(usual, {own: asked[key] for key, own in keys.items() if key in asked})
             known |= keys.keys()
             settings = {key: value for key, value in settings.items() if key not in keys}
         for key in asked.keys() - known:
