@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltk.batches.draws import Draws
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Layout, Stream, on_device_of, take
 from vltk.batches.tokenizer import Tokenizer
@@ -69,11 +70,16 @@ def _below(lots: np.ndarray, rate: float, owners: np.ndarray, at_least_one: bool
 
 
 def mask_words(batch: Batch, tokenizer: Tokenizer, chosen: np.ndarray) -> Masked:
-    text, where = batch.text, (batch.text.layout.owners, batch.text.layout.positions)
-    fate = batch.draws.uniform("word fate", *where)
-    stand_ins = np.where(
-        fate < BLANKED, tokenizer.mask_id, batch.draws.below(tokenizer.size, "word id", *where)
-    )
+    layout = batch.text.layout
+    return mask_tokens(batch.text, batch.draws, (layout.owners, layout.positions), tokenizer, chosen)
+
+
+def mask_tokens(
+    text: Stream, draws: Draws, where: tuple[np.ndarray, ...], tokenizer: Tokenizer, chosen: np.ndarray
+) -> Masked:
+    """`where` are the coordinates of each token's draws."""
+    fate = draws.uniform("word fate", *where)
+    stand_ins = np.where(fate < BLANKED, tokenizer.mask_id, draws.below(tokenizer.size, "word id", *where))
     changed = on_device_of(text.values, chosen & (fate < BLANKED + REPLACED))
     tokens = torch.where(changed, on_device_of(text.values, stand_ins), text.values)
     return Masked(text.with_values(tokens), chosen, text.values)
@@ -124,9 +130,10 @@ def mask_regions(
     return Masked(features.with_values(seen).with_marks(masked=is_blank), chosen, features.values)
 
 
-def sample_regions(batch: Batch, visual: Visual, most: int) -> Visual:
-    """At most `most` regions of each image, drawn at random and kept in their order."""
+def sample_regions(batch: Batch, visual: Visual, most: int | np.ndarray) -> Visual:
+    """At most `most` regions of each image, or its own number, drawn at random and kept in their order."""
     whole = next(iter(visual.values())).layout
-    rows = np.flatnonzero(ranks_within(whole, region_lots(batch, whole, "sample")) < most)
-    layout = Layout(np.minimum(whole.lengths, most), marks={k: one[rows] for k, one in whole.marks.items()})
+    counts = np.minimum(whole.lengths, most)
+    rows = np.flatnonzero(ranks_within(whole, region_lots(batch, whole, "sample")) < counts[whole.owners])
+    layout = Layout(counts, marks={k: one[rows] for k, one in whole.marks.items()})
     return {name: Stream(take(stream.values, rows), layout) for name, stream in visual.items()}

@@ -67,7 +67,9 @@ def _new_model(
     towers = Towers({}, request.preset) if earlier else Towers.open(request.preset, request.towers.chosen)
     answers = material.answers or (earlier.data.answers if earlier else [])
     if pictured:
-        shape, extractor = DataShape(features.widths if features else {}, answers), extractor_of(pictured[0])
+        extractor = extractor_of(pictured[0])
+        classes = (extractor or {}).get("classes") or []
+        shape = DataShape(features.widths if features else {}, answers, classes)
     elif earlier:
         shape, extractor = earlier.data, earlier.extractor
     else:

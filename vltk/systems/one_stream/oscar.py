@@ -1,0 +1,179 @@
+"""Oscar (Li et al., 2020): the detector's names for the regions follow the caption, as ordinary words."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Layout, Stream, join, one_each, take
+from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.visuals import Visual
+from vltk.errors import UsageError
+from vltk.objectives.losses import Loss
+from vltk.objectives.masking import Masked, mask_tokens
+from vltk.objectives.pairs import Pairs
+from vltk.systems.designs import OWN, Design
+from vltk.systems.fusion import Corrupted
+from vltk.systems.one_stream.base import POSITIONS, BertPreset, RegionBert, sizes
+from vltk.systems.system import DataShape
+
+NO_CLASS = -1
+OTHER_TAGS, INTACT, OTHER_CAPTION = range(3)  # with two classes, the first stands for either swap
+TAG_SEGMENT = 1
+
+
+@dataclass(frozen=True)
+class OscarPreset(BertPreset):
+    batch_size: int = 768
+    learning_rate: float = 5e-5
+    box_code: str = "box6"
+    region_norm: bool = False
+    predict_mismatched: bool = True
+    tags: bool = True
+    tag_tokens: int = 15  # the most, with their [SEP]
+    tag_swap_share: float = 1.0  # of the negatives; the others have another caption
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(self.max_tokens + self.tag_tokens <= POSITIONS, "max_tokens and tag_tokens exceed 512")
+
+    def controlled_settings(self) -> dict[str, Any]:
+        return super().controlled_settings() | {"tag_swap_share": 0.0}
+
+
+@dataclass(frozen=True)
+class Swaps(Pairs):
+    kinds: np.ndarray  # [pairs]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.kinds
+
+
+class Oscar(RegionBert):
+    """An encoded region has the mark `class`. Its tag is embedded once the text before it is known."""
+
+    preset: OscarPreset
+    writes_by_masks = True
+
+    def __init__(
+        self, preset: OscarPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
+    ) -> None:
+        if preset.tags and not data.classes:
+            raise UsageError(
+                "This system's tags are the names of the regions' classes, and these features have none: use "
+                "those of `vltk extract --features region`, or go without by --set tags=false."
+            )
+        super().__init__(preset, tokenizer, data, design)
+        self.needs_spare_images = self.needs_spare_images or preset.tags
+        # Swapped tags can be found without reading the caption.
+        if preset.tags and preset.tag_swap_share == 1 and not self.has_vectors:
+            self.ranks_by = None
+
+    @property
+    def merge(self) -> Literal["sum", "raw"]:
+        return "sum" if self.preset.region_norm else "raw"
+
+    def encode_regions(self, visual: Visual) -> Stream:
+        regions = super().encode_regions(visual)
+        if not self.preset.tags:
+            return regions
+        classes = self.each_region(_classes(visual), visual["classes"].layout, of_global=NO_CLASS)
+        return regions.with_marks(**{"class": classes})
+
+    def embed(self, texts: Stream, images: Stream) -> Stream:
+        if not self.preset.tags or "tagged" in texts.layout.marks:
+            return super().embed(texts, images)
+        tags = self.tags(images.layout.marks["class"], images.layout).to(texts.values.device)
+        positions = self.positions_after(texts.layout, tags.layout, tags.layout.positions)
+        vectors = self.text_embedder.words(tags.values) + positions
+        vectors = self.text_embedder.finish(vectors, torch.full_like(tags.values, TAG_SEGMENT))
+        return join(images, tags.with_values(vectors), texts)
+
+    def tags(self, classes: np.ndarray, regions: Layout) -> Stream:
+        """For each image, on the host: the tokens of its regions' names, and a [SEP]."""
+        names = self._names.select(np.where(classes == NO_CLASS, len(self.data.classes), classes))
+        layout = Layout(np.bincount(regions.owners, names.layout.lengths, minlength=len(regions)))
+        kept = layout.lengths.clip(max=self.preset.tag_tokens - 1)
+        ends = one_each(torch.full((len(regions),), self.tokenizer.end_id))
+        return join(Stream(take(names.values, layout.heads(kept)), Layout(kept)), ends)
+
+    @cached_property
+    def _names(self) -> Stream:
+        """The tokens of each class, and last of no class."""
+        framed = self.tokenizer.encode([*self.data.classes, ""], self.preset.tag_tokens + 2)
+        inner = np.delete(np.arange(len(framed.values)), [framed.layout.firsts, framed.layout.lasts])
+        return Stream(take(framed.values, inner), Layout(framed.layout.lengths - 2))
+
+    def corrupt(self, batch: Batch, visual: Visual | None = None) -> Corrupted:
+        """Each pair gets a text of its own, with the tags in it. These follow the batch's plain captions."""
+        plain = super().corrupt(batch, visual)
+        pairs, places = plain.pairs, batch.places[plain.pairs.images]
+        kinds = np.where(pairs.matched, INTACT, OTHER_CAPTION % self.match_classes)
+        if not self.preset.tags:
+            return replace(plain, pairs=Swaps(pairs.texts, pairs.images, pairs.matched, kinds))
+        tags, is_swapped = self._swap_tags(batch, plain)
+        where = places[tags.layout.owners], POSITIONS + tags.layout.positions  # past any word's
+        chosen = (batch.draws.uniform("word", *where) < self.preset.word_share) & self.wants(batch, "mlm")
+        chosen[tags.layout.lasts] = False
+        masked_tags = mask_tokens(
+            tags.to(batch.text.values.device), batch.draws, where, self.tokenizer, chosen
+        )
+        words = _tagged(plain.words, np.where(is_swapped, places, pairs.texts), masked_tags)
+        texts = len(batch.image_ids) + np.arange(len(places))
+        swaps = Swaps(texts, pairs.images, pairs.matched, np.where(is_swapped, OTHER_TAGS, kinds))
+        return replace(plain, words=words, pairs=swaps)
+
+    def losses(
+        self, batch: Batch, corrupted: Corrupted, unmasked: Callable[[], Stream] | None = None
+    ) -> dict[str, Loss]:
+        answers = np.append(batch.answers, batch.answers[batch.places[corrupted.pairs.images]])
+        return super().losses(replace(batch, answers=answers), corrupted, unmasked)
+
+    def _swap_tags(self, batch: Batch, plain: Corrupted) -> tuple[Stream, np.ndarray]:
+        """Each pair's tags, and whether they are another image's, which must name other things."""
+        pairs, places = plain.pairs, batch.places[plain.pairs.images]
+        classes = np.where(plain.regions.chosen, NO_CLASS, _classes(plain.visual))  # or a tag would tell
+        own = _sequences(self.tags(classes, plain.visual["classes"].layout))
+        spare = _sequences(self.tags(_classes(batch.spare), batch.spare["classes"].layout))
+        donors = [spare[number] for number in batch.draws.below(len(spare), "tag donor", places)]
+        is_swapped = ~pairs.matched & (batch.draws.uniform("tag swap", places) < self.preset.tag_swap_share)
+        is_swapped &= [
+            sorted(own[image]) != sorted(one) for image, one in zip(pairs.images, donors, strict=True)
+        ]
+        tags = [donors[at] if is_swapped[at] else own[image] for at, image in enumerate(pairs.images)]
+        return Stream.pack(tags), is_swapped
+
+
+def _classes(visual: Visual) -> np.ndarray:
+    confidence, best = visual["classes"].values.max(1)
+    return best.masked_fill(confidence <= 0, NO_CLASS).cpu().numpy()
+
+
+def _sequences(tokens: Stream) -> list[np.ndarray]:
+    return np.split(tokens.values.numpy(), tokens.layout.offsets[1:-1])
+
+
+def _tagged(captions: Masked, texts: np.ndarray, tags: Masked) -> Masked:
+    """All the captions, and then each of `texts` followed by its tags."""
+    plain, count = captions.stream.layout, len(captions.chosen)
+    layout, rows = plain.select(texts)
+    tag_rows = tags.stream.with_values(count + torch.arange(len(tags.chosen)))
+    both = join(Stream(torch.from_numpy(rows), layout), tag_rows)
+    rows = np.append(np.arange(count), both.values.numpy())
+    marks = {"segment": TAG_SEGMENT * (rows >= count), "tagged": rows >= count}
+    seen, original = (
+        take(torch.cat(pieces), rows)
+        for pieces in ([captions.stream.values, tags.stream.values], [captions.original, tags.original])
+    )
+    layout = Layout(np.append(plain.lengths, both.layout.lengths), marks=marks)
+    return Masked(Stream(seen, layout), np.append(captions.chosen, tags.chosen)[rows], original)
+
+
+SHORT_RUN: dict[str, Any] = {"matching_weight": 0.5, "swap_half": True, "predict_mismatched": True}
+PRESETS = sizes(OscarPreset(), **SHORT_RUN)
+SYSTEM = Oscar
