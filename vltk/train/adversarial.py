@@ -107,7 +107,7 @@ class Adversary:
         if not self.perturbations:
             raise UsageError(
                 "Adversarial training has nothing to perturb, since vltk does not reach into a tower that "
-                "runs in another library: raise adversarial_text or adversarial_images for a side that has none."
+                "runs in another library: raise adversarial_text or adversarial_images for the other side."
             )
         for (side, place), perturbation in self.perturbations.items():
             slope = self._team.add_up(perturbation.slope) if place == ROW else perturbation.slope

@@ -69,7 +69,8 @@ class Gradients:
             self._replica = DistributedDataParallel(model, find_unused_parameters=has_idle)
         # Each loss is divided by its count in the whole batch, which must be known before any backward pass.
         synchronised = self._replica or model
-        previews = [forward(synchronised, parts[0])] if len(parts) == 1 else _preview(model, parts, forward)
+        is_one_pass = len(parts) == 1 and not model.preset.adaptive
+        previews = [forward(synchronised, parts[0])] if is_one_pass else _preview(model, parts, forward)
         names = list(previews[0])
         counts = team.sums(*(sum(losses[name].count for losses in previews) for name in names))
         scales = {name: 1 / (count or 1) for name, count in zip(names, counts, strict=True)}
@@ -78,11 +79,19 @@ class Gradients:
             for name in names
             if previews[0][name].coupling
         }
-        totals = []
+
+        def global_means(totals: list[Tensor]) -> dict[str, Tensor]:
+            means = dict(zip(names, team.add_up(torch.stack(totals).sum(0)), strict=True))
+            return means | {name: mean for name, (mean, _) in coupled.items()}
+
+        totals, foreseen = [], None
+        if model.preset.adaptive:
+            each = [[losses[name].total * scales[name] for name in names] for losses in previews]
+            foreseen = global_means(list(map(torch.stack, each)))
         for part in parts:
             is_last = ends_step and part is parts[-1]
             with nullcontext() if is_last or not self._replica else self._replica.no_sync():
-                losses = previews[0] if len(parts) == 1 else forward(synchronised, part)
+                losses = previews[0] if is_one_pass else forward(synchronised, part)
                 terms = {name: loss.total * scales[name] for name, loss in losses.items()}
                 totals.append(torch.stack(list(terms.values())).detach())
                 for name, (_, slopes) in coupled.items():
@@ -90,13 +99,12 @@ class Gradients:
                 if is_last:
                     self._optimiser.restore_gradients()
                 # DDP and FSDP take the mean over ranks.
-                _backward(share * team.size * model.weigh(terms))
+                _backward(share * team.size * model.weigh(terms, foreseen))
                 if not is_last:
                     self._optimiser.set_gradients_aside()
         if ends_step:
             self._optimiser.average_unsharded_gradients()
-        means = dict(zip(names, team.add_up(torch.stack(totals).sum(0)), strict=True))
-        means |= {name: mean for name, (mean, _) in coupled.items()}
+        means = global_means(totals)
         return {"loss": model.weigh(means)} | means
 
     def _solve(
@@ -133,10 +141,10 @@ def _leaves_weights_idle(model: System, batch: Batch) -> bool:
 
 @torch.no_grad()
 def _preview(model: System, parts: list[Batch], forward: Forward) -> list[Losses]:
-    """Counts do not depend on the weights, so the layers run only if a coupled loss needs true vectors."""
+    """Counts do not depend on the weights, so the layers run only for coupled or adaptive losses."""
     with skipping_layers():
         previews = [forward(model, part) for part in parts]
-    if any(loss.coupling for loss in previews[0].values()):
+    if model.preset.adaptive or any(loss.coupling for loss in previews[0].values()):
         return [forward(model, part) for part in parts]
     return previews
 
