@@ -1,13 +1,15 @@
 """Weights to and from other libraries: pretrained towers, and whole models as transformers saves them.
 
 The module of each system in COUNTERPARTS has `describe` and `read` for importing, and `write` for exporting.
+Those of the systems that come only as their authors' checkpoints have the first two.
 """
 
 from importlib import import_module
 from types import ModuleType
 
-COUNTERPARTS = ("lxmert", "vilt", "clip", "align", "siglip")  # a system's name is also its `model_type`
+COUNTERPARTS = ("lxmert", "visualbert", "vilt", "clip", "align", "siglip")  # named as their `model_type`
+SHARED_MODULES = {"vinvl": "oscar"}
 
 
 def counterpart(arch: str) -> ModuleType:
-    return import_module(f"vltk.convert.{arch}")
+    return import_module(f"vltk.convert.{SHARED_MODULES.get(arch, arch)}")

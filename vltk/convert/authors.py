@@ -1,6 +1,6 @@
 """Checkpoints as the authors of UNITER, VILLA, LXMERT, Oscar and VinVL released them.
 
-They are torch's pickles, of which only tensors are read. Most come with no config: sizes are told from shapes.
+They are torch's pickles, of which only tensors are read. Sizes are told from their shapes.
 """
 
 import pickle
@@ -12,12 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
+from tokenizers.implementations import BertWordPieceTokenizer
 from torch import Tensor
 
-from vltk.convert.source import Source, fingerprint, offers
+from vltk.batches.tokenizer import SPECIAL_TOKENS, Tokenizer
+from vltk.convert.source import Source
 from vltk.errors import UsageError, VltkError
-from vltk.features.checkpoint import Checkpoint
+from vltk.features.checkpoint import Checkpoint, joint_hash
 from vltk.store.files import sha256_of
 
 # A tensor that only this system has.
@@ -27,6 +30,7 @@ SIGNS = {
     "lxmert": "encoder.visn_fc.visn_fc.weight",
 }
 TOKENIZERS = {30522: "google-bert/bert-base-uncased", 28996: "google-bert/bert-base-cased"}  # by size
+VOCABULARY = "vocab.txt"
 HEAD_SIZE = 64  # in every released model
 LAYERS = {"num_hidden_layers": "layer", "l_layers": "layer", "r_layers": "r_layers", "x_layers": "x_layers"}
 # Sizes by their names in transformers' configs, each with the tensor and the axis that show it.
@@ -48,12 +52,13 @@ USUAL = {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "task_mask_lm": True, "t
 
 
 class AuthorsSource(Source):
-    """A config.json and a tokenizer beside the file are used, if it is the folder's pytorch_model.bin."""
+    """A folder's config.json is read only if `is_described`: a lone file may lie beside anything."""
 
     def __init__(self, file: Path, is_described: bool) -> None:
         self.file, self.name, self._taken = file, str(file.parent if is_described else file), set()
-        self.checkpoint, self._is_described = Checkpoint(str(file.parent)), is_described
+        self.checkpoint = Checkpoint(str(file.parent))
         self.stated = self.checkpoint.settings("config.json") if is_described else {}
+        self._files = [file, file.with_name(VOCABULARY), *[file.with_name("config.json")] * is_described]
         self.family = next((family for family, sign in SIGNS.items() if self.has(sign)), "")
         if not self.family:
             raise UsageError(
@@ -76,21 +81,32 @@ class AuthorsSource(Source):
 
     @property
     def fingerprint(self) -> str:
-        own = sha256_of(self.file)
-        return fingerprint(self.checkpoint, own) if self._is_described else own[:32]
+        return joint_hash([sha256_of(path) for path in self._files if path.is_file()])[:32]
 
     @property
     def tokenizer_name(self) -> str:
-        if self._is_described and any(
-            offers(self.checkpoint, one) for one in ("tokenizer.json", "vocab.txt")
-        ):
-            return self.name
+        if self._vocabulary:
+            return str(self.file.parent)
         if (size := self.config["vocab_size"]) not in TOKENIZERS:
             raise UsageError(
-                f"{self.name} has a vocabulary of {size:,} tokens, which is not BERT's: put it in a folder as "
-                "pytorch_model.bin, with its config.json and its vocab.txt, and name that folder."
+                f"{self.name} has a vocabulary of {size:,} tokens, which is not BERT's: put its "
+                f"{VOCABULARY} beside it."
             )
         return TOKENIZERS[size]
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        """The one beside the file, unless its size shows it to be another model's."""
+        path = self.file.with_name(VOCABULARY)
+        pieces = path.read_text("utf-8-sig", "replace").rstrip("\n").split("\n") if path.is_file() else []
+        fits = len(pieces) == self.config["vocab_size"] and set(SPECIAL_TOKENS) <= set(pieces)
+        return {piece: number for number, piece in enumerate(pieces)} if fits else {}
+
+    def _load_tokenizer(self) -> Tokenizer:
+        if not self._vocabulary:
+            return super()._load_tokenizer()
+        pieces = BertWordPieceTokenizer(self._vocabulary, lowercase="A" not in self._vocabulary)
+        return Tokenizer(tokenizers.Tokenizer.from_str(pieces.to_str()))
 
     def _load(self) -> Mapping[str, Tensor]:
         try:

@@ -32,7 +32,9 @@ def imported_settings(source: Source, positions: int, **sizes: Any) -> dict[str,
     base = find_system(source.family).load().PRESETS["base"]
     max_tokens = notes_of(source).get("max_tokens", min(base.max_tokens, positions))
     rate = min(socket.rate for socket in base.sockets.values())
-    return replace(base, tokenizer=source.tokenizer_name, max_tokens=max_tokens, learning_rate=rate, **sizes).settings()
+    return replace(
+        base, tokenizer=source.tokenizer_name, max_tokens=max_tokens, learning_rate=rate, **sizes
+    ).settings()
 
 
 def notes_of(source: Source) -> Mapping[str, Any]:

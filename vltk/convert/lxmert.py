@@ -1,16 +1,17 @@
 """transformers' LxmertModel, LxmertForPreTraining and LxmertForQuestionAnswering."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from vltk.batches.tokenizer import Tokenizer
-from vltk.convert import families, names
+from vltk.convert import families, heads, names
 from vltk.convert.importing import has_own_decoder, imported_settings, notes_of, require_gelu
 from vltk.convert.names import Names, Tensors, affine
-from vltk.convert.saving import Exported, encoder_config, no_counterpart
+from vltk.convert.saving import Exported, encoder_config, no_counterpart, reading_raw_features
 from vltk.convert.source import Source
 from vltk.systems.designs import Design, TextDesign
-from vltk.systems.system import DataShape
 from vltk.systems.fusion import PUBLISHED_REGION_SHARE, REGION_TARGETS
+from vltk.systems.system import DataShape
 from vltk.systems.two_streams.lxmert import Lxmert
 from vltk.train.saved import Config
 
@@ -88,9 +89,10 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     for loss, stream in REGION_TARGETS.items():
         if stream in LABEL_COUNTS and loss in HEADS and loss not in untrained:
             widths[stream] = config[LABEL_COUNTS[stream]]
-    labels = {int(number): label for number, label in (source.stated.get("id2label") or {}).items()}
     count = 0 if "qa" in untrained else config["num_qa_labels"]
-    answers = [labels[i] if labels.keys() == set(range(count)) else f"LABEL_{i}" for i in range(count)]
+    labels = heads.named_labels(source, count)
+    answers = labels or [f"LABEL_{number}" for number in range(count)]
+    is_tuned = labels and not source.has("cls")
     settings = imported_settings(
         source,
         text.positions,
@@ -102,12 +104,15 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     )
     extractor = notes_of(source).get("extractor")
     found = Config("lxmert", "base", settings, DataShape(widths, answers), extractor, Design(text), untrained)
+    if is_tuned:
+        found = replace(found, tasks=heads.described(heads.answering_task(source), labels, norm_first=False))
     return found, source.tokenizer(text.vocabulary, masks=True)
 
 
 def read(source: Source, model: Lxmert) -> Tensors:
+    task_head = heads.head_names(model, *(f"{HEADS['qa']}.{number}" for number in (0, 2, 3)))
     return names.read(
-        source, _body(model) | _heads(model, [loss for loss in HEADS if source.has(HEADS[loss])])
+        source, _body(model) | task_head | _heads(model, [loss for loss in HEADS if source.has(HEADS[loss])])
     )
 
 
@@ -155,10 +160,8 @@ def write(model: Lxmert) -> Exported:
 
 def _on_raw_features(model: Lxmert) -> Tensors:
     """The weights, with the standardiser folded into the layers that read and that predict features."""
-    state, scale, shift = dict(model.state_dict()), model.standardise.scale, model.standardise.shift
-    reads, predicts = "region_embedder.features", "region_heads.region_feature"
-    state[f"{reads}.bias"] = state[f"{reads}.bias"] + state[f"{reads}.weight"] @ shift
-    state[f"{reads}.weight"] = state[f"{reads}.weight"] * scale
+    state = reading_raw_features(model.state_dict(), model.standardise)
+    predicts, scale, shift = "region_heads.region_feature", model.standardise.scale, model.standardise.shift
     if f"{predicts}.weight" in state:
         state[f"{predicts}.weight"] = state[f"{predicts}.weight"] / scale[:, None]
         state[f"{predicts}.bias"] = (state[f"{predicts}.bias"] - shift) / scale

@@ -8,12 +8,14 @@ from typing import Any
 
 import tokenizers
 from tokenizers.processors import TemplateProcessing
+from torch import Tensor
 
 from vltk.batches.tokenizer import Tokenizer
 from vltk.convert.names import Tensors
 from vltk.errors import UsageError
 from vltk.features.checkpoint import WEIGHTS
 from vltk.features.preprocessing import FILTERS, PROCESSOR, Preprocessing
+from vltk.nn.embedders import Standardiser
 from vltk.nn.layers import Shape
 from vltk.store.files import write_text
 from vltk.systems.system import System
@@ -53,6 +55,16 @@ class Exported:
 
 def no_counterpart(name: str, reason: str, cure: str) -> UsageError:
     return UsageError(f"This model cannot be saved as transformers' {name}, since {reason}: {cure}.")
+
+
+def reading_raw_features(state: Mapping[str, Tensor], standardise: Standardiser) -> Tensors:
+    """The weights, with the standardiser folded into the layer that reads the features."""
+    weight, bias = (f"region_embedder.features.{kind}" for kind in ("weight", "bias"))
+    return {
+        **state,
+        weight: state[weight] * standardise.scale,
+        bias: state[bias] + state[weight] @ standardise.shift,
+    }
 
 
 def encoder_config(shape: Shape) -> dict[str, Any]:

@@ -41,11 +41,11 @@ def offers(checkpoint: Checkpoint, filename: str) -> bool:
         return False
 
 
-def fingerprint(checkpoint: Checkpoint, weights_hash: str | None = None) -> str:
+def fingerprint(checkpoint: Checkpoint) -> str:
     files = map(
         checkpoint.file, ["config.json", *(name for name in DESCRIPTIONS if offers(checkpoint, name))]
     )
-    return joint_hash([*map(sha256_of, files), weights_hash or checkpoint.weights_hash()])[:32]
+    return joint_hash([*map(sha256_of, files), checkpoint.weights_hash()])[:32]
 
 
 class Source:
@@ -87,6 +87,9 @@ class Source:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing.published_with(self.checkpoint)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.tokenizer_name)
 
     def _load(self) -> Mapping[str, Tensor]:
         return Weights.load(self.checkpoint, torch.device("cpu"), torch.float32).tensors
@@ -131,7 +134,7 @@ class Source:
             )
 
     def tokenizer(self, vocabulary: int, masks: bool) -> Tokenizer:
-        tokenizer = Tokenizer.load(self.tokenizer_name)
+        tokenizer = self._load_tokenizer()
         if tokenizer.known_size > vocabulary:
             raise self.refusal(
                 f"its tokenizer has {tokenizer.known_size:,} tokens, but its table {vocabulary:,}"

@@ -125,7 +125,7 @@ def _import(
             say(f"import: {out.path} is already complete.")
         return out.path if dry_run or quiet else out.reuse(*FILES)
 
-    source.classes = extractor and extractor["classes"] or ()
+    source.classes = (extractor or {}).get("classes") or ()
     config, tokenizer = counterpart(source.family).describe(source)
     if features:
         require_feature_width(config, features)
