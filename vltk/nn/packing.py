@@ -10,6 +10,7 @@ from contextvars import ContextVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from vltk.features.layers import can_fuse, onednn
 
@@ -24,7 +25,7 @@ def fixed_weights() -> Iterator[None]:
     outer = _packed.get()
     token = _packed.set({} if outer is None else outer)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), parametrize.cached():  # LoRA's sums are also made once
             yield
     finally:
         _packed.reset(token)

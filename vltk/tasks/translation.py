@@ -1,0 +1,63 @@
+"""Multimodal translation: a new decoder reads the fused sentence and image.
+
+The decoder's vocabulary is built from the translations, since the system's own is of another language.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch import nn
+
+from vltk.batches.streams import Stream, join
+from vltk.errors import UsageError
+from vltk.nn.layers import Linear
+from vltk.systems.system import System
+from vltk.tasks.task import TaskBatch
+from vltk.tasks.writing import WritingSettings, WritingTask
+
+
+@dataclass(frozen=True)
+class TranslationSettings(WritingSettings):
+    max_tokens: int = 64
+    language: str = ""  # needed only where the table has several
+
+    when_scoring: ClassVar[tuple[str, ...]] = (*WritingSettings.when_scoring, "language")
+
+
+class Translation(WritingTask):
+    table, inputs, targets = "translations", ("text",), ("translation",)
+    defaults = TranslationSettings()
+
+    def __init__(
+        self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
+    ) -> None:
+        super().__init__(system, settings, labels, zero_shot)
+        widths = system.region_width, system.text_width
+        self.regions = nn.Identity() if widths[0] == widths[1] else Linear(*widths)
+        self.writer = self.new_decoder(system.text_width)
+
+    @classmethod
+    def choose(cls, rows: pa.Table, settings: Any, training: bool) -> pa.Table:
+        column = rows["language"] if "language" in rows.column_names else pa.nulls(len(rows), pa.string())
+        languages = sorted(column.drop_null().unique().to_pylist())
+        if not languages or (len(languages) == 1 and not settings.language):
+            return rows
+        if settings.language not in languages:
+            raise UsageError(
+                f"The translations are into {', '.join(languages)}: choose one, as in "
+                f"--set language={languages[0]}."
+            )
+        return rows.filter(pc.equal(column, settings.language))
+
+    def context(self, batch: TaskBatch) -> Stream:
+        text, images = self.tokens(batch["text"]), self.encode_images(batch)
+        texts, boxes = self.system.encode_text(text), self.system.region_boxes(batch.visual).layout
+        word_rows, region_rows = texts.layout.heads(text.layout.lengths), images.layout.tails(boxes.lengths)
+        fused = self.system.fuse(texts, images, word_rows, region_rows)
+        return join(text.with_values(fused.words), Stream(self.regions(fused.regions), boxes))
+
+
+TASK = Translation
