@@ -16,9 +16,18 @@ from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import ALONE
 
 # The published counts assume these, where they are not BERT's vocabulary and bottom-up features.
-VOCABULARIES = {"unimo": 50265, "uniter": 28996, "villa": 28996, "clip": 49408}
+VOCABULARIES = {"meter": 50265, "unimo": 50265, "uniter": 28996, "villa": 28996, "clip": 49408}
 FEATURE_WIDTHS = {}
-HEADS = ("word_head", "region_transform", "region_heads", "answer_head", "match_head.classifier")
+HEADS = (
+    "text_head",
+    "patch_head",
+    "tag_head",
+    "word_head",
+    "region_transform",
+    "region_heads",
+    "answer_head",
+    "match_head.classifier",
+)
 # LXMERT uses only segment 0, which its authors' code never trains.
 IDLE = {"lxmert": ["text_embedder.segments.weight"]}
 

@@ -15,7 +15,6 @@ from vltk.batches.tokenizer import CHARACTERS_PER_TOKEN
 from vltk.store.artifact import Artifact
 
 MOST_REMEMBERED = 500_000  # parses, of about 1 kB each
-COUNTED_CAPTIONS = 200_000  # read to choose phrases
 
 
 class SceneGraphs:
@@ -43,8 +42,11 @@ class SceneGraphs:
                 self._parsed |= parsed
             return [parsed[text] if text in parsed else self._parsed[text] for text in texts]
 
-    def common_phrases(self, examples: Examples, least: int, limit: int = COUNTED_CAPTIONS) -> list[Node]:
-        """The attributes and relations of at least `least` captions, each with its parts in spoken order."""
+    def common_phrases(self, examples: Examples, least: int, limit: int) -> list[Node]:
+        """The attributes and relations of at least `least` captions, judged from `limit` of them.
+
+        Each has its parts in the order in which they are said.
+        """
         sample = examples.spread(limit)
         counts = Counter(
             tuple(part.lower() for part in (node[::-1] if len(node) == 2 else node))

@@ -23,7 +23,18 @@ from vltk.store.files import sha256_of
 OLDER_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 NOT_WEIGHTS = (".position_ids", ".token_type_ids")  # which older releases saved
 # Prefixes, beside a head.
-BODIES = ("bert", "roberta", "distilbert", "vit", "dinov2", "lxmert", "vilt", "visual_bert", "uniter")
+BODIES = (
+    "bert",
+    "roberta",
+    "distilbert",
+    "vit",
+    "dinov2",
+    "lxmert",
+    "vilt",
+    "visual_bert",
+    "uniter",
+    "flava",
+)
 DESCRIPTIONS = (
     "tokenizer.json",
     "vocab.txt",
@@ -124,6 +135,9 @@ class Source:
 
     def ignore(self, names: Iterable[str]) -> None:
         self._taken.update(names)
+
+    def ignore_modules(self, *modules: str) -> None:
+        self.ignore(name for name in self._tensors if name.startswith(tuple(f"{one}." for one in modules)))
 
     def require_all_taken(self) -> None:
         if left := sorted(self._tensors.keys() - self._taken):

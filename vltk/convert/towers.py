@@ -98,6 +98,8 @@ def _open(setting: str, name: str, socket: Socket, image_size: int | None) -> To
         return families.bert(source, masks=not socket.takes_any)
     if not is_text and families.is_vit(source):
         return families.vit(source, image_size)
+    if source.family == "clip" and "first_norm" in socket.parts:
+        return families.clip_vision(source, image_size)
     if not socket.takes_any:
         kinds = "BERT, RoBERTa or DistilBERT" if is_text else "ViT or DINOv2"
         raise UsageError(

@@ -13,6 +13,7 @@ from vltk.batches.mixture import Ingredient, dataset_of, read_mixture
 from vltk.progress import say
 from vltk.stages.adopt import refuse_held_out_tars
 from vltk.stages.hardware import Hardware
+from vltk.stages.pretrain.scene_graphs import common_phrases, graphs_to_mask
 from vltk.stages.training.history import INHERITS, earlier_stages
 from vltk.stages.training.inputs import NO_VALIDATION, as_read_by_system, open_given, order_of
 from vltk.stages.training.needs import TRIAL_EXAMPLES
@@ -53,6 +54,7 @@ class Pretraining(Training):
             lambda: training.spread(VOCABULARY_TEXTS).texts(),
             training.every("samples"),
             training.commonest_answers(MOST_ANSWERS),
+            phrases=partial(common_phrases, request.preset, inputs, training),
         )
         model, config, visuals = start_model(request, inputs, material, out.path, hardware.cores)
         assert visuals
@@ -60,7 +62,7 @@ class Pretraining(Training):
         loader = Loader(
             training, visuals, model.tokenizer, model.preset.max_tokens, config.data.answers, hardware.device
         )
-        loader.with_spare = model.needs_spare_images
+        loader.with_spare, loader.graphs_of = model.needs_spare_images, graphs_to_mask(model.preset, inputs)
         return Course(
             model,
             config,

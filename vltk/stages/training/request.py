@@ -22,7 +22,15 @@ from vltk.train.stopping import Allowance
 
 LENGTHS = ("steps", "epochs", "minutes")
 # With another value of one of these, a model's weights could still fit, and would mean something else.
-KEPT_WITH_WEIGHTS = ("tokenizer", "heads", "text_heads", "root_features", *TOWERS)
+KEPT_WITH_WEIGHTS = (
+    "tokenizer",
+    "heads",
+    "text_heads",
+    "region_heads",
+    "patch_heads",
+    "root_features",
+    *TOWERS,
+)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,13 @@ class Material:
     samples: np.ndarray
     answers: list[str] = field(default_factory=list)
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    phrases: Callable[[], list[list[str]]] = list
+
+    @property
+    def some_samples(self) -> np.ndarray:
+        samples = self.samples if len(self.samples) else np.zeros(1, int)
+        spread = np.linspace(0, len(samples) - 1, min(SCALE_IMAGES, len(samples))).astype(np.int64)
+        return np.unique(samples[spread])
 
 
 def start_model(
@@ -53,6 +60,8 @@ def start_model(
         initialise(model, initial_scale(model.preset.width))
     else:
         model, config = _new_model(request, pictured, features, material, folder)
+        if pictured and not features:
+            model.fit_pixels(lambda: visual_source(pictured, model, cores).load(material.some_samples))
     return model, config, features or (visual_source(pictured, model, cores) if pictured else None)
 
 
@@ -69,7 +78,8 @@ def _new_model(
     if pictured:
         extractor = extractor_of(pictured[0])
         classes = (extractor or {}).get("classes") or []
-        shape = DataShape(features.widths if features else {}, answers, classes)
+        phrases = earlier.data.phrases if earlier else material.phrases()
+        shape = DataShape(features.widths if features else {}, answers, classes, phrases)
     elif earlier:
         shape, extractor = earlier.data, earlier.extractor
     else:
@@ -95,9 +105,7 @@ def _new_model(
         known = Tokenizer.load(str(request.init.file(TOKENIZER))).size
         _inherit(model, weights, earlier, known, request.stage)
     elif features:
-        samples = material.samples if len(material.samples) else np.zeros(1, int)
-        spread = np.linspace(0, len(samples) - 1, min(SCALE_IMAGES, len(samples))).astype(np.int64)
-        model.fit_features(features.some_rows(np.unique(samples[spread])))
+        model.fit_features(features.some_rows(material.some_samples))
     for name in material.tasks:
         _start_head(cast(FineTuned, model), name, weights, earlier.tasks.get(name) if earlier else None)
     return model, config

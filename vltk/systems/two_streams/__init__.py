@@ -1,6 +1,6 @@
 """Systems that give words and pictures encoders of their own, and then let them meet."""
 
-from vltk.systems.entry import TRANSFORMERS, Entry
+from vltk.systems.entry import DESCRIPTION, TRANSFORMERS, Entry
 
 SYSTEMS = {
     "lxmert": Entry(
@@ -10,5 +10,68 @@ SYSTEMS = {
         TRANSFORMERS,
         departs="Questions are answered from the first step",
         task="vqa",
+    ),
+    "vilbert": Entry(
+        "two_streams.vilbert",
+        "features",
+        "Two streams of unequal width with untied co-attention",
+        DESCRIPTION,
+        departs="It starts from BERT only if text_tower says so",
+        task="vqa",
+        parameters=236,
+    ),
+    "12-in-1": Entry(
+        "two_streams.twelve_in_one",
+        "features",
+        "ViLBERT with task tokens and a stop-and-go schedule",
+        DESCRIPTION,
+        departs="Pretraining has a task token too; tasks share one learning rate",
+        task="gqa",
+        parameters=236,
+    ),
+    "ernie-vil": Entry(
+        "two_streams.ernie_vil",
+        "features",
+        "ViLBERT that masks the nodes of scene graphs",
+        DESCRIPTION,
+        departs="Graphs come from rules over spaCy's parse, or from a column; the rate falls linearly",
+        task="referring",
+        parameters=236,
+    ),
+    "interbert": Entry(
+        "two_streams.interbert",
+        "features",
+        "Joint layers first, separate ones after",
+        DESCRIPTION,
+        departs="TF-IDF negatives come from the batch, not the corpus",
+        task="vcr",
+        parameters=153,
+    ),
+    "mvptr": Entry(
+        "two_streams.mvptr",
+        "features",
+        "Phrases and tags, aligned apart and then jointly",
+        DESCRIPTION,
+        departs="Phrases are found by their words and are not masked; a negative is always a caption",
+        task="entailment",
+        parameters=153,
+    ),
+    "meter": Entry(
+        "two_streams.meter",
+        "pixels",
+        "Two towers under untied co-attention, end to end",
+        "fusion layer against transformers",
+        departs="Its towers are pretrained only if they are named; no Swin, no RandAugment",
+        task="vqa",
+        parameters=320,
+    ),
+    "flava": Entry(
+        "two_streams.flava",
+        "pixels",
+        "Towers and a joint encoder, with six losses",
+        TRANSFORMERS,
+        departs="Codes are k-means clusters of patches; the towers' own losses also use pairs",
+        task="vqa",
+        parameters=241,
     ),
 }
