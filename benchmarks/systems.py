@@ -135,11 +135,10 @@ def masked_words(model, text, images):
 
 def show(results, data):
     if data == "shapes":
-        print("| System | Steps | Measure | Score | Shuffled | Far above |\n|---|---|---|---|---|---|")
+        columns = ["Steps", "Measure", "Score", "Shuffled", "Far above"]
     else:
-        print(
-            "| System | R@1 | R@5 | R@10 | Shuffled | Pairs a second | Peak GB |\n|---|---|---|---|---|---|---|"
-        )
+        columns = ["R@1", "R@5", "R@10", "Shuffled", "Pairs a second", "Peak GB"]
+    print(f"| System | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
     for arch, row in results.items():
         name = " ".join([arch, *row["settings"]])
         if data == "shapes":

@@ -20,6 +20,7 @@ DATA = DataShape({"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["
 def small_settings(arch):
     """Narrow, with no dropout, for images of 12 pixels."""
     small = {"width": 32, "heads": 4, "dropout": 0, "feature_dropout": 0, "image_size": 12, "patch_size": 4}
+    small |= {"pooling": 1}
     return {
         name: value for name, value in small.items() if hasattr(SYSTEMS[arch].load().PRESETS["tiny"], name)
     }

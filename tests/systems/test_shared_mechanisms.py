@@ -49,7 +49,7 @@ def test_transport_has_uniform_marginals_and_the_cost_of_the_linear_programme():
     for one, other in zip(words.values.split([5, 3]), regions.values.split([2, 4]), strict=True):
         n, m, cost = len(one), len(other), 1 - F.normalize(one) @ F.normalize(other).T
         sums = np.vstack([np.kron(np.eye(n), np.ones(m)), np.kron(np.ones(n), np.eye(m))])
-        best.append(linprog(cost.flatten(), A_eq=sums, b_eq=[1 / n] * n + [1 / m] * m).fun)
+        best.append(linprog(cost.numpy().ravel(), A_eq=sums, b_eq=[1 / n] * n + [1 / m] * m).fun)
     for matched, expected in (([True, True], best[0] + best[1]), ([True, False], best[0] - best[1])):
         assert alignment(words, regions, np.array(matched)).total == pytest.approx(expected, abs=0.01)
 

@@ -35,7 +35,7 @@ SYSTEMS = {
         "pixels",
         "One stream on raw patches",
         TRANSFORMERS,
-        departs="No RandAugment; for transport and sampled patches, set alignment_weight=0.1, most_regions=200",
+        departs="No RandAugment; transport (alignment_weight=0.1) and sampling (most_regions=200) are off",
         task="vqa",
         parameters=112,
     ),

@@ -1,4 +1,4 @@
-"""VLMo (Bao et al., 2022): one network, with an expert for each modality, is dual and fusion encoder alike."""
+"""VLMo (Bao et al., 2022): one network with an expert for each modality, as dual and as fusion encoder."""
 
 from dataclasses import dataclass, replace
 from typing import Any
