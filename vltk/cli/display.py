@@ -18,7 +18,7 @@ LABELS = {
 def show_scores(report: Mapping[str, Any], *, stdout: bool = False, in_full: bool = False) -> None:
     """`in_full` adds the protocol, for scores that are kept nowhere else."""
     protocol, scores = report["protocol"], report["scores"]
-    columns = {"score": {name: f"{score:,.2f}" for name, score in scores.items()}}
+    columns = {"score": {name: f"{score:,.{2 + (name == 'mae')}f}" for name, score in scores.items()}}
     columns["95% interval"] = {
         name: f"{low:,.2f} to {high:,.2f}" for name, (low, high) in protocol.get("intervals", {}).items()
     }

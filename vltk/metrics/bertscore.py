@@ -26,5 +26,10 @@ def best_match(candidate: np.ndarray, references: Sequence[np.ndarray]) -> np.nd
     return np.max([greedy_match(candidate, reference) for reference in references], axis=0)
 
 
-def measures(matches: Sequence[np.ndarray]) -> dict[str, Measure]:
-    return {name: mean(values) for name, values in zip(NAMES, np.transpose(matches), strict=True)}
+def measures(matches: Sequence[np.ndarray], baseline: Sequence[float] | None = None) -> dict[str, Measure]:
+    """A `baseline` is what unrelated sentences get, which a rescaled score counts as 0."""
+    found = {name: mean(values) for name, values in zip(NAMES, np.transpose(matches), strict=True)}
+    if baseline:
+        rescaled = (np.array(matches) - baseline) / (1 - np.array(baseline))
+        found |= {f"{name}_rescaled": mean(values) for name, values in zip(NAMES, rescaled.T, strict=True)}
+    return found

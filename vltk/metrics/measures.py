@@ -29,13 +29,12 @@ class Scored:
     protocol: dict[str, Any]
 
     def report(self, task: str) -> dict[str, Any]:
-        """What `scores.json` holds. Values under 10 keep more digits, for errors and mean ranks."""
-
-        def rounded(value: float) -> float:
-            return round(value, 2 if abs(value) >= 10 else 3)
-
-        scores = {name: rounded(value) for name, value in self.scores.items()}
-        intervals = {name: list(map(rounded, ends)) for name, ends in self.intervals.items()}
+        """What `scores.json` holds, with the digits that papers print."""
+        digits = {name: 3 if name == "mae" else 2 for name in self.scores}
+        scores = {name: round(value, digits[name]) for name, value in self.scores.items()}
+        intervals = {
+            name: [round(end, digits[name]) for end in ends] for name, ends in self.intervals.items()
+        }
         return {"task": task, "scores": scores, "protocol": self.protocol | {"intervals": intervals}}
 
 

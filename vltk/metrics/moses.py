@@ -4,7 +4,7 @@ import re
 
 PLAIN_FORMS = str.maketrans(
     dict.fromkeys("„“”«»", '"')
-    | dict.fromkeys("`´\u2018\u2019\u201a", "'")
+    | dict.fromkeys("`\xb4\u2018\u2019\u201a", "'")
     | {"\u2013": "-", "—": " - ", "…": "..."}
 )
 LETTER = r"[^\W\d_]"

@@ -93,6 +93,8 @@ def score(
     examples = pair(task, references, predictions)
     measures, protocol = scorer.measure(examples, **settings)
     protocol = {"examples": len(examples.predicted)} | protocol
+    if chosen := {name: value for name, value in settings.items() if name in scorer.settings}:
+        protocol["scoring"] = chosen
     scored = estimate(measures, protocol, _clusters(examples), intervals=intervals)
     if not scored.scores:
         raise VltkError(f"These references give {task} nothing to score: choose a split that has answers.")
@@ -151,7 +153,8 @@ def checked(
     faults = [f"{_some(missing, 'example')} without a prediction"] if missing else []
     faults += [f"{_some(strangers, 'prediction')} for no example in the references"] if strangers else []
     if faults:
-        raise VltkError(f"{', and '.join(faults)}: see that both are of the same split, and whole.")
+        cure = ", or give `vltk score` --partial" if missing and not strangers else ""
+        raise VltkError(f"{', and '.join(faults)}: see that both are of the same split and whole{cure}.")
     return given
 
 

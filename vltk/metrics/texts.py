@@ -38,7 +38,7 @@ def captioning(examples: Paired, tokenised: bool = False) -> Findings:
 
 
 def translation(examples: Paired, tokenised: bool = False) -> Findings:
-    """`bleu4` is Multi30k's convention. With `tokenised`, both sides are already in its `lc.norm.tok` form."""
+    """`bleu4` is Multi30k's convention. With `tokenised`, both sides are in its `lc.norm.tok` form."""
     truths, language = [[text] for text in examples["translation"]], examples.only("language")
     split: Tokeniser = str.split if tokenised else partial(moses_words, language=language)
     measures = {

@@ -20,7 +20,7 @@ def export(
     output: PathLike | None = None,
     dry_run: bool = False,
 ) -> Path:
-    """Save a model or scores in another form, and return the folder. The keywords are `vltk export`'s options."""
+    """Save a model or scores in another form, and return the folder. See `vltk export` for the keywords."""
     if to is None:
         is_scores = (locate(model) / MANIFEST).is_file() and Artifact.peek(model).kind == "scores"
         to = "submission" if is_scores else "transformers"

@@ -52,8 +52,8 @@ def _vcr(examples: Paired, origin: Origin) -> File:
 def _captions(examples: Paired, origin: Origin) -> File:
     if origin.dataset == "tvc":
         clips = (
-            {"vid_name": video, "clip_id": _number(id_), "ts": [start, end], "descs": [{"desc": caption}]}
-            for caption, id_, video, start, end in examples.having("id", "group", "start", "end")
+            {"vid_name": video, "clip_id": _number(id_), "ts": span, "descs": [{"desc": caption}]}
+            for caption, id_, video, span in examples.having("id", "group", "span")
         )
         return f"tvc_{origin.split}_submission.jsonl", "\n".join(map(json.dumps, clips))
     # Only these servers number their images. Another's id may consist of digits, and is still a text.
@@ -109,7 +109,9 @@ def _corpus_moments(examples: Paired, origin: Origin) -> File:
 
 
 def _tvr(examples: Paired, origin: Origin, name: str, placed: list[list[tuple[Any, ...]]]) -> File:
-    videos = {media[0] for media in examples["media"]} | {window[0] for row in placed for window in row}
+    videos = {video for media in examples["media"] for video in media} | {
+        window[0] for row in placed for window in row
+    }
     numbers = {video: number for number, video in enumerate(sorted(videos))}
     rows = [
         {

@@ -44,6 +44,8 @@ def _to_transformers(trained: Artifact, which: str, folder: Path, dry_run: bool)
     announce(f"export: {classes}", folder, disk_bytes=size, seconds=size / BYTES_A_SECOND)
     if exported.left_out:
         say(f"export: transformers has no place for {exported.left_out}.")
+    if config.tasks:
+        say(f"export: the head that was fine-tuned for {' and '.join(config.tasks)} is left out.")
     if dry_run:
         return None
     notes = {"max_tokens": model.preset.max_tokens, "extractor": config.extractor}

@@ -64,7 +64,7 @@ def _examples(evaluation: Evaluation, predicted: set[str]) -> pa.Table:
     """A row for each that the submission needs."""
     dataset, task = evaluation.dataset, evaluation.task
     if task == "captioning":  # a split whose captions are secret has no rows in their table
-        images = dataset.stored(["key", "split", "group", "start", "end"])
+        images = dataset.stored(["key", "split", "group", "span"])
         images = images.filter(pc.field("split").isin(evaluation.split.split("+")))
         return images.append_column("id", [list(map(source_ids(dataset).get, images["key"].to_pylist()))])
     table, _ = references_in(dataset, task, evaluation.split)
@@ -83,8 +83,8 @@ def _require_whole(dataset: Artifact, origin: Origin, predicted: int, stored: in
     official = OFFICIAL_COUNTS.get(origin.dataset, {}).get(origin.split)
     if official and stored != official:
         raise VltkError(
-            f"{origin.dataset} has {official:,} examples in {origin.split}, and {dataset.path} has {stored:,}: "
-            f"fetch the whole split and run `vltk eval` on that, {ANYWAY}."
+            f"{origin.dataset} has {official:,} examples in {origin.split}, and {dataset.path} has "
+            f"{stored:,}: fetch the whole split and run `vltk eval` on that, {ANYWAY}."
         )
     tried, kept = (
         set(index.filter(pc.field("split") == origin.split)["key"].to_pylist())
@@ -92,6 +92,6 @@ def _require_whole(dataset: Artifact, origin: Origin, predicted: int, stored: in
     )
     if lost := tried - kept:
         raise VltkError(
-            f"{len(lost):,} of the files of {origin.split} failed or were filtered out of {dataset.path}, and their "
-            f"examples with them: fetch those and run `vltk eval` again, {ANYWAY}."
+            f"{len(lost):,} of the files of {origin.split} failed or were filtered out of {dataset.path}, "
+            f"and their examples with them: fetch those and run `vltk eval` again, {ANYWAY}."
         )

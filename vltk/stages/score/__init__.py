@@ -1,5 +1,6 @@
 """The score stage: predictions made anywhere, against references, with no model."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,9 +32,9 @@ def score(
     bertscore: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Score predictions, and return `task`, `scores` and `protocol`. The keywords are `vltk score`'s options."""
+    """Score predictions, and return `task`, `scores` and `protocol`. See `vltk score` for the keywords."""
     path = locate(predictions)
-    paths = list(map(locate, references if isinstance(references, list | tuple) else [references]))  # type: ignore[list-item]
+    paths = list(map(locate, [references] if isinstance(references, str | os.PathLike) else references))
     folder, predicted = path.parent if path.name == PREDICTIONS else path, None
     if _is_artifact(folder):
         from vltk.stages.score.artifacts import Evaluation
@@ -43,7 +44,8 @@ def score(
         predicted, task = evaluation.predictions(), task or evaluation.task
         if not paths:
             paths, split = [evaluation.dataset.path], split or evaluation.split
-            settings = {**evaluation.report["protocol"].get("settings", {}), **(settings or {})}
+            partial = True  # as `eval --limit` is
+        settings = {**evaluation.report["protocol"].get("scoring", {}), **(settings or {})}
     if not (task and paths):
         raise UsageError(
             f"Only what `vltk eval` wrote is scored without {'--references' if task else '--task'}: give it."
@@ -62,9 +64,12 @@ def score(
     if subset:
         others = set(scoring.example_ids(task, truth.table)) - set(scoring.example_ids(task, table))
         predicted = predicted.filter([id_ not in others for id_ in predicted["id"].to_pylist()])
-    if partial:
+    if partial and len(some := scoring.only(task, table, set(predicted["id"].to_pylist()))) not in (
+        0,
+        len(table),
+    ):
         protocol["partial"] = f"only those predicted, of {len(scoring.example_ids(task, table)):,} examples"
-        table = scoring.only(task, table, set(predicted["id"].to_pylist()))
+        table = some
     scored = scoring.score(task, table, predicted, **truth.settings | settings)
     if bertscore:
         scored = _with_bertscore(scored, bertscore, task, table, predicted)
@@ -88,7 +93,7 @@ def _references(task: str, paths: Sequence[Path], split: str | None) -> Referenc
 
 
 def _in_subset(task: str, table: pa.Table, subset: str) -> pa.Table:
-    """Translations are chosen by language. Rows that name neither are taken to be of the one that is asked."""
+    """Translations are chosen by language. Where no row names one, all are of the one that is asked for."""
     name = "language" if task == "translation" else "subset"
     if name not in table.column_names:
         raise UsageError(f"The references of {task} have no subsets: leave out --subset.")

@@ -20,6 +20,7 @@ LAYERS = {
     "bert-base-multilingual-cased": 9,
     "xlm-roberta-base": 9,
 }
+BASELINES = {("roberta-large", 17): (0.83150584, 0.8314941, 0.83122575)}  # theirs too, for English
 EXAMPLES_AT_ONCE, BATCH = 256, 64
 
 
@@ -40,6 +41,8 @@ class Encoder:
             ) from None
         if self.layer > (depth := self.model.config.num_hidden_layers):
             raise UsageError(f"{name} has {depth} layers, not {self.layer}: choose one of those.")
+        if hasattr(getattr(self.model, "encoder", None), "layer"):  # the later ones would run for nothing
+            del self.model.encoder.layer[max(self.layer, 1) :]
         self.model.to("cuda" if torch.cuda.is_available() else "cpu").float().eval()
 
     @torch.inference_mode()
@@ -67,5 +70,6 @@ def bertscore(choice: str, candidates: Sequence[str], references: Sequence[Seque
                 best_match(states[a], [states[b] for b in row]) for a, row in zip(texts, truths, strict=True)
             ]
             bar.advance(len(texts))
-    how = f"{encoder.name}, layer {encoder.layer}, no idf weights, not rescaled"
-    return estimate(measures(matches), {"bertscore": how})
+    how = f"{encoder.name}, layer {encoder.layer}, no idf weights"
+    baseline = BASELINES.get((encoder.name.rpartition("/")[2], encoder.layer))
+    return estimate(measures(matches, baseline), {"bertscore": how})

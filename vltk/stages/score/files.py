@@ -22,7 +22,8 @@ from vltk.sources.columns import plain
 
 Record = dict[str, Any]
 JSON, SEPARATED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
-SEPARATORS = "\t;,"
+SEPARATORS = "\t;,"  # the rarest in prose first
+TOP_LINES = 20  # in which the separator and the header are looked for
 MISREAD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, EOFError, csv.Error, zlib.error)
 
 
@@ -68,8 +69,10 @@ class Given:
         return [value, *map(json.loads, filter(str.strip, text[end:].split("\n")))]
 
     def rows(self, *, has_quotes: bool = True) -> list[list[str]]:
-        first = next((line for line in self.lines if line.strip(f"{SEPARATORS} ")), "")
-        separator = max(SEPARATORS, key=first.count) if has_quotes and first else "\t"
+        sample = self.text.split("\n", TOP_LINES)[:TOP_LINES]
+        separator = max(
+            SEPARATORS if has_quotes else "\t", key=lambda sign: sum(sign in line for line in sample)
+        )
         quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
         reader = csv.reader(
             io.StringIO(re.sub(r"(?m) +$", "", self.text)),
@@ -100,7 +103,7 @@ class Given:
 
     def _cells(self, ids: Sequence[str], value: str) -> list[Record]:
         rows = self.rows()
-        top = next((at for at, row in enumerate(rows[:10]) if set(map(plain, row)) & set(ids)), None)
+        top = next((at for at, row in enumerate(rows[:TOP_LINES]) if set(map(plain, row)) & set(ids)), None)
         names, rows = (["id", value], rows) if top is None else (rows[top], rows[top + 1 :])
         for row in rows:
             if (len(row) < len(names) and all(names[len(row) :])) or any(row[len(names) :]):

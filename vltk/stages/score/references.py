@@ -61,6 +61,10 @@ def read_references(task: str, paths: Sequence[Path], split: str | None) -> Refe
         raise UsageError(
             f"The references have the splits {', '.join(sorted(splits))}: choose one with --split."
         )
+    if task == "dialogue" and files[1:] and table["relevance"].null_count == len(table):
+        raise VltkError(
+            f"{files[1].path} gave no relevance: keep the name that VisDial's dense annotations have."
+        )
     is_lines = files[0].is_lines
     if is_lines and len(counts := {len(_filled(file.lines)) for file in files}) > 1:
         raise VltkError(
@@ -82,9 +86,9 @@ def _table(task: str, records: list[Record], path: Path) -> pa.Table:
             raise ValueError("it has no rows")
         if name == "captions":
             records = [
-                {"id": row["id"], "media": row["id"], "split": row.get("split"), "caption": text}
+                {"id": row["id"], "media": row["id"], "split": row.get("split"), "caption": text or None}
                 for row in records
-                for text in as_texts(row.get("caption")) or [None]  # type: ignore[list-item]
+                for text in as_texts(row.get("caption")) or [""]
             ]
         if any(not as_text(row["id"]) for row in records):
             raise ValueError("a row has no id")
@@ -230,7 +234,7 @@ LAYOUTS: dict[str, Callable[[Any], list[Record]]] = {  # by a key that only that
 
 
 def _glue(file: Given) -> list[Record] | None:
-    """One of GLUE's own files, in which quotes are text. Its folder names its task, or else its header does."""
+    """One of GLUE's own files, in which quotes are text. Its header or its folder names its task."""
     header, *rows = file.rows(has_quotes=False) or [[]]
     subset = plain(file.path.absolute().parent.name).replace("_", "")
     by_header = {"Quality": "mrpc", "is_duplicate": "qqp", "score": "stsb", "gold_label": "mnli"}
