@@ -7,7 +7,8 @@ Those of the systems that come only as their authors' checkpoints have the first
 from importlib import import_module
 from types import ModuleType
 
-COUNTERPARTS = ("lxmert", "visualbert", "vilt", "clip", "align", "siglip")  # named as their `model_type`
+# Named as their `model_type`.
+COUNTERPARTS = ("lxmert", "visualbert", "vilt", "clip", "align", "siglip", "flava")
 SHARED_MODULES = {"vinvl": "oscar"}
 
 

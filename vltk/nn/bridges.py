@@ -48,7 +48,7 @@ class BridgeLayer(nn.Module):
 
 
 class Bridges(Stage):
-    """A bridge before each of the last layers of two stacks, which stay whole so that a tower can fill one."""
+    """A bridge before each of the last layers of two stacks, which stay whole for a tower to fill."""
 
     def __init__(self, text: Shape, regions: Shape, depth: int) -> None:
         super().__init__()

@@ -86,6 +86,8 @@ class Fusion(System):
             if self.weight(name) and (width := self.target_widths.get(stream))
         }
         self.region_transform, self.region_heads = self.build_region_heads(region_shape, widths)
+        is_unequal = preset.alignment_weight and region_shape.width != shape.width
+        self.to_word_width = Linear(region_shape.width, shape.width) if is_unequal else nn.Identity()
         self.answer_head = None
         if self.data.answers and preset.qa_weight:
             pooled = replace(shape, width=self.pooled_width)
@@ -308,7 +310,7 @@ class Fusion(System):
         if self.wants(batch, "matching"):
             losses["matching"] = classification(self.match_head(fused.pooled), pairs.labels)
         if aligns:
-            sides = Stream(fused.words, word_layout), Stream(fused.regions, region_layout)
+            sides = Stream(fused.words, word_layout), Stream(self.to_word_width(fused.regions), region_layout)
             losses["alignment"] = alignment(*sides, pairs.matched)
         if on_regions:
             hidden = self.region_transform(_some(fused.regions, to_label[read_regions]))

@@ -23,7 +23,5 @@ def common_phrases(preset: Preset, inputs: Sequence[Artifact], training: Example
         return []
     graphs = SceneGraphs(inputs, preset.parser, preset.max_tokens)
     found = graphs.common_phrases(training, preset.phrase_captions, preset.parsed_captions)
-    say(
-        f"pretrain: {len(found):,} phrases are in {preset.phrase_captions} captions or more, and get a row each."
-    )
+    say(f"pretrain: {len(found):,} phrases are in {preset.phrase_captions} captions or more.")
     return list(map(list, found))

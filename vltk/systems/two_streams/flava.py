@@ -71,7 +71,7 @@ PRESETS = {
 
 
 class Flava(TwoTowers):
-    """An encoded text or image is its tower's states before the final norm, as the joint encoder reads them."""
+    """A side is encoded as its tower's states before the final norm, which the joint encoder reads."""
 
     preset: FlavaPreset
     codebook: Tensor  # [codes, a patch's bytes]; zeros until it is fitted
@@ -182,7 +182,7 @@ class Flava(TwoTowers):
             texts = self.encode_text(words.stream.select(batch.places))
             losses["mlm_alone"] = self._word_loss(texts, *words.targets(batch.places))
         if self.wants(batch, "region_alone"):
-            patches = self.mask_regions(batch, batch.visual)
+            patches = self.mask_regions(batch, self.look(batch.visual))
             images = self.encode_regions(batch.visual | {"patches": patches.stream})
             losses["region_alone"] = self._patch_loss(images, patches)
         return losses

@@ -1,4 +1,4 @@
-"""MVPTR (Li et al., 2022): words with their phrases and regions with their tags, first apart and then joined."""
+"""MVPTR (Li et al., 2022): words with phrases and regions with tags, first apart and then joined."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -78,7 +78,7 @@ PRESETS = {
 
 
 class Mvptr(OneStream):
-    """An encoded text is its words and then its phrases. An encoded image is a summary and then its regions."""
+    """An encoded text is its words and then its phrases; an encoded image, a summary and its regions."""
 
     preset: MvptrPreset
 

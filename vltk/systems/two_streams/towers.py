@@ -89,7 +89,7 @@ class TwoTowers(Fusion):
         return fit(pixels, self.vision_design.preprocessing).numpy()
 
     def look(self, visual: Visual) -> Visual:
-        return visual
+        return {name: visual[name] for name in ("patches", "cells")}
 
     def embed_patches(self, visual: Visual, mask_token: Tensor | None = None) -> Stream:
         patches = self.patch_embedder(visual, mask_token)
