@@ -80,18 +80,18 @@ def clip(folder, activation="quick_gelu"):
     return save(folder, hf.CLIPModel(config), hf.CLIPProcessor(pixels, tokenizer))
 
 
-def vilt(folder, kind="ForImageAndTextRetrieval", change=lambda model: None):
+def vilt(folder, kind="ForImageAndTextRetrieval", change=lambda model: None, **settings):
     model = getattr(hf, f"Vilt{kind}")(
-        hf.ViltConfig(**LAYERS, vocab_size=len(WORDS), image_size=24, patch_size=8)
+        hf.ViltConfig(**LAYERS, vocab_size=len(WORDS), image_size=24, patch_size=8, **settings)
     )
     change(model)
     pixels = hf.ViltImageProcessor(size={"shortest_edge": 32}, size_divisor=16)
     return save(folder, model, hf.ViltProcessor(pixels, wordpiece()))
 
 
-def lxmert(folder, kind="ForPreTraining", features=24):
+def lxmert(folder, kind="ForPreTraining", features=24, **settings):
     sizes = {name: size for name, size in LAYERS.items() if name != "num_hidden_layers"}
-    labels = {"num_qa_labels": 3, "num_object_labels": 7, "num_attr_labels": 5}
+    labels = {"num_qa_labels": 3, "num_object_labels": 7, "num_attr_labels": 5} | settings
     config = hf.LxmertConfig(
         **sizes, **labels, vocab_size=len(WORDS), l_layers=2, r_layers=1, x_layers=2, visual_feat_dim=features
     )

@@ -34,6 +34,7 @@ class Fetch(click.Command):
 @click.argument("source", nargs=-1)
 @click.option("--from", "from_", metavar="PATH", help="Files of a named dataset that you already have.")
 @click.option("--captions", metavar="FILE", help="A folder's captions. Default: a .txt beside each image.")
+@click.option("--task", metavar="NAME", help="SOURCE, or --captions, is a file with this task's columns.")
 @click.option("--boxes", metavar="FILE", help="A folder's boxes, as COCO instances JSON.")
 @click.option("--text", is_flag=True, help="SOURCE is a text corpus, even if it looks like a list.")
 @click.option("--media", metavar="KIND", help="image or video: what a list or folder is of. Default: found.")

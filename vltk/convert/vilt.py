@@ -1,11 +1,12 @@
-"""transformers' ViltModel, ViltForMaskedLM and ViltForImageAndTextRetrieval."""
+"""transformers' ViltModel, and ViLT with its heads for masked words, retrieval, VQA and NLVR2."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from vltk.batches.tokenizer import Tokenizer
-from vltk.convert import families, names
+from vltk.convert import families, heads, names
 from vltk.convert.importing import has_own_decoder, imported_settings, require_gelu
 from vltk.convert.names import Names, Tensors, affine, table
 from vltk.convert.saving import Exported, encoder_config, no_counterpart, pixel_config
@@ -15,6 +16,7 @@ from vltk.features.processors import load_processor
 from vltk.systems.designs import Design, TextDesign, VisionDesign
 from vltk.systems.grids.vilt import Vilt
 from vltk.systems.system import DataShape
+from vltk.tasks.tuned import tuned_for
 from vltk.train.saved import Config
 
 HEADS = {"mlm": "mlm_score", "matching": "rank_output"}
@@ -58,8 +60,22 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     sizes = families.sizes_of(config) | {"image_size": pixels.short_side, "patch_size": config["patch_size"]}
     untrained = [loss for loss, head in HEADS.items() if not source.has(head)]
     settings = imported_settings(source, text.positions, **sizes)
-    found = Config("vilt", "base", settings, DataShape(), None, Design(text, vision), untrained)
+    found = Config(
+        "vilt", "base", settings, DataShape(), None, Design(text, vision), untrained, _tasks(source)
+    )
     return found, source.tokenizer(text.vocabulary, masks=True)
+
+
+def _tasks(source: Source) -> dict[str, dict[str, Any]]:
+    if not (count := source.size("classifier.3", 0)):
+        return {}
+    images = source.size("classifier.0", 1) // source.config["hidden_size"]
+    if images > 2:
+        raise source.refusal(f"its head reads {images} images, and vltk's at most two")
+    labels = heads.named_labels(source, count) or ["False", "True"] * (images == count == 2)
+    if not labels:
+        raise source.refusal("its config.json does not name its head's labels in id2label")
+    return heads.described("nlvr2" if images == 2 else heads.answering_task(source), labels, norm_first=True)
 
 
 def _pixels(source: Source) -> tuple[Preprocessing, int]:
@@ -79,6 +95,7 @@ def _pixels(source: Source) -> tuple[Preprocessing, int]:
 
 def read(source: Source, model: Vilt) -> Tensors:
     wanted = _body(model) | (POOLER if source.has("pooler") or source.has("rank_output") else {})
+    wanted |= heads.head_names(model, "classifier.0", "classifier.1", "classifier.3")
     if source.has("mlm_score"):
         biases = ["mlm_score.decoder.bias", "mlm_score.bias"]  # one tensor, saved under either name or both
         wanted |= _word_head(model, next(filter(source.has, biases), biases[0]))
@@ -86,6 +103,9 @@ def read(source: Source, model: Vilt) -> Tensors:
     found = names.read(source, wanted) | names.VIT_PATCHES.read(
         source, "patch_embedder", model.patch_embedder.grid
     )
+    if "nlvr2" in tuned_for(model):  # their second image has a type of its own
+        types = found["modalities.weight"]
+        found |= {"modalities.weight": types[:2], "tasks.nlvr2.second_image": types[-1] - types[1]}
     if source.has("rank_output"):  # their one score is our log odds
         for kind in ("weight", "bias"):
             score = source.take(f"rank_output.{kind}")

@@ -7,7 +7,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -72,7 +72,10 @@ def read_json(path: Path, request: Request) -> Any:
         return json.loads(read_text(path, request))
 
 
-def read_records(path: Path, request: Request) -> Iterator[tuple[int, Record | BadRecord]]:
+def read_records(
+    path: Path, request: Request, names: Sequence[str] = ()
+) -> Iterator[tuple[int, Record | BadRecord]]:
+    """`names` are more of those by which a header is known."""
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"PAR1":
@@ -96,7 +99,7 @@ def read_records(path: Path, request: Request) -> Iterator[tuple[int, Record | B
                 request.id_column,
                 request.group_by,
             )
-            hints += (request.start_column, request.end_column)
+            hints += (request.start_column, request.end_column, *names)
             yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])
 
 

@@ -12,22 +12,25 @@ from vltk.batches.examples import Examples
 from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
+from vltk.sources.source import Request
 from vltk.sources.tables import columns_of, table_for
+from vltk.sources.task_rows import RowFile
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.stages.fetch import fetch
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import current_command
-from vltk.tasks import find_task
+from vltk.tasks import find_task, task_columns
 
 NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "status")
 
 
-def open_task_data(path: PathLike, task: str, workers: int | None) -> Artifact:
-    """A dataset or its features. A file of rows with the task's columns is fetched into the workspace."""
-    if Path(path).expanduser().is_file() and not is_foreign(path):
+def open_task_data(path: PathLike, task: str, workers: int | None, as_split: str | None = None) -> Artifact:
+    """A dataset or its features. A file of rows is fetched: whole `as_split`, unless it names its splits."""
+    if (file := Path(path).expanduser()).is_file() and not is_foreign(path):
+        split = None if RowFile(file, Request(), task_columns(task)).split else as_split
         command = current_command.set(None)
         try:
-            path = fetch(Path(path).expanduser(), task=task, workers=workers)
+            path = fetch(file, task=task, split=split, workers=workers)
         finally:
             current_command.reset(command)
     return open_data(path, "features", "dataset")
@@ -41,15 +44,9 @@ def table_of(task: str, data: Artifact, required: bool = False) -> str | None:
     if required:
         raise UsageError(
             f"{task} reads a table {table}, and {dataset.path} has {', '.join(names) or 'none'}: give --data "
-            f"a dataset that has one, or a file with the columns {', '.join(columns_for(task))}."
+            f"a dataset that has one, or a file with the columns {task_columns(task).expected}."
         )
     return None
-
-
-def columns_for(task: str) -> list[str]:
-    kind = find_task(task)
-    images = {0: [], 2: ["image1", "image2"]}.get(1 if kind.images is None else kind.images, ["image"])
-    return list(dict.fromkeys([*images, *kind.inputs, *kind.targets]))
 
 
 def labelled(task: str, examples: Examples) -> Examples:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vltk.errors import unknown
 
 if TYPE_CHECKING:
+    from vltk.sources.task_cells import TaskColumns
     from vltk.tasks.task import Task
 
 PRETRAINING = "pretraining"  # not a task: `eval` then scores a model's own objectives
@@ -42,3 +43,10 @@ def find_task(name: str) -> "type[Task]":
     if name not in TASKS:
         raise unknown("task", name, TASKS)
     return import_module(f"vltk.tasks.{TASKS[name].module}").TASK
+
+
+def task_columns(name: str) -> "TaskColumns":
+    from vltk.sources.task_cells import TaskColumns
+
+    task = find_task(name)
+    return TaskColumns(name, task.table, task.inputs, task.targets, task.images)

@@ -34,6 +34,7 @@ def source_for(
     data: PathLike | None,
     dry_run: bool,
     task: str | None = None,
+    split: str | None = None,
     **hardware: Any,
 ) -> Artifact | None:
     """`data` as the model reads it, or else its own. None if a dry run stopped short of extracting it."""
@@ -46,7 +47,7 @@ def source_for(
     if data is None:
         given = own_data()
     elif task:
-        given = open_task_data(data, task, hardware.get("workers"))
+        given = open_task_data(data, task, hardware.get("workers"), as_split=split or "val")
     else:
         given = open_data(data, "features", "dataset")
     if task and table_of(task, given, required=True) and find_task(task).images == 0:

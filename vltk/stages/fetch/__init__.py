@@ -10,7 +10,7 @@ from vltk.download.cache import obtain
 from vltk.errors import UsageError, VltkError
 from vltk.jobs.runner import Runner, open_runner
 from vltk.progress import say
-from vltk.sources import DATASETS, find_source
+from vltk.sources import DATASETS, find_source, task_rows
 from vltk.sources.columns import SITE
 from vltk.sources.source import TRAIN, Listing, Source
 from vltk.sources.tars import names_shards
@@ -28,11 +28,13 @@ from vltk.store.output import Output
 from vltk.store.parts import Part
 from vltk.store.shards import finished
 from vltk.store.splits import resolve_splits
+from vltk.tasks import task_columns
 
 
 def fetch(
     source: PathLike | Sequence[PathLike] = "shapes",
     *,
+    task: str | None = None,
     update: bool = False,
     output: PathLike | None = None,
     workers: int | None = None,
@@ -50,13 +52,14 @@ def fetch(
     if _are_tars(names):
         from vltk.stages.adopt import adopt  # it builds on this package
 
-        if Options.of(keywords) != Options.of({}) or share or runner != "local":
+        if Options.of(keywords) != Options.of({}) or task or share or runner != "local":
             raise UsageError(
                 "Tars are indexed as they are, with no options but -o and --workers: leave the others out, "
                 "and choose among the samples with `vltk filter`."
             )
         return adopt(names, output=output, workers=workers, dry_run=dry_run)
-    found = find_source(names, request_of(keywords))
+    request = request_of(keywords)
+    found = task_rows.source(names, request, task_columns(task)) if task else find_source(names, request)
     options = Options.of(keywords, found)
     options = replace(options, limit=options.limit or found.default_limit)
     out = destination(found.name, found.identity | options.identity(), options.limit, output, update)

@@ -1,0 +1,102 @@
+import csv
+import json
+
+import pytest
+from PIL import Image
+
+from vltk import Artifact, VltkError, fetch
+from vltk.sources.tables import columns_of, table_for
+from vltk.tasks import TASKS, find_task
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "mine" / "photos").mkdir(parents=True)
+    for number, name in enumerate("abcd"):
+        Image.new("RGB", (8, 8), (60 * number, 0, 0)).save(tmp_path / "mine" / "photos" / f"{name}.jpg")
+    return tmp_path / "mine"
+
+
+def fetched(folder, task, text, name="rows.csv"):
+    (folder / name).write_text(text)
+    dataset = Artifact.open(fetch(folder / name, task=task, workers=1))
+    names = dict(zip(*dataset.stored(["key", "url"]).to_pydict().values(), strict=True))
+    rows = dataset.table(find_task(task).table).to_pylist()
+    return [row | {"media": [names[key] for key in row["media"]]} for row in rows]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_tasks_table_comes_back_from_a_csv(task, shapes, folder):
+    kind, dataset = find_task(task), Artifact.open(shapes.dataset)
+    rows = dataset.table(table_for(task, kind.table, dataset.table_names())).to_pylist()[:6]
+    columns = ["id", *(name for name, _ in columns_of(kind.table))]
+    with (folder / "rows.csv").open("w", newline="") as file:
+        images = {0: [], 2: ["image1", "image2"]}.get(kind.images, ["image"])
+        csv.writer(file).writerows(
+            [[*images, *columns]]
+            + [[*["a.jpg", "b.jpg"][: len(images)], *(_cell(row[name]) for name in columns)] for row in rows]
+        )
+    found = Artifact.open(fetch(folder / "rows.csv", task=task, workers=1)).table(kind.table).to_pylist()
+    assert [{name: row[name] for name in columns} for row in found] == [
+        {name: row[name] for name in columns} for row in rows
+    ]
+
+
+def _cell(value):
+    return json.dumps(value) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "image,question,answers\nphotos/a.jpg,Is it?,yes|no\n",
+        'File Name;Question;Answer 1;Answer 2\r\na.jpg;"Is it?";yes;no\r\n',
+        "question\timg\tanswer\nIs it?\tphotos\\A.JPG\t['yes' 'no']\n",
+        '[{"image": "a", "question": "Is it?", "answers": [{"answer": "yes"}, {"answer": "no"}]}]',
+    ],
+)
+def test_questions_as_people_write_them(folder, text):
+    (row,) = fetched(folder, "vqa", text, "rows.txt")
+    assert (row["media"], row["question"], row["answers"]) == (["photos/a.jpg"], "Is it?", ["yes", "no"])
+
+
+@pytest.mark.parametrize("answers", [("1", "0"), ("B", "a"), ("Dog", "cow")])
+def test_a_choice_is_its_position_its_letter_or_its_text(folder, answers):
+    text = "image,question,option A,option B,answer\na.jpg,Who?,cat,dog,{}\nb.jpg,Who?,cow,hen,{}".format(
+        *answers
+    )
+    rows = fetched(folder, "choices", text)
+    assert [row["choices"][row["answer"]] for row in rows] == ["dog", "cow"]
+
+
+def test_a_pair_keeps_its_order_and_is_held_out_whole(folder):
+    rows = fetched(
+        folder, "nlvr2", "right,left,sentence,label\na.jpg,b.jpg,Two.,True\nd.jpg,c.jpg,One.,False"
+    )
+    assert [row["media"] for row in rows] == [
+        ["photos/b.jpg", "photos/a.jpg"],
+        ["photos/c.jpg", "photos/d.jpg"],
+    ]
+    assert sorted(row["split"] for row in rows) == ["train", "val"]
+
+
+def test_a_bad_row_costs_itself_and_ids_that_repeat_are_not_the_examples(folder):
+    text = "id,image,question,answer,split\n7,a.jpg,One?,x,Train\n7,a.jpg,Two?,y,test\n"
+    rows = fetched(folder, "vqa", f"{text}8,b.jpg,,z,\n9,z.jpg,Three?,z,")
+    assert [(row["id"], row["question"]) for row in rows] == [("1", "One?"), ("2", "Two?")]
+    assert rows[1]["split"] == "test"
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "message"),
+    [
+        ("vqa", "image,caption\na.jpg,A dog.", "no column 'question'.*image, question, answers"),
+        ("vqa", "image,question\n../../z.jpg,Who?", "None of the images.*vltk fetch FOLDER"),
+        ("choices", "image,question,choices,answer\na.jpg,Who?,x|y,1\nb.jpg,Who?,x|y,2", "position from 0"),
+        ("choices", "image,question,choices,answer\na.jpg,How many?,1|2|3,1", "its text or its position"),
+        ("referring", 'image,text,box\na.jpg,a dog,"[10, 20, 300, 400]"', "in 0..1"),
+    ],
+)
+def test_refusals(folder, task, text, message):
+    with pytest.raises(VltkError, match=message):
+        fetched(folder, task, text)

@@ -1,0 +1,230 @@
+"""Files of rows with a task's columns as a source. Their images are URLs, or files in a folder."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vltk.errors import UsageError, VltkError
+from vltk.sources.cells import BadCell, as_text, as_texts
+from vltk.sources.columns import FILE_NAMES, URL, URL_NAMES, Record, is_location, plain
+from vltk.sources.corpus import SPLIT_IN_NAME
+from vltk.sources.delimited import SAMPLE_LINES, BadRecord
+from vltk.sources.files import Folder, Matcher
+from vltk.sources.gather import gather
+from vltk.sources.lists import explaining, read_records
+from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
+from vltk.sources.task_cells import POINTS_INTO, TaskColumns, as_list, readings
+from vltk.sources.url_list import find_lists
+
+LONGEST_NAME = 255  # to ask a file system about a longer one is an error
+ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
+IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
+ONE_OF_TWO = re.compile(r"(image|img|photo|picture|file|path|url)+[012ab](url|path|file)?|.*(left|right).*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    where: str
+    locations: list[str]
+    split: str
+    group: str
+    example: dict[str, Any]
+    fault: str = ""
+
+
+class RowFile:
+    def __init__(self, path: Path, request: Request, wanted: TaskColumns) -> None:
+        self.path, self._request, self._wanted = path, request, wanted
+        with explaining(path, request):
+            sample = [one for _, one in islice(self._records(), SAMPLE_LINES) if isinstance(one, Mapping)]
+        if not sample:
+            raise VltkError(f"{path} has no rows: check that it is the right file.")
+        self._names = list(dict.fromkeys(name for record in sample for name in record))
+        self._columns = wanted.among(self._names)
+        self._images = self._image_columns(sample)
+        self._id, self._group = self._named(request.id_column, ID_NAMES), self._named(request.group_by, [])
+        self.split = self._named(None, ["split"])
+        lacking = [name for name in wanted.inputs if name not in self._columns]
+        if lacking := lacking or ["image"] * (not self._images and wanted.images != 0):
+            raise UsageError(
+                f"{path} has no column {lacking[0]!r} among {', '.join(map(repr, self._names))}: "
+                f"{wanted.task} needs a header with {wanted.expected}."
+            )
+
+    def entries(self) -> Iterator[Entry]:
+        with explaining(self.path, self._request):
+            for number, record in self._records():
+                where = f"{self.path.name}:{number}"
+                try:
+                    yield self._entry(where, record)
+                except BadCell as error:
+                    yield Entry(where, [], "", "", {}, str(error))
+
+    def _entry(self, where: str, record: Record | BadRecord) -> Entry:
+        if isinstance(record, BadRecord):
+            raise BadCell(record.reason)
+        cells, images = [record.get(name) for name in self._images], self._wanted.images
+        locations = as_texts(cells if images == 1 or len(cells) != 1 else as_list(cells[0]))
+        if len(locations) != (max(len(locations), 1) if images is None else images):
+            raise BadCell(f"it names {len(locations)} images, not {images or 1}")
+        identifier, split, group = (
+            as_text(record.get(name or "")) for name in (self._id, self.split, self._group)
+        )
+        example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
+        return Entry(where, locations, split.lower(), group, example)
+
+    def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
+        spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]
+        return read_records(self.path, self._request, spellings)
+
+    def _named(self, given: str | None, usual: Sequence[str]) -> str | None:
+        by_spelling = {plain(name): name for name in reversed(self._names)}
+        if given and plain(given) not in by_spelling:
+            raise UsageError(
+                f"{self.path} has no column {given!r}: it has {', '.join(map(repr, self._names))}."
+            )
+        return next(
+            (by_spelling[name] for name in ([plain(given)] if given else usual) if name in by_spelling), None
+        )
+
+    def _image_columns(self, sample: Sequence[Record]) -> list[str]:
+        if self._wanted.images == 0:
+            return []
+        others = [name for name in self._names if not any(name in own for own in self._columns.values())]
+        holding = [name for name in others if any(is_location(as_text(one.get(name))) for one in sample)]
+        two = [name for name in holding or others if ONE_OF_TWO.fullmatch(plain(name))]
+        if self._wanted.images != 1 and len(two) == 2:
+            return sorted(two, key=plain)  # left before right, and 1 before 2
+        usual = [name for name in IMAGE_NAMES if not holding or name in map(plain, holding)]
+        named = self._named(self._request.url_column, usual)
+        return [named] if named else holding if len(holding) == (self._wanted.images or 1) else []
+
+
+def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Source:
+    """`names` are the files of rows, or else the folder of images, whose rows are in --captions."""
+    if len(names) == 1 and Path(names[0]).expanduser().is_dir():
+        if not request.captions:
+            raise UsageError(f"--task reads a file of rows with {wanted.expected}: name it with --captions.")
+        paths, base = [request.captions], Path(names[0]).expanduser()
+    else:
+        paths = sorted(set(map(Path.absolute, find_lists(names))))
+        base = paths[0].parent
+    accepted = ["captions"] * (paths == [request.captions]) + [
+        "encoding",
+        "url_column",
+        "id_column",
+        "group_by",
+    ]
+    identity = request.identity(f"the rows of {wanted.task}", *accepted)
+    rows = Rows([RowFile(path, request, wanted) for path in paths], wanted, Folder(base.resolve()))
+    identity |= {"source": "rows", "task": wanted.task, **rows.identity()}
+    return Source(
+        paths[0].name.partition(".")[0], identity, rows.open, media="image" if rows.locations else "text"
+    )
+
+
+class Rows:
+    """The files are read twice: first for all that only the whole of them can tell."""
+
+    def __init__(self, files: Sequence[RowFile], wanted: TaskColumns, folder: Folder) -> None:
+        self._files, self._wanted, self._folder = files, wanted, folder
+        named = {
+            one.path: found[1] for one in files if (found := SPLIT_IN_NAME.search(one.path.name.lower()))
+        }
+        self._splits = named if TRAIN in named.values() and len(files) > 1 else {}
+        self.locations: dict[str, str] = {}  # each with the file or URL that it means
+        self._readings: dict[str, list[str]] = {}  # by column, the ways in which all its cells can be read
+        ids, sound, fault = set(), 0, ""
+        for entry in self._entries():
+            fault = fault or (entry.fault and f"{entry.where} is not, since {entry.fault}")
+            sound += not entry.fault
+            ids.add(entry.example.get("id"))
+            self.locations |= {location: location for location in entry.locations}
+            self._note_readings(entry)
+        if not sound:
+            raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
+        self._has_ids = len(ids - {None}) == sound  # a column `id` may be that of the images
+        self._are_urls = bool(self.locations) and all(map(URL.match, self.locations))
+        self._problems: dict[str, tuple[str, str]] = {}
+        if self.locations and not self._are_urls:
+            self._find_files()
+
+    def identity(self) -> dict[str, Any]:
+        lists = " ".join(checksum(one.path) + self._splits.get(one.path, "") for one in self._files)
+        found = sorted({name for cell, name in self.locations.items() if cell not in self._problems})
+        return {"list": lists} | ({} if self._are_urls else {"files": self._folder.fingerprint(found)})
+
+    def open(self, limit: int | None, obtain: Obtain) -> Listing:
+        listing = gather(self._rows(), limit if self._wanted.images == 1 else None)
+        if not self.locations:
+            return replace(listing, media="text")
+        return listing if self._are_urls else replace(listing, read=self._folder.read)
+
+    def _entries(self) -> Iterator[Entry]:
+        for one in self._files:
+            split = self._splits.get(one.path, TRAIN) if self._splits else ""
+            yield from (replace(entry, split=entry.split or split) for entry in one.entries())
+
+    def _note_readings(self, entry: Entry) -> None:
+        """Positions that count from 1 would be taken for the next choice, so any that cannot be is fatal."""
+        for name in POINTS_INTO.keys() & entry.example.keys():
+            possible = readings(entry.example[name], entry.example.get(POINTS_INTO[name], ()))
+            self._readings[name] = [way for way in self._readings.get(name, possible) if way in possible]
+            if not self._readings[name]:
+                raise VltkError(
+                    f"The {name} {entry.example[name]!r} in {entry.where} is not one of its "
+                    f"{POINTS_INTO[name]}: give each as its text, its letter, or its position from 0."
+                )
+
+    def _position(self, name: str, entry: Entry) -> int:
+        possible = readings(entry.example[name], entry.example[POINTS_INTO[name]])
+        position, *others = {possible[way] for way in self._readings[name]}
+        if others:
+            raise VltkError(
+                f"The {name} {entry.example[name]!r} in {entry.where} could be its "
+                f"{' or its '.join(self._readings[name])}: give the column in a form that is only one."
+            )
+        return position
+
+    def _find_files(self) -> None:
+        """The folder is searched only for paths that do not lead straight to a file in it."""
+        inside = [one for one in self.locations if not {"..", "/"} & set(PurePosixPath(one).parts)]
+        direct = [
+            one
+            for one in inside
+            if len(one.encode(errors="replace")) < LONGEST_NAME and (self._folder.path / one).is_file()
+        ]
+        matcher = Matcher(direct if len(direct) == len(self.locations) else self._folder.names())
+        for cell in self.locations:
+            row = matcher.locate(Row(cell))
+            self.locations[cell] = row.location
+            self._problems |= {cell: row.problem} if row.problem else {}
+        if len(self._problems) == len(self.locations):
+            raise VltkError(
+                f"None of the images, such as {min(self.locations)}, is in {self._folder.path}: name their "
+                f"folder, as in `vltk fetch FOLDER --captions {self._files[0].path} "
+                f"--task {self._wanted.task}`."
+            )
+
+    def _rows(self) -> Iterator[Row]:
+        for number, entry in enumerate(self._entries(), 1):
+            if entry.fault:
+                yield Row(entry.where, problem=("bad_row", entry.fault))
+                continue
+            example = entry.example | ({} if self._has_ids else {"id": str(number)}) | {"split": entry.split}
+            for name in POINTS_INTO.keys() & example.keys():
+                example[name] = self._position(name, entry)
+            locations = [self.locations[cell] for cell in entry.locations]
+            example |= {"media": locations} if len(locations) > 1 else {}
+            examples = [(self._wanted.table, example)]
+            group = entry.group or (locations[0] if len(locations) > 1 else "")  # a pair is held out whole
+            for at, cell in enumerate(entry.locations):
+                own = [] if at else examples
+                yield Row(
+                    locations[at], "", entry.split, group, problem=self._problems.get(cell), examples=own
+                )
+            if not locations:
+                yield Row(f"row {number}", "", entry.split, group, examples=examples)
