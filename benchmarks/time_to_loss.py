@@ -22,7 +22,7 @@ from pathlib import Path
 
 import torch
 from loader import alone
-from pretrain_step import peer_inputs
+from step_peers import lxmert_inputs
 from transformers import LxmertConfig, LxmertForPreTraining
 
 import vltk
@@ -103,7 +103,7 @@ def run_transformers(features, size, seconds, rate, momentum, seed):
     optimiser = torch.optim.AdamW(model.parameters(), rate, (momentum, preset.beta2), fused=True)
     spent = 0
     for batch in training.training(Order([len(training.examples)], [1], ["pairs"], 64, seed), 0):
-        inputs, started = peer_inputs(corrupter, batch), time.perf_counter()
+        inputs, started = lxmert_inputs(corrupter, batch), time.perf_counter()
         optimiser.param_groups[0]["lr"] = learning_rate(preset, spent / seconds)
         with torch.autocast("cpu", torch.bfloat16):
             loss = model(**inputs).loss
@@ -115,7 +115,9 @@ def run_transformers(features, size, seconds, rate, momentum, seed):
             print(f"transformers took {batch.draws.step + 1} steps", file=sys.stderr)
             break
     with torch.no_grad():
-        return statistics.mean(model(**peer_inputs(corrupter, b)).loss.item() for b in held_out.held_out(64))
+        return statistics.mean(
+            model(**lxmert_inputs(corrupter, b)).loss.item() for b in held_out.held_out(64)
+        )
 
 
 def main():
