@@ -70,8 +70,9 @@ class AuthorsSource(Source):
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        sizes = {name: self.take(f"{module}.weight").shape[axis] for name, (module, axis) in SHAPES.items()}
-        sizes |= {name: self.size(*place) for name, place in LXMERT_SHAPES.items()}
+        sizes = {name: self.size(*place) for name, place in (SHAPES | LXMERT_SHAPES).items()}
+        if missing := [module for name, (module, _) in SHAPES.items() if not sizes[name]]:
+            raise self.mismatch(f"has no matrix {missing[0]}.weight")
         for name, stack in LAYERS.items():
             numbers = (re.match(rf"encoder\.{stack}\.(\d+)\.", one) for one in self._tensors)
             sizes[name] = len({number[1] for number in numbers if number})
@@ -107,6 +108,9 @@ class AuthorsSource(Source):
             return super()._load_tokenizer()
         pieces = BertWordPieceTokenizer(self._vocabulary, lowercase="A" not in self._vocabulary)
         return Tokenizer(tokenizers.Tokenizer.from_str(pieces.to_str()))
+
+    def mismatch(self, finding: str) -> VltkError:
+        return VltkError(f"{self.name} {finding}: it is not the model that {self.family}'s authors released.")
 
     def _load(self) -> Mapping[str, Tensor]:
         try:

@@ -121,8 +121,9 @@ class Source:
         return any(f"{name}.".startswith(f"{prefix}.") for name in self._tensors)
 
     def size(self, module: str, axis: int) -> int:
-        """Of a module's weight, or 0 if there is no such module."""
-        return self._tensors[name].shape[axis] if (name := f"{module}.weight") in self._tensors else 0
+        """Of a module's weight, or 0 if it has no such weight."""
+        weight = self._tensors.get(f"{module}.weight")
+        return 0 if weight is None or weight.ndim <= axis else weight.shape[axis]
 
     def take(self, name: str) -> Tensor:
         """In fp32, however it was saved."""
