@@ -21,6 +21,7 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     if not source.classes:
         say("import: it will go without tags, unless --data names features whose classes have names.")
     widths = {"features": source.size("img_embedding", 1) - BOX_NUMBERS}
+    widths |= {"classes": len(source.classes)} if source.classes else {}
     found, tokenizer = region_berts.describe(source, widths, region_norm=has_norm, tags=bool(source.classes))
     if source.family == "oscar" and not source.classes:  # its head judges nothing but the tags
         found = replace(found, untrained=sorted({*found.untrained, "matching"}))

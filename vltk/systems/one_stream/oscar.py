@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Layout, Stream, join, one_each, take
+from vltk.batches.streams import Layout, Stream, join, take
+from vltk.batches.tags import NO_CLASS, Tagger, best_classes
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.errors import UsageError
 from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked, mask_tokens
 from vltk.objectives.pairs import Pairs
@@ -21,7 +20,6 @@ from vltk.systems.fusion import Corrupted
 from vltk.systems.one_stream.base import POSITIONS, BertPreset, RegionBert, sizes
 from vltk.systems.system import DataShape
 
-NO_CLASS = -1
 OTHER_TAGS, INTACT, OTHER_CAPTION = range(3)  # with two classes, the first stands for either swap
 TAG_SEGMENT = 1
 
@@ -63,12 +61,9 @@ class Oscar(RegionBert):
     def __init__(
         self, preset: OscarPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
-        if preset.tags and not data.classes:
-            raise UsageError(
-                "This system's tags are the names of the regions' classes, and these features have none: use "
-                "those of `vltk extract --features region`, or go without by --set tags=false."
-            )
         super().__init__(preset, tokenizer, data, design)
+        if preset.tags:
+            self.tags = Tagger(tokenizer, data.classes, preset.tag_tokens)
         self.needs_spare_images = self.needs_spare_images or preset.tags
         # Swapped tags can be found without reading the caption.
         if preset.tags and preset.tag_swap_share == 1 and not self.has_vectors:
@@ -82,7 +77,7 @@ class Oscar(RegionBert):
         regions = super().encode_regions(visual)
         if not self.preset.tags:
             return regions
-        classes = self.each_region(_classes(visual), visual["classes"].layout, of_global=NO_CLASS)
+        classes = self.each_region(best_classes(visual), visual["classes"].layout, of_global=NO_CLASS)
         return regions.with_marks(**{"class": classes})
 
     def embed(self, texts: Stream, images: Stream) -> Stream:
@@ -93,21 +88,6 @@ class Oscar(RegionBert):
         vectors = self.text_embedder.words(tags.values) + positions
         vectors = self.text_embedder.finish(vectors, torch.full_like(tags.values, TAG_SEGMENT))
         return join(images, tags.with_values(vectors), texts)
-
-    def tags(self, classes: np.ndarray, regions: Layout) -> Stream:
-        """For each image, on the host: the tokens of its regions' names, and a [SEP]."""
-        names = self._names.select(np.where(classes == NO_CLASS, len(self.data.classes), classes))
-        layout = Layout(np.bincount(regions.owners, names.layout.lengths, minlength=len(regions)))
-        kept = layout.lengths.clip(max=self.preset.tag_tokens - 1)
-        ends = one_each(torch.full((len(regions),), self.tokenizer.end_id))
-        return join(Stream(take(names.values, layout.heads(kept)), Layout(kept)), ends)
-
-    @cached_property
-    def _names(self) -> Stream:
-        """The tokens of each class, and last of no class."""
-        framed = self.tokenizer.encode([*self.data.classes, ""], self.preset.tag_tokens + 2)
-        inner = np.delete(np.arange(len(framed.values)), [framed.layout.firsts, framed.layout.lasts])
-        return Stream(take(framed.values, inner), Layout(framed.layout.lengths - 2))
 
     def corrupt(self, batch: Batch, visual: Visual | None = None) -> Corrupted:
         """Each pair gets a text of its own, with the tags in it. These follow the batch's plain captions."""
@@ -137,9 +117,9 @@ class Oscar(RegionBert):
     def _swap_tags(self, batch: Batch, plain: Corrupted) -> tuple[Stream, np.ndarray]:
         """Each pair's tags, and whether they are another image's, which must name other things."""
         pairs, places = plain.pairs, batch.places[plain.pairs.images]
-        classes = np.where(plain.regions.chosen, NO_CLASS, _classes(plain.visual))  # or a tag would tell
+        classes = np.where(plain.regions.chosen, NO_CLASS, best_classes(plain.visual))  # or a tag would tell
         own = _sequences(self.tags(classes, plain.visual["classes"].layout))
-        spare = _sequences(self.tags(_classes(batch.spare), batch.spare["classes"].layout))
+        spare = _sequences(self.tags(best_classes(batch.spare), batch.spare["classes"].layout))
         donors = [spare[number] for number in batch.draws.below(len(spare), "tag donor", places)]
         is_swapped = ~pairs.matched & (batch.draws.uniform("tag swap", places) < self.preset.tag_swap_share)
         is_swapped &= [
@@ -147,11 +127,6 @@ class Oscar(RegionBert):
         ]
         tags = [donors[at] if is_swapped[at] else own[image] for at, image in enumerate(pairs.images)]
         return Stream.pack(tags), is_swapped
-
-
-def _classes(visual: Visual) -> np.ndarray:
-    confidence, best = visual["classes"].values.max(1)
-    return best.masked_fill(confidence <= 0, NO_CLASS).cpu().numpy()
 
 
 def _sequences(tokens: Stream) -> list[np.ndarray]:
