@@ -233,6 +233,13 @@ def test_an_image_gives_the_same_bits_alone_and_in_any_company(kind, name, side,
     assert all(0 <= arrays["boxes"].min() <= arrays["boxes"].max() <= 1 for arrays in together)
 
 
+def test_pooled_token_states_keep_the_class_token():
+    whole, pooled = (
+        extracted("patch", [noise(90, 90)], model=DINO, image_size=56, grid=grid)[0] for grid in (None, 1)
+    )
+    assert_close(pooled["features"], np.stack([whole["features"][0], whole["features"][1:].mean(0)]))
+
+
 def test_code_and_pickles_in_a_model_s_folder_never_run(tmp_path):
     model = saved(tmp_path / "model", *FAMILIES["siglip"]()[:2])
     config = json.loads((model / "config.json").read_text())

@@ -53,7 +53,7 @@ def write(model: Clip) -> Exported:
     state = model.state_dict()
     tensors = names.write(state, _names(model)) | names.CLIP_PATCHES.write(state, "patch_embedder")
     tensors["logit_scale"] = tensors["logit_scale"].clamp(max=math.log(LARGEST_LOGIT_SCALE))
-    shared = {"projection_dim": model.contrast_head.text.out_features}
+    shared = {"projection_dim": model.contrast_head.width}
     config = shared | {
         "model_type": "clip",
         "architectures": ["CLIPModel"],

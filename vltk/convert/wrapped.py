@@ -13,7 +13,7 @@ from vltk.convert.names import Tensors
 from vltk.convert.source import Source
 from vltk.features.preprocessing import Preprocessing
 from vltk.features.pretrained import load_timm, load_transformers
-from vltk.nn.library import LibraryText, LibraryTower, LibraryVision
+from vltk.nn.library import LibraryText, LibraryVision, Wrapper
 from vltk.systems.designs import TextDesign, VisionDesign
 
 CPU = torch.device("cpu")
@@ -26,9 +26,7 @@ def text_tower(source: Source) -> Tower:
     if "vocab_size" not in config or config.get("is_encoder_decoder"):
         raise source.refusal("it is not a text encoder")
     tokenizer, pooling = source.tokenizer(config["vocab_size"], masks=False), pooling_of(source)
-    width = _width(
-        source, "text", lambda: LibraryText(library, 0, False, pooling), tokenizer.encode(["a"], 3)
-    )
+    width = _width(source, "text", lambda: LibraryText(library, 0, False), tokenizer.encode(["a"], 3))
     # Those that count positions from the padding id have two fewer than they state.
     positions = config.get("max_position_embeddings", 514) - 2
     design = TextDesign(
@@ -86,7 +84,7 @@ def _timm(source: Source, side: int) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _width(source: Source, what: str, build: Callable[[], LibraryTower], trial: Stream) -> int:
+def _width(source: Source, what: str, build: Callable[[], Wrapper], trial: Stream) -> int:
     """Found by running it once. A model that cannot run is refused here."""
     try:
         return build().eval()(trial, torch.float32).shape[1]

@@ -1,14 +1,13 @@
 """`--features patch`: raw patches as ViLT cuts them or, with a model, a vision transformer's token states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vltk.errors import UsageError
-from vltk.features.backbone import Backbone
 from vltk.features.cells import cell_boxes
-from vltk.features.grid import GridPlan
+from vltk.features.grid import plan as plan_grid
 from vltk.features.images import OneByOne
 from vltk.features.interface import Arrays, Cost, Extent, Plan, Size
 
@@ -73,8 +72,15 @@ class PatchCutter(OneByOne):
         }
 
 
-def plan(model: str | None = None, image_size: int | None = None, patch_size: int | None = None) -> Plan:
+def plan(
+    model: str | None = None,
+    image_size: int | None = None,
+    patch_size: int | None = None,
+    grid: str | int | None = None,
+) -> Plan:
     if model is None:
+        if grid is not None:
+            raise UsageError("--grid pools the token states of a --model: name one, or raise --patch-size.")
         image_size = image_size or DEFAULT_IMAGE_SIZE
         patch_size = DEFAULT_PATCH_SIZE if patch_size is None else patch_size
         if not 1 <= patch_size <= image_size:
@@ -84,7 +90,7 @@ def plan(model: str | None = None, image_size: int | None = None, patch_size: in
         return PatchPlan(image_size, patch_size)
     if patch_size is not None:
         raise UsageError("--patch-size does not apply with --model, which has patches of its own.")
-    backbone = Backbone.named(model, image_size)
-    if not backbone.has_tokens:
-        raise UsageError(f"{backbone.checkpoint.name} has no tokens: use --features grid for its map.")
-    return GridPlan(backbone, leading_tokens=True)
+    cells = plan_grid(model, image_size, grid)
+    if not cells.backbone.has_tokens:
+        raise UsageError(f"{cells.backbone.checkpoint.name} has no tokens: use --features grid for its map.")
+    return replace(cells, leading_tokens=True)

@@ -81,21 +81,37 @@ class MatchHead(nn.Module):
         return logits[:, 1] - torch.cat([logits[:, :1], logits[:, 2:]], 1).logsumexp(1)
 
 
-class ContrastHead(nn.Module):
-    """Cosines between projected texts and images, over a learned temperature."""
+class Projections(nn.Module):
+    """Cosines, over a temperature, between what `text` and `vision` make of each side: vectors of `width`."""
 
-    def __init__(self, text_width: int, vision_width: int, width: int) -> None:
+    largest_scale = math.inf
+
+    def __init__(
+        self, text: nn.Module, vision: nn.Module, width: int, temperature: float = 0.07, learned: bool = True
+    ) -> None:
         super().__init__()
-        self.text = Linear(text_width, width, bias=False)
-        self.vision = Linear(vision_width, width, bias=False)
-        self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
+        self.text, self.vision, self.width = text, vision, width
+        log_scale = torch.tensor(math.log(1 / temperature))
+        if learned:
+            self.log_scale = nn.Parameter(log_scale)
+        else:
+            self.register_buffer("log_scale", log_scale, persistent=False)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.log_scale.exp().clamp(max=self.largest_scale)
+
+    @property
+    def input_widths(self) -> list[int]:
+        linears = ([one for one in side.modules() if isinstance(one, Linear)] for side in self.children())
+        return [found[0].in_features if found else self.width for found in linears]
 
     def forward(self, texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         """Vectors whose products are the logits."""
         return self.text_vectors(texts), self.image_vectors(images)
 
     def text_vectors(self, texts: Tensor) -> Tensor:
-        return self.log_scale.exp().clamp(max=LARGEST_LOGIT_SCALE) * F.normalize(self.text(texts).float())
+        return self.scale * F.normalize(self.text(texts).float())
 
     def image_vectors(self, images: Tensor) -> Tensor:
         return F.normalize(self.vision(images).float())
@@ -104,3 +120,14 @@ class ContrastHead(nn.Module):
         """[texts, images]."""
         texts, images = self(texts, images)
         return texts @ images.T
+
+
+class ContrastHead(Projections):
+    """CLIP's."""
+
+    largest_scale = LARGEST_LOGIT_SCALE
+
+    def __init__(self, text_width: int, vision_width: int, width: int) -> None:
+        super().__init__(
+            Linear(text_width, width, bias=False), Linear(vision_width, width, bias=False), width
+        )

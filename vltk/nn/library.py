@@ -1,4 +1,4 @@
-"""Towers that transformers or timm computes, since a `Stack` cannot. Each gives one vector a sequence.
+"""Towers that transformers or timm computes, since a `Stack` cannot.
 
 Their weights stay in fp32, and autocast sees to the products.
 """
@@ -24,11 +24,13 @@ def build_network(library: dict[str, Any]) -> Any:
         import timm
 
         return timm.create_model(library["architecture"], **library["arguments"] | {"num_classes": 0})
-    from transformers import AutoConfig, AutoModel
+    import transformers
 
     with quiet_transformers():
-        config = AutoConfig.for_model(**library["config"])
-        network = AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        config = transformers.AutoConfig.for_model(**library["config"])
+        if config.model_type == "align_vision_model":  # which AutoModel does not know
+            return transformers.AlignVisionModel(config)
+        network = transformers.AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False)
     if isinstance(pooler := getattr(network, "pooler", None), nn.Module) and list(pooler.parameters()):
         network.pooler = None  # which is a head, and which many checkpoints lack
     return network
@@ -59,22 +61,6 @@ class Wrapper(Stage):
         return forward(*inputs, **options)
 
 
-class LibraryTower(Wrapper):
-    def __init__(self, library: dict[str, Any], width: int, drops_out: bool) -> None:
-        super().__init__(build_network(library), drops_out)
-        self.width, self.is_timm = width, library["name"] == "timm"
-
-    def forward(self, stream: Stream, dtype: torch.dtype) -> Tensor:
-        """[sequences, width]."""
-        if self.is_skipped:
-            return stream.values.new_ones(len(stream.layout), self.width, dtype=dtype)
-        with in_precision(stream.values.device, dtype):
-            return self.vectors(stream)
-
-    def vectors(self, stream: Stream) -> Tensor:
-        raise NotImplementedError
-
-
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost of the modules that come in numbered runs, and are more than one operation."""
     for child in module.children():
@@ -84,42 +70,47 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-class LibraryText(LibraryTower):
-    def __init__(self, library: dict[str, Any], width: int, drops_out: bool, pooling: str) -> None:
-        super().__init__(library, width, drops_out)
-        self.pooling = pooling
+class LibraryText(Wrapper):
+    def __init__(self, library: dict[str, Any], width: int, drops_out: bool) -> None:
+        super().__init__(build_network(library), drops_out)
+        self.width = width
 
-    def vectors(self, stream: Stream) -> Tensor:
+    def forward(self, stream: Stream, dtype: torch.dtype) -> Tensor:
+        """[tokens, width]."""
+        if self.is_skipped:
+            return stream.values.new_ones(len(stream.values), self.width, dtype=dtype)
         layout = stream.layout
         filled = np.arange(layout.lengths.max()) < layout.lengths[:, None]  # [sequences, longest]
         mask = on_device_of(stream.values, filled)
         tokens = torch.full_like(mask, self.network.config.pad_token_id or 0, dtype=torch.long)
-        output = self.network(
-            input_ids=tokens.masked_scatter(mask, stream.values), attention_mask=mask.long()
-        )
-        states = output.last_hidden_state
-        if self.pooling == "first":
-            return states[:, 0]
-        return stream.with_values(take(states.flatten(0, 1), np.flatnonzero(filled))).mean()
+        with in_precision(mask.device, dtype):
+            output = self.network(
+                input_ids=tokens.masked_scatter(mask, stream.values), attention_mask=mask.long()
+            )
+        return take(output.last_hidden_state.flatten(0, 1), np.flatnonzero(filled))
 
 
-class LibraryVision(LibraryTower):
+class LibraryVision(Wrapper):
     """It reads each image as a single patch."""
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, library: dict[str, Any], width: int, drops_out: bool, pixels: Preprocessing) -> None:
-        super().__init__(library, width, drops_out)
-        self.side = pixels.side
+        super().__init__(build_network(library), drops_out)
+        self.width, self.side, self.is_timm = width, pixels.side, library["name"] == "timm"
         for name, channels in (("mean", pixels.mean), ("deviation", pixels.std)):
             self.register_buffer(name, 255 * torch.tensor(channels).repeat(self.side), persistent=False)
 
-    def vectors(self, stream: Stream) -> Tensor:
+    def forward(self, stream: Stream, dtype: torch.dtype) -> Tensor:
+        """[images, width]."""
+        if self.is_skipped:
+            return stream.values.new_ones(len(stream.layout), self.width, dtype=dtype)
         lines = stream.values.view(-1, self.side, 3 * self.side).float().sub_(self.mean).div_(self.deviation)
         pixels = lines.view(-1, self.side, self.side, 3).permute(0, 3, 1, 2)
-        if self.is_timm:
-            return self.network(pixels)
-        output = self.network(pixel_values=pixels)
+        with in_precision(pixels.device, dtype):
+            if self.is_timm:
+                return self.network(pixels)
+            output = self.network(pixel_values=pixels)
         pooled = output.get("pooler_output")
         return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)

@@ -85,11 +85,21 @@ def contrast(texts: Tensor, images: Tensor, batch: Batch) -> Loss:
     """
 
     def among(places: np.ndarray, texts: Tensor, images: Tensor) -> Loss:
-        others = belongs(batch, places)[:, places].T & ~np.eye(len(places), dtype=bool)
-        logits = (texts @ images.T).masked_fill(on_device_of(texts, others), -torch.inf)
+        others = on_device_of(texts, other_true_pairs(batch, places))
+        logits = (texts @ images.T).masked_fill(others, -torch.inf)
         diagonal = torch.arange(len(logits), device=logits.device)
         total = sum(F.cross_entropy(side, diagonal, reduction="sum") for side in (logits, logits.T))
         return Loss(torch.as_tensor(total), 2 * len(logits))
 
-    whole = Coupling((texts, images), partial(among, np.arange(len(batch.image_ids))))
-    return replace(among(batch.places, texts, images), coupling=whole)
+    return coupled(among, batch, texts, images)
+
+
+def coupled(among: Callable[..., Loss], batch: Batch, *vectors: Tensor) -> Loss:
+    """`among` is the loss of the samples at some places, given their vectors."""
+    whole = Coupling(vectors, partial(among, np.arange(len(batch.image_ids))))
+    return replace(among(batch.places, *vectors), coupling=whole)
+
+
+def other_true_pairs(batch: Batch, places: np.ndarray) -> np.ndarray:
+    """[texts, images]."""
+    return belongs(batch, places)[:, places].T & ~np.eye(len(places), dtype=bool)

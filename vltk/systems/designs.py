@@ -34,6 +34,7 @@ class TextDesign(EncoderDesign):
     pooling: Literal["first", "mean", "last"] = "first"  # `last` goes with causal attention
     tied: bool = True  # whether the word head's decoder is the word table
     has_word_head: bool = False  # whether the tower brought one
+    pad_id: int | None = None  # which fills a text to all its positions, if the weights were trained so
 
     def embedder(self, shape: Shape, pin_first_rows: bool = False) -> TextEmbedder:
         plain = not self.segments

@@ -11,6 +11,7 @@ from torch.optim.adamw import adamw
 
 from vltk.errors import UsageError, unknown
 from vltk.nn.layers import Linear, set_precision
+from vltk.nn.momentum import Follower
 from vltk.systems.system import System
 from vltk.train.muon import muon
 from vltk.train.ranks import ALONE, Team
@@ -47,6 +48,10 @@ class Optimiser:
         self._model, self._dtype, self._team = model, dtype, team
         self.is_sharded = sharded and team.size > 1
         preset, paces = model.preset, _paces(model)
+        self._followers = {name: one for name, one in model.named_modules() if isinstance(one, Follower)}
+        for part, follower in self._followers.items():
+            paces |= {name: 0 for name, _ in follower.named_parameters(part)}
+            follower.start()
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(paces[name] > 0)
         self._buffers = {name: value for name, value in model.state_dict().items() if name not in paces}
@@ -58,6 +63,13 @@ class Optimiser:
         }
         if not self.is_sharded:
             set_precision(model, dtype)
+
+        slots = {slot.parameter: slot for slot in self._slots.values()}
+        self._averages = [
+            ([slots[copy] for copy, _ in pairs], [slots[leader] for _, leader in pairs], follower.momentum)
+            for follower in self._followers.values()
+            if (pairs := follower.averages())
+        ]
 
         self._families: dict[Rule, list[Slot]] = defaultdict(list)
         matrices = {module.weight for module in model.modules() if isinstance(module, Linear)}
@@ -115,6 +127,7 @@ class Optimiser:
                 _copy(group.gradients, [local(slot.parameter.grad) for slot in group.slots])
                 self._update(group, rule, learning_rate * rule.pace, excess)
                 self._publish(group.slots)
+        self._follow()
 
     @torch.no_grad()
     def average(self, decay: float, steps: int) -> None:
@@ -187,6 +200,15 @@ class Optimiser:
             eps=1e-6,
             maximize=False,
         )
+
+    def _follow(self) -> None:
+        """In fp32, where a small step of an average is not rounded away."""
+        for follower in self._followers.values():
+            follower.advance()
+        for copies, leaders, momentum in self._averages:
+            targets = [slot.master for slot in leaders]
+            torch._foreach_lerp_([slot.master for slot in copies], targets, 1 - momentum)
+            self._publish(copies)
 
     def _publish(self, slots: list[Slot]) -> None:
         copies = [slot for slot in slots if slot.parameter.dtype != torch.float32]
