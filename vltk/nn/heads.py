@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vltk.nn.layers import LayerNorm, Linear, Shape, Vocabulary
+from vltk.nn.packing import linear
 
 LARGEST_LOGIT_SCALE = 100
 
@@ -34,7 +35,7 @@ class WordHead(nn.Module):
 
     def forward(self, states: Tensor, words: nn.Embedding) -> Tensor:
         hidden = self.transform(states)
-        return F.linear(hidden, (self.decoder or words).weight, self.bias.to(hidden.dtype))
+        return linear(hidden, (self.decoder or words).weight, self.bias.to(hidden.dtype))
 
 
 class MatchHead(nn.Module):
