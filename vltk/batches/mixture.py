@@ -20,7 +20,7 @@ from vltk.store.splits import TEST, VALIDATION_NAMES, resolve_splits, validation
 
 
 def dataset_of(artifact: Artifact) -> Artifact:
-    return artifact.inputs()[0] if artifact.kind == "features" else artifact
+    return artifact.first_input if artifact.kind == "features" else artifact
 
 
 def with_images(inputs: Sequence[Artifact]) -> list[Artifact]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources.cells import BadCell, as_text, as_texts
@@ -74,7 +75,7 @@ class RowFile:
             as_text(record.get(name or "")) for name in (self._id, self.split, self._group)
         )
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
-        return Entry(where, locations, split.lower(), group, example)
+        return Entry(where, locations, normalize("NFKC", split).lower().rstrip("."), group, example)
 
     def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
         spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]

@@ -188,6 +188,11 @@ class Artifact:
     def inputs(self) -> list["Artifact"]:
         return [self.input(record) for record in self.manifest.inputs]
 
+    @cached_property
+    def first_input(self) -> "Artifact":
+        """Checked once, since that reads the index of every shard."""
+        return self.input(self.manifest.inputs[0])
+
     def lineage(self) -> Iterator["Artifact"]:
         """This artifact and those of its ancestors that still exist, nearest first, unchecked."""
         queue = [self]

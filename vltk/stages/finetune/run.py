@@ -174,7 +174,7 @@ class FineTuning(Training):
                 text for name, one in trained.items() for text in texts_of(name, one.spread(VOCABULARY_TEXTS))
             ],
             np.concatenate([examples.every("samples") for examples in trained.values()]),
-            tasks={
+            tasks=lambda: {
                 name: {"settings": asdict(own), "labels": find_task(name).labels_of(trained[name], own)}
                 for name, own in self.request.tasks.items()
             },

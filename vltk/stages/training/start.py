@@ -38,7 +38,7 @@ class Material:
     texts: Callable[[], list[str]]
     samples: np.ndarray
     answers: list[str] = field(default_factory=list)
-    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tasks: Callable[[], dict[str, dict[str, Any]]] = dict  # as in `Config`
     phrases: Callable[[], list[list[str]]] = list
 
     @property
@@ -86,11 +86,14 @@ def _new_model(
         raise UsageError(
             "Text alone does not say what images a new model reads: start from a pretrained one."
         )
+    tasks = material.tasks()
     design = earlier.design if earlier else towers.design
-    untrained = earlier.untrained if earlier and material.tasks else ()
+    untrained = earlier.untrained if earlier and tasks else ()
     settings = towers.preset.settings()
-    config = Config(request.arch, request.size, settings, shape, extractor, design, untrained, material.tasks)
-    tokenizer = towers.tokenizer or _tokenizer(request, material, folder, can_grow=not design.text)
+    config = Config(request.arch, request.size, settings, shape, extractor, design, untrained, tasks)
+    tokenizer = towers.tokenizer or _tokenizer(
+        request, material, folder, can_grow=bool(tasks) and not design.text
+    )
 
     torch.manual_seed(request.seed)
     model = config.build(tokenizer)
@@ -106,7 +109,7 @@ def _new_model(
         _inherit(model, weights, earlier, known, request.stage)
     elif features:
         model.fit_features(features.some_rows(material.some_samples))
-    for name in material.tasks:
+    for name in tasks:
         _start_head(cast(FineTuned, model), name, weights, earlier.tasks.get(name) if earlier else None)
     return model, config
 
@@ -118,7 +121,7 @@ def _tokenizer(request: Request, material: Material, folder: Path, can_grow: boo
     if request.init:
         earlier = Tokenizer.load(str(request.init.file(TOKENIZER)))
         # A vocabulary built from captions may lack even the letters of a task's questions.
-        return earlier.extended(material.texts(), most) if material.tasks and is_own and can_grow else earlier
+        return earlier.extended(material.texts(), most) if is_own and can_grow else earlier
     return Tokenizer.build(material.texts(), most) if is_own else Tokenizer.load(request.preset.tokenizer)
 
 
@@ -153,7 +156,7 @@ def _inherit(
     dropped = weights.keys() - model.state_dict().keys()
     for fate, names in (("start afresh", state.keys() - weights), ("are dropped", dropped)):
         if names:
-            parts = sorted({name.partition(".")[0] for name in names})
+            parts = sorted({name.removeprefix(f"{HEADS}.").partition(".")[0] for name in names})
             say(f"{stage}: weights of {', '.join(parts)} {fate}.")
 
 
