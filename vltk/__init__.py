@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from vltk.stages.import_features import import_features as import_features
     from vltk.stages.import_model import import_model as import_model
     from vltk.stages.load import load_model as load_model
+    from vltk.stages.predict import Predictor as Predictor
+    from vltk.stages.predict import predict as predict
     from vltk.stages.pretrain import pretrain as pretrain
     from vltk.stages.score import score as score
+    from vltk.stages.search import search as search
     from vltk.stages.verify import verify as verify
     from vltk.store.artifact import Artifact as Artifact
 
@@ -35,6 +38,9 @@ _MODULES = {
     "finetune": "stages.finetune",
     "evaluate": "stages.evaluate",
     "score": "stages.score",
+    "predict": "stages.predict",
+    "Predictor": "stages.predict",
+    "search": "stages.search",
     "import_features": "stages.import_features",
     "import_model": "stages.import_model",
     "export": "stages.export",

@@ -28,7 +28,7 @@ def test_chance_is_what_random_scores_get():
     right = np.tile(np.arange(40) < 5, (20_000, 1))
     placed = ranks(np.random.default_rng(0).random(right.shape), right)
     assert [(placed <= cutoff).mean() for cutoff in CUTOFFS] == pytest.approx(
-        chance_recalls(right[:1])[0], abs=0.01
+        chance_recalls(np.array([5]), 40)[0], abs=0.01
     )
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pytest
 import torch
 import webdataset
+from PIL import Image
 
 from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
@@ -22,6 +23,7 @@ from vltk.features.checkpoint import Checkpoint
 from vltk.features.region import DEFAULT_MODEL, plan
 from vltk.media.images import decode_image, encode_jpeg
 from vltk.stages import extract as stage
+from vltk.stages.fetch import fetch
 from vltk.store.artifact import Artifact
 from vltk.store.files import sha256_of
 from vltk.store.output import Output
@@ -320,3 +322,30 @@ def test_a_model_that_the_hub_lacks_is_one_sentence(dataset, vltk, tmp_path):
         hub.shutdown()
     [line] = result.stderr.splitlines()
     assert "'nobody/nothing' is neither a folder nor a Hugging Face model" in line
+
+
+def test_rows_that_an_update_replaced_are_computed_only_for_a_revision_that_has_them(tmp_path):
+    def draw(name, shade):
+        Image.new("RGB", (40, 40), (shade, 0, 0)).save(tmp_path / "photos" / f"{name}.png")
+
+    def cut(dataset, name):
+        return Artifact.open(
+            stage.extract(dataset, features="patch", image_size=32, output=tmp_path / name, workers=1)
+        )
+
+    def computed(features):
+        return sum(len(shard.index()) for shard in features.shards)
+
+    (tmp_path / "photos").mkdir()
+    for number in range(3):
+        draw(number, 10 * number)
+    before = cut(fetch(tmp_path / "photos", workers=1), "early").fingerprint
+    draw(1, 200)
+    dataset = fetch(tmp_path / "photos", update=True, workers=1)
+    late = cut(dataset, "late")
+    assert computed(late) == 3 and late.stored(["key", "sha256"]) == Artifact.open(dataset).stored(
+        ["key", "sha256"]
+    )
+    (tmp_path / "early" / "00000.parquet").unlink()
+    early = cut(dataset, "early")
+    assert computed(early) == 4 and early.at(1).fingerprint == before

@@ -60,7 +60,7 @@ def test_a_finished_model_is_complete_and_scores_the_same(arch, finished, worksp
     again = evaluate(finished, precision="fp32", device="cpu", output=tmp_path / "again")
     then, now = (json.loads((folder / "scores.json").read_text()) for folder in (scores, again))
     assert now["scores"] == pytest.approx(then["scores"], rel=1e-4)
-    assert now["protocol"] == then["protocol"]
+    assert {name: now["protocol"][name] for name in then["protocol"]} == then["protocol"]
 
 
 def test_an_interrupted_run_ends_as_it_would_have(arch, finished, workspace, capsys):

@@ -23,6 +23,8 @@ COMMANDS = (
     "finetune",
     "eval",
     "score",
+    "predict",
+    "search",
     "import",
     "export",
     "inspect",

@@ -20,6 +20,12 @@ from vltk.tasks import PRETRAINING, TASKS
     "--gallery", metavar="N|all", help="Images to rank among. Default: 100, or the official number."
 )
 @click.option(
+    "--shortlist", type=click.IntRange(min=1), metavar="K", help="retrieval: fuse only each query's best K."
+)
+@click.option(
+    "--shortlist-model", metavar="MODEL", help="Whose vectors choose them. Default: the model's own."
+)
+@click.option(
     "--limit", type=click.IntRange(min=2), metavar="N", help="Score only this many of the split's images."
 )
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a task's setting.")

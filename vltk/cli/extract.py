@@ -17,7 +17,7 @@ STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "
     metavar="KIND",
     help=f"One of: {', '.join(EXTRACTORS)}.",
 )
-@click.option("--model", metavar="NAME_OR_PATH", help="The detector or backbone. Each kind has a default.")
+@click.option("--model", metavar="NAME_OR_PATH", help="The detector or backbone; embedding: a trained model.")
 @click.option(
     "--image-size", type=int, metavar="N", help="The short side that the model sees. Default: its own."
 )
@@ -26,7 +26,7 @@ STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "
 @click.option("--min-regions", type=int, metavar="N", help="region: the fewest with --threshold. Default: 1.")
 @click.option("--boxes", is_flag=True, help="region: pool the dataset's boxes table, and detect none.")
 @click.option("--backbone", metavar="NAME_OR_PATH", help="region: pool this network's map instead.")
-@click.option("--grid", metavar="N|RxC", help="grid, frame: pool the map to these cells; 1 is one vector.")
+@click.option("--grid", metavar="N|RxC", help="grid, patch, frame: pool the map to these cells, such as 1.")
 @click.option("--crops", is_flag=True, help="region, grid: run the backbone on each box's own pixels.")
 @click.option("--patch-size", type=int, metavar="N", help="patch, codes: pixels a side. Default: 32, and 8.")
 @click.option(

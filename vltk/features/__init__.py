@@ -20,6 +20,7 @@ class Kind(NamedTuple):
     summary: str
 
 
+EMBEDDING = "embedding"  # it runs a trained system, and so its module is among the stages
 EXTRACTORS = {
     "region": Kind(
         "vltk.features.region", "A detector's most confident boxes, with RoI features and class scores"
@@ -29,6 +30,7 @@ EXTRACTORS = {
     "frame": Kind("vltk.features.frame", "A video's frames or windows, with their start and end seconds"),
     "audio": Kind("vltk.features.audio", "A speech model's states for a video's sound"),
     "codes": Kind("vltk.features.codes", "Discrete tokens from a codebook fitted to the training split"),
+    EMBEDDING: Kind("vltk.stages.embedding", "One vector from a trained model, for `vltk search`"),
 }
 # Options that may be paths. The weights' hash stands for them.
 MODEL_NAMES = ("model", "backbone", "codebook")

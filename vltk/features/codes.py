@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vltk.errors import UsageError, unknown
-from vltk.features import EXTRACTORS, MODEL_NAMES, flag, make_plan
+from vltk.features import EMBEDDING, EXTRACTORS, MODEL_NAMES, flag, make_plan
 from vltk.features.checkpoint import joint_hash
 from vltk.features.codebook import PIXELS, Codebook
 from vltk.features.interface import Cost, Extent, Extractor, Plan
@@ -15,7 +15,7 @@ from vltk.store.files import sha256_of
 if TYPE_CHECKING:
     import torch
 
-OVER = (PIXELS, *(kind for kind in EXTRACTORS if kind != "codes"))
+OVER = (PIXELS, *(kind for kind in EXTRACTORS if kind not in ("codes", EMBEDDING)))
 PLACES = ("boxes", "times")  # the members that codes keep
 VOCABULARIES = range(2, 65537)
 PATCH_SIZES = (4, 8, 16, 32)

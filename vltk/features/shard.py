@@ -42,6 +42,7 @@ class ShardJob:
     recipe: str  # all that decides a sample's arrays
     given: GivenBoxes | None
     borrowed: pa.Table  # the index rows of the samples whose features lie in another artifact
+    replaced: set[str]  # the keys of the samples that are left out, since an update has replaced them
     device: torch.device
     dtype: torch.dtype
     cores: int
@@ -72,8 +73,8 @@ def extract_shard(job: ShardJob) -> None:
         for row in job.borrowed.to_pylist():
             writer.add(row)
         report_progress(len(job.borrowed))
-        lent = set(job.borrowed["key"].to_pylist())
-        rows = (row for row in job.source.index().to_pylist() if row["key"] not in lent)
+        skipped = job.replaced.union(job.borrowed["key"].to_pylist())
+        rows = (row for row in job.source.index().to_pylist() if row["key"] not in skipped)
         for row, members in entries(job, samples_in(job.source, rows, job.plan.media)):
             writer.add(row, members)
             report_progress()

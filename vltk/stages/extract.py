@@ -2,15 +2,17 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.errors import UsageError, VltkError
-from vltk.features import make_plan
+from vltk.features import EMBEDDING, make_plan
 from vltk.features.codebook import CODEBOOK, Codebook
 from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import GivenBoxes
@@ -22,14 +24,18 @@ from vltk.progress import ProgressBar, say
 from vltk.stages.adopt import Names, open_data
 from vltk.stages.budget import announce, flop_rate
 from vltk.store.artifact import Artifact, PathLike
+from vltk.store.manifest import Kind
 from vltk.store.output import Output, stem
 from vltk.store.parts import Part
-from vltk.store.shards import SUCCESS, Shard, survey_loans
+from vltk.store.shards import SUCCESS, Shard, replaced_by, survey_loans
+
+if TYPE_CHECKING:
+    from vltk.features.shard import ShardJob
 
 START_SECONDS = 1
 DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
-KINDS_FOR = {"image": "region, grid, patch or codes", "video": "frame, audio or codes"}
+KINDS_FOR = {"image": "region, grid, patch, codes or embedding", "video": "frame, audio or codes"}
 
 
 def extract(
@@ -52,122 +58,164 @@ def extract(
     """
     share = Part.parse(part)
     with open_runner(runner, workers) as opened:
-        source = open_data(dataset, "dataset", workers=workers)
-        return _extract(source, features, settings, output, opened, share, device, precision, dry_run)
+        kinds: list[Kind] = ["dataset", "features"] if features == EMBEDDING else ["dataset"]
+        given = open_data(dataset, *kinds, workers=workers)
+        work = Extraction(given, features, settings, output, precision, opened, share)
+        if work.out.is_complete:
+            say(f"extract: {work.out.path} is already complete.")
+            return work.out.path if dry_run else work.out.reuse(*work.files)
+        if features == EMBEDDING:
+            from vltk.stages.embedding import with_model_input
+
+            if not (plan := with_model_input(work.plan, given, dry_run, workers=workers, device=device)):
+                return work.out.path
+            work.plan = plan
+        work.arrange(device)
+        work.announce()
+        return work.out.path if dry_run else work.run(device)
 
 
-def _extract(
-    source: Artifact,
-    features: str,
-    settings: dict[str, Any],
-    output: PathLike | None,
-    runner: Runner,
-    part: Part | None,
-    device: str | None,
-    precision: str | None,
-    dry_run: bool,
-) -> Path:
-    plan = plan_for(source, features, settings)
-    given = GivenBoxes.read(source, settings.get("regions")) if settings.get("boxes") else None
-    details = json.loads(json.dumps(given.describe(plan.details) if given else plan.details))
-    options = json.loads(json.dumps({"features": features, **plan.options, "precision": precision}))
-    out = Output("features", f"{stem(source)}-{features}", options, [source], output)
-    if isinstance(plan, CodesPlan) and not plan.is_given:
-        plan = replace(plan, codebook=Codebook(out.path / CODEBOOK))
-    files = [CODEBOOK] if isinstance(plan, CodesPlan) else []
+class Extraction:
+    """What is left to do of one features artifact. Torch is needed only from `arrange` on."""
 
-    waiting = out.waiting(source.shards)
-    finished = set(source.shards) - set(waiting)
-    if finished:
-        refuse_to_mix(out, details | {"weights": plan.weights_hash()})
-    if finished or (files and out.manifest.details):
-        precision = out.manifest.details["precision"]
-    if out.is_complete:
-        say(f"extract: {out.path} is already complete.")
-        return out.path if dry_run else out.reuse(*files)
+    def __init__(
+        self,
+        given: Artifact,
+        features: str,
+        settings: dict[str, Any],
+        output: PathLike | None,
+        precision: str | None,
+        runner: Runner,
+        part: Part | None,
+    ) -> None:
+        self.source = source = given.inputs()[0] if given.kind == "features" else given
+        self.runner, self.part = runner, part
+        plan = plan_for(source, features, settings)
+        self.boxes = GivenBoxes.read(source, settings.get("regions")) if settings.get("boxes") else None
+        details = self.boxes.describe(plan.details) if self.boxes else plan.details
+        self.details = json.loads(json.dumps(details))
+        self.options = json.loads(json.dumps({"features": features, **plan.options, "precision": precision}))
+        self.out = out = Output("features", f"{stem(source)}-{features}", self.options, [source], output)
+        if isinstance(plan, CodesPlan) and not plan.is_given:
+            plan = replace(plan, codebook=Codebook(out.path / CODEBOOK))
+        self.plan, self.files = plan, [CODEBOOK] if isinstance(plan, CodesPlan) else []
 
-    from vltk.devices import PRECISIONS, choose_device
-    from vltk.features.shard import ShardJob, extract_shard, load_extractor
-    from vltk.stages.codebooks import Fitting, keep_codebook
-    from vltk.stages.placement import Placement
+        self.finished = set(source.shards) - set(out.waiting(source.shards))
+        if self.finished:
+            refuse_to_mix(out, self.details | {"weights": plan.weights_hash()})
+        has_begun = self.finished or (self.files and out.manifest.details)
+        self.precision = out.manifest.details["precision"] if has_begun else precision
 
-    place = Placement.choose(runner, device, precision)
-    details["precision"] = precision = place.precision
-    own = [shard for shard in source.shards if not part or part.owns(shard.number)]
-    all_left, waiting = len(waiting), [shard for shard in own if shard not in finished]
-    staff = place.staff(runner, plan.media, len(waiting))
-    fitting = Fitting(plan, source) if isinstance(plan, CodesPlan) and not plan.book.file.is_file() else None
-    alike = [] if given or fitting else list(siblings(source, out.path, options))
-    if alike:
-        details["weights"] = plan.weights_hash()
-    lenders = Lenders([each for each in alike if each.manifest.details == details], plan.media)
-    borrowed = {shard: lenders.rows_for(shard, out.shard(shard.number)) for shard in waiting}
-    if shared := sum(map(len, borrowed.values())):
-        say(f"extract: {shared:,} {plan.media}s are shared with another dataset, whose features they borrow.")
+    def arrange(self, device: str | None) -> None:
+        """Settle the hardware, the shards that this run makes, and which of their rows need no work."""
+        from vltk.stages.codebooks import Fitting
+        from vltk.stages.placement import Placement
 
-    extents = extents_left(borrowed)
-    done = sum(len(shard.stored(["key"])) for shard in finished.intersection(own))
-    disk_bytes, flops, pixels = needs(plan, details, given, extents)
-    flops += fitting.flops() if fitting else 0
-    announce(
-        f"extract: {features} features of {extents.total():,} {plan.media}s ({place})",
-        out.path,
-        disk_bytes=disk_bytes * all_left / max(len(waiting), 1),  # all the parts fill one disk
-        seconds=START_SECONDS
-        + flops
-        / flop_rate(place.device.type, precision, runner.cores)
-        / (staff.workers if staff.has_gpu else 1)
-        + pixels * DECODING_SECONDS_PER_PIXEL / runner.cores,
-        rows=None if part else extents.total(),
-        rows_done=done + shared,
-    )
-    if dry_run:
-        return out.path
+        plan, source, out, details = self.plan, self.source, self.out, self.details
+        self.place = Placement.choose(self.runner, device, self.precision)
+        details["precision"] = self.place.precision
+        self.own = [shard for shard in source.shards if not self.part or self.part.owns(shard.number)]
+        waiting = [shard for shard in self.own if shard not in self.finished]
+        self.staff = self.place.staff(self.runner, plan.media, len(waiting))
+        self.fitting = None
+        if isinstance(plan, CodesPlan) and not plan.book.file.is_file():
+            self.fitting = Fitting(plan, source)
+        alike = [] if self.boxes or self.fitting else list(siblings(source, out.path, self.options))
+        if alike:
+            details["weights"] = plan.weights_hash()
+        lenders = Lenders([each for each in alike if each.manifest.details == details], plan.media)
+        self.replaced = replaced_rows(source, waiting, out.manifest.revisions)
+        self.borrowed = {
+            shard: without(lenders.rows_for(shard, out.shard(shard.number)), self.replaced[shard])
+            for shard in waiting
+        }
 
-    details["weights"] = details.get("weights") or plan.weights_hash()
-    with out.writing(part):
-        if part:  # others may have fitted the codebook since, or begun on other hardware
-            left = out.waiting(source.shards)
-            waiting = [shard for shard in left if shard in borrowed]
-            if fitting and fitting.plan.book.file.is_file():
-                fitting, details["weights"] = None, plan.weights_hash()
-            if not out.is_alone or len(left) < len(source.shards):
-                details["precision"] = precision = out.manifest.details["precision"]
-                refuse_to_mix(out, details)
-        out.manifest.details = details
-        out.save()
-        try:
-            if fitting:
-                cores = min(staff.workers * staff.cores_each, max(worker_count(), staff.cores_each))
-                fitting.run(choose_device(device), PRECISIONS[precision], cores)
-                details["weights"] = plan.weights_hash()
-                out.save()
-            if isinstance(plan, CodesPlan):
-                keep_codebook(plan, out.path / CODEBOOK)
-            jobs = (
-                ShardJob(
-                    shard,
-                    out.shard(shard.number),
-                    plan,
-                    details,
-                    json.dumps([meaning_of(options), details], sort_keys=True),
-                    given and given.only(shard.index(["key"])["key"]),
-                    borrowed[shard],
-                    place.device,
-                    PRECISIONS[precision],
-                    staff.cores_each,
-                )
-                for shard in waiting
+    def announce(self) -> None:
+        plan, place, staff, cores = self.plan, self.place, self.staff, self.runner.cores
+        if shared := sum(map(len, self.borrowed.values())):
+            say(
+                f"extract: {shared:,} {plan.media}s are shared with another dataset, "
+                "whose features they borrow."
             )
-            bar = ProgressBar("extract", done + shared + extents.total(), f"{plan.media}s", done)
-            with out.side_by_side(), bar:
-                runner.each(extract_shard, jobs, staff, bar.advance, out.path)
-        finally:
-            load_extractor.cache_clear()
-        if part and out.leaves_to_others(len(out.waiting(source.shards))):
-            return out.path
-        counts = count_rows(out.with_shards(len(source.shards)), plan.media)
-        return out.finish(counts, shards=len(source.shards), files=files)
+        extents = extents_left(self.borrowed, self.replaced)
+        self.done = sum(len(shard.stored(["key"])) for shard in self.finished.intersection(self.own))
+        self.total = self.done + shared + extents.total()
+        disk_bytes, flops, pixels = needs(plan, self.details, self.boxes, extents)
+        flops += self.fitting.flops() if self.fitting else 0
+        rate = flop_rate(place.device.type, place.precision, cores) * (staff.workers if staff.has_gpu else 1)
+        all_left = len(self.source.shards) - len(self.finished)
+        announce(
+            f"extract: {self.options['features']} features of {extents.total():,} {plan.media}s ({place})",
+            self.out.path,
+            disk_bytes=disk_bytes * all_left / max(len(self.borrowed), 1),  # all the parts fill one disk
+            seconds=START_SECONDS + flops / rate + pixels * DECODING_SECONDS_PER_PIXEL / cores,
+            rows=None if self.part else extents.total(),
+            rows_done=self.done + shared,
+        )
+
+    def run(self, device: str | None) -> Path:
+        from vltk.features.shard import extract_shard, load_extractor
+
+        out, shards = self.out, self.source.shards
+        self.details["weights"] = self.details.get("weights") or self.plan.weights_hash()
+        with out.writing(self.part):
+            waiting = self._catch_up() if self.part else list(self.borrowed)
+            out.manifest.details = self.details
+            out.save()
+            try:
+                if isinstance(self.plan, CodesPlan):
+                    self._settle_codebook(self.plan, device)
+                bar = ProgressBar("extract", self.total, f"{self.plan.media}s", self.done)
+                with out.side_by_side(), bar:
+                    self.runner.each(
+                        extract_shard, map(self._job, waiting), self.staff, bar.advance, out.path
+                    )
+            finally:
+                load_extractor.cache_clear()
+            if self.part and out.leaves_to_others(len(out.waiting(shards))):
+                return out.path
+            counts = count_rows(out.with_shards(len(shards)), self.plan.media)
+            return out.finish(counts, shards=len(shards), files=self.files)
+
+    def _catch_up(self) -> list[Shard]:
+        """This part's shards. Others may have fitted the codebook since, or begun on other hardware."""
+        left = self.out.waiting(self.source.shards)
+        if self.fitting and self.fitting.plan.book.file.is_file():
+            self.fitting, self.details["weights"] = None, self.plan.weights_hash()
+        if not self.out.is_alone or len(left) < len(self.source.shards):
+            self.details["precision"] = self.out.manifest.details["precision"]
+            refuse_to_mix(self.out, self.details)
+        return [shard for shard in left if shard in self.borrowed]
+
+    def _settle_codebook(self, plan: CodesPlan, device: str | None) -> None:
+        from vltk.devices import PRECISIONS, choose_device
+        from vltk.stages.codebooks import keep_codebook
+
+        if self.fitting:
+            staff = self.staff
+            cores = min(staff.workers * staff.cores_each, max(worker_count(), staff.cores_each))
+            self.fitting.run(choose_device(device), PRECISIONS[self.details["precision"]], cores)
+            self.details["weights"] = plan.weights_hash()
+            self.out.save()
+        keep_codebook(plan, self.out.path / CODEBOOK)
+
+    def _job(self, shard: Shard) -> "ShardJob":
+        from vltk.devices import PRECISIONS
+        from vltk.features.shard import ShardJob
+
+        return ShardJob(
+            shard,
+            self.out.shard(shard.number),
+            self.plan,
+            self.details,
+            json.dumps([meaning_of(self.options), self.details], sort_keys=True),
+            self.boxes and self.boxes.only(shard.index(["key"])["key"]),
+            self.borrowed[shard],
+            self.replaced[shard],
+            self.place.device,
+            PRECISIONS[self.details["precision"]],
+            self.staff.cores_each,
+        )
 
 
 def options_like(features: Artifact) -> dict[str, Any]:
@@ -203,15 +251,32 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
         )
 
 
-def extents_left(borrowed: dict[Shard, pa.Table]) -> Counter[Extent]:
-    """Of the samples in these shards that borrow no features."""
+def replaced_rows(source: Artifact, shards: list[Shard], revisions: list[int]) -> dict[Shard, set[str]]:
+    """Each shard's keys that an update has replaced, and that no revision of the features will show.
+
+    A shard that is made again belongs to an earlier revision, whose models still read the rows it had then.
+    """
+    found: dict[Shard, set[str]] = {}
+    for start, count in pairwise([0, *revisions, len(source.shards)]):
+        own = [shard for shard in shards if start <= shard.number < count]
+        later = replaced_by(source.shards[:count]) if own else {}
+        for shard in own:
+            keys = shard.index(["key"])["key"].to_pylist() if later else ()
+            found[shard] = {key for key in keys if later.get(key, 0) > shard.number}
+    return found
+
+
+def without(rows: pa.Table, keys: Iterable[str]) -> pa.Table:
+    return rows.filter(~pc.field("key").isin(pa.array(keys, pa.string())))
+
+
+def extents_left(borrowed: dict[Shard, pa.Table], replaced: dict[Shard, set[str]]) -> Counter[Extent]:
+    """Of the samples in these shards whose features must be computed."""
     found: Counter[Extent] = Counter()
     survey_loans(list(borrowed))
     for shard, lent in borrowed.items():
         shard.require_loans()
-        stored = shard.stored(["key", *Extent._fields]).filter(
-            ~pc.field("key").isin(lent["key"].combine_chunks())
-        )
+        stored = without(shard.stored(["key", *Extent._fields]), [*lent["key"].to_pylist(), *replaced[shard]])
         found.update(map(Extent.of, stored.to_pylist()))
     return found
 

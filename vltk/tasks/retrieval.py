@@ -1,112 +1,216 @@
-"""Zero-shot retrieval between held-out captions and images."""
+"""Image-text retrieval, zero-shot or fine-tuned."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from vltk.batches.examples import Examples
-from vltk.batches.loader import HELD_OUT_SEED, Loader
-from vltk.batches.streams import Stream
-from vltk.errors import VltkError
-from vltk.metrics.retrieval import CUTOFFS, chance_recalls, folds, ranks
+from vltk.batches.loader import NO_ANSWER, Batch
+from vltk.batches.streams import Stream, on_device_of
+from vltk.batches.visuals import VisualSource
+from vltk.errors import UsageError, unknown
+from vltk.metrics.measures import Scored
+from vltk.metrics.recalls import score_rankings
+from vltk.nn.layers import Linear
+from vltk.objectives.losses import Loss, contrast
+from vltk.objectives.pairs import belongs
 from vltk.systems.system import System
+from vltk.tasks import task
+from vltk.tasks.galleries import Galleries, Shortlist
+from vltk.tasks.ranker import Ranker, finite
+from vltk.tasks.task import Row, Task, TaskBatch, TaskLoader
 
-IMAGES_AT_ONCE = 50
-PAIRS_AT_ONCE = 400  # few enough for a small model's activations to stay in a CPU's cache
-TEXTS_AT_ONCE = 512
-PREDICTIONS_SCHEMA = pa.schema(
-    {
-        "direction": pa.string(),
-        "fold": pa.int32(),
-        "query": pa.string(),  # a caption's id or an image's key
-        "rank": pa.int32(),  # of the best right answer, from 1
-        "top": pa.list_(pa.string()),
-    }
-)
+MARGIN = 0.2
+WHOLE_TEST = {"split": "test", "gallery": 0}
+# COCO's "1K" is a gallery of 1000: five folds, in the dataset's order.
+OFFICIAL = {
+    "coco-karpathy": WHOLE_TEST | {"shuffled": False},
+    "flickr30k": WHOLE_TEST,
+    "flickr8k": WHOLE_TEST,
+}
 
 
-class Retrieval:
-    """The captions of a loader, with their images dealt into galleries in a fixed random order."""
+def _softmax(scores: Tensor, is_wrong: Tensor) -> Loss:
+    """ViLBERT's and ViLT's. In each of these, column 0 of [images, captions] is the right caption."""
+    logits = torch.cat([scores[:, :1], scores[:, 1:].masked_fill(~is_wrong, -torch.inf)], 1)
+    return Loss(-logits.log_softmax(1)[:, 0].sum(), len(scores))
 
-    def __init__(self, loader: Loader, gallery: int | None) -> None:
-        self._loader, self._captions = loader, loader.examples.captions()
-        _, firsts, numbers = np.unique(self._captions["image"], return_index=True, return_inverse=True)
-        order = firsts.argsort()[np.random.default_rng(HELD_OUT_SEED).permutation(len(firsts))]
-        self._samples = self._captions["sample"][firsts[order]]  # [images]
-        self._owners = order.argsort()[numbers]  # [captions], as places in `_samples`
-        self.images, self.captions = len(firsts), len(self._captions)
-        self.gallery = min(gallery or self.images, self.images)
-        self.folds = folds(self.images, self.gallery)
-        self.pairs = sum(len(self._captions_of(images)) * len(images) for images, _ in self.folds)
+
+def _binary(scores: Tensor, is_wrong: Tensor) -> Loss:
+    """Oscar's. Unlike the others it makes scores comparable between images, which a text's query needs."""
+    wrong = (F.softplus(scores[:, 1:]) * is_wrong).sum(1) / is_wrong.sum(1).clamp(min=1)
+    return Loss((F.softplus(-scores[:, 0]) + wrong).sum(), 2 * len(scores))
+
+
+def _hinge(scores: Tensor, is_wrong: Tensor) -> Loss:
+    """UNITER's."""
+    chances = scores.sigmoid()
+    return Loss(((MARGIN + chances[:, 1:] - chances[:, :1]).relu() * is_wrong).sum(), is_wrong.numel())
+
+
+LOSSES = {"softmax": _softmax, "binary": _binary, "hinge": _hinge}
+
+
+@dataclass(frozen=True)
+class Settings(task.Settings):
+    max_tokens: int = 0  # 0 is as in pretraining
+    loss: str = "softmax+binary"  # of a fusion model
+    negatives: int = 3  # wrong captions for each image
+    candidates: int = 8  # drawn from the batch; the model's best scores among them are the negatives
+    gallery: int = 100  # 0 is all the images
+    shuffled: bool = True  # whether images are dealt into galleries at random, or in order
+    shortlist: int = 0  # if not 0, only so many of a query's best by contrastive vectors are scored
+
+    when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "gallery", "shuffled", "shortlist")
+
+    def __post_init__(self) -> None:
+        for name in {*self.loss.split("+")} - LOSSES.keys():
+            raise unknown("retrieval loss", name, LOSSES)
+        if self.negatives < 1:
+            raise UsageError(f"negatives must be at least 1, not {self.negatives}.")
+        if self.gallery == 1:
+            raise UsageError("gallery must be at least 2, or else 0 for all the images.")
+
+
+class Retrieval(Task):
+    table, inputs, targets = "captions", ("caption",), ()
+    defaults = Settings()
+    has_zero_shot = True
+    validated = 1000
+    official = OFFICIAL
+    settings: Settings
+
+    def __init__(self, system: System, settings: Settings, labels: Any = (), zero_shot: bool = False) -> None:
+        super().__init__(system, settings, labels, zero_shot)
+        # A system that has learned to match goes on from that, with its own head.
+        self.head = None if system.ranks_by else Linear(system.pooled_width, 1)
+        self.shortlister: Ranker | None = None  # another model, whose vectors choose the shortlist
+        self._protocol: dict[str, Any] = {}
+
+    @classmethod
+    def obstacle(cls, system: System, zero_shot: bool) -> str | None:
+        return None if system.ranks_by or (system.fuses and not zero_shot) else "it has no score for a pair"
+
+    @property
+    def max_tokens(self) -> int:
+        return super().max_tokens or self.system.preset.max_tokens
+
+    def forward(self, batch: TaskBatch) -> dict[str, Loss]:
+        system, pairs = self.system, self._as_pairs(batch)
+        if not system.fuses:
+            return system(pairs)
+        images = system.encode_images(batch.visual)
+        wrong, is_wrong = self._candidates(pairs)
+        # A caption is encoded once, however many images it meets.
+        needed, numbers = np.unique(np.column_stack([batch.places, wrong]), return_inverse=True)
+        texts, numbers = system.encode_text(pairs.text.select(needed)), numbers.reshape(len(batch), -1)
+        if wrong.shape[1] > self.settings.negatives:
+            hardest = self._hardest(texts, images, numbers[:, 1:], is_wrong)
+            numbers = np.column_stack([numbers[:, 0], np.take_along_axis(numbers[:, 1:], hardest, 1)])
+            is_wrong = np.take_along_axis(is_wrong, hardest, 1)
+        scores = self._each_with_its(texts, images, numbers)
+        losses = {
+            name: LOSSES[name](scores, on_device_of(scores, is_wrong))
+            for name in self.settings.loss.split("+")
+        }
+        if system.has_vectors:  # which must stay good enough to choose a shortlist
+            own = system.text_vectors(texts.select(numbers[:, 0]))
+            losses["contrastive"] = contrast(own, system.image_vectors(images), pairs)
+        return losses
+
+    def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
+        if not self.head:
+            return self.system.pair_scores(texts, images)
+        # In fp32, where a ranking is not full of ties.
+        return (
+            self.system.fuse(texts, images).pooled.float() @ self.head.weight[0].float()
+            + self.head.bias.float()
+        )
+
+    def ranker(self, source: VisualSource | None) -> Ranker:
+        return Ranker(self.system, source, self.tokens, self.pair_scores if self.head else None)
+
+    def predict(self, batch: TaskBatch) -> list[Row]:
+        """Each caption's score with its own image."""
+        texts = self.system.encode_text(self.tokens(batch["caption"]))
+        scores = finite(self.pair_scores(texts, self.encode_images(batch)))
+        return [{"prediction": score} for score in scores.tolist()]
+
+    def predict_all(self, loader: TaskLoader, on_progress: Callable[[int], None]) -> pa.Table:
+        """A row for each query, in both directions."""
+        settings, ranker = self.settings, self.ranker(loader.source)
+        galleries = Galleries(loader.examples, "caption", settings.gallery, settings.shuffled)
+        pairs, done = galleries.pairs(settings.shortlist), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            before, done = done, done + count
+            on_progress(len(loader.examples) * done // pairs - len(loader.examples) * before // pairs)
+
+        predictions, self._protocol = galleries.rank(ranker, advance, self.shortlist(ranker))
+        return predictions
+
+    def work(self, examples: Examples) -> int:
+        if not self.system.fuses:
+            return len(examples)
+        return Galleries(examples, "caption", self.settings.gallery).pairs(self.settings.shortlist)
+
+    def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
+        return score_rankings(rows, predictions, intervals)
+
+    def main_score(self, scored: Scored) -> float:
+        return scored.scores["rsum"]
+
+    def shortlist(self, own: Ranker) -> Shortlist | None:
+        if not self.settings.shortlist:
+            return None
+        chooser = self.shortlister or own
+        if not chooser.system.has_vectors:
+            raise UsageError(
+                "A shortlist is chosen by contrastive vectors, which this model lacks: "
+                "name a dual encoder with --shortlist-model."
+            )
+        return Shortlist(self.settings.shortlist, chooser)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return self._protocol | ({"shortlist": self.settings.shortlist} if self.settings.shortlist else {})
+
+    def _as_pairs(self, batch: TaskBatch) -> Batch:
+        """The batch as pretraining has it, in which negatives come from the whole batch's captions."""
+        text = self.tokens([row["caption"] for row in batch.all_rows])
+        answers, tokens = np.full(len(batch.all_rows), NO_ANSWER), text.values.cpu().numpy()
+        return Batch(batch.draws, text, tokens, batch.image_ids, answers, batch.places, batch.visual, {})
+
+    def _candidates(self, pairs: Batch) -> tuple[np.ndarray, np.ndarray]:
+        """[images, count]: distinct captions of the batch, and whether each is wrong, as few may be."""
+        is_wrong = ~belongs(pairs, pairs.places)
+        lots = pairs.draws.uniform("negatives", pairs.places[:, None], np.arange(is_wrong.shape[1]))
+        chosen = (lots - is_wrong).argsort(1)[:, : max(self.settings.candidates, self.settings.negatives)]
+        return chosen, np.take_along_axis(is_wrong, chosen, 1)
 
     @torch.no_grad()
-    def run(
-        self, model: System, on_progress: Callable[[int], None]
-    ) -> tuple[dict[str, tuple[float, float]], pa.Table]:
-        """Each recall (0 to 100) with its chance level, and a row per query."""
-        rows, chances = [], defaultdict(list)
-        keys = self._loader.source.samples.columns["key"].take(self._samples).to_numpy()
-        for fold, (gallery, queried) in enumerate(self.folds):
-            numbers = self._captions_of(gallery)
-            captions, owners = self._captions.take(numbers), self._owners[numbers]
-            scores = self._scores(model, captions, self._samples[gallery], on_progress)
-            right = owners[:, None] == np.array(gallery)
-            directions = {
-                "t2i": (scores, right, owners >= queried.start, captions["id"], keys[gallery]),
-                "i2t": (scores.T, right.T, np.array(gallery) >= queried.start, keys[gallery], captions["id"]),
-            }
-            for direction, (matrix, truth, asked, queries, items) in directions.items():
-                matrix, truth = matrix[asked], truth[asked]
-                chances[direction].append(chance_recalls(truth))
-                tops = items[np.argsort(-matrix, axis=1, kind="stable")[:, : max(CUTOFFS)]].tolist()
-                rows += [
-                    {"direction": direction, "fold": fold, "query": query, "rank": rank, "top": top}
-                    for query, rank, top in zip(
-                        queries[asked], ranks(matrix, truth).tolist(), tops, strict=True
-                    )
-                ]
-        found = {}
-        for direction, parts in chances.items():
-            placed = np.array([row["rank"] for row in rows if row["direction"] == direction])
-            for cutoff, chance in zip(CUTOFFS, np.concatenate(parts).mean(0), strict=True):
-                found[f"{direction}_r{cutoff}"] = 100 * float((placed <= cutoff).mean()), 100 * float(chance)
-        found["rsum"] = sum(score for score, _ in found.values()), sum(chance for _, chance in found.values())
-        return found, pa.Table.from_pylist(rows, PREDICTIONS_SCHEMA)
-
-    def _captions_of(self, images: range) -> np.ndarray:
-        return np.flatnonzero((self._owners >= images.start) & (self._owners < images.stop))
-
-    def _scores(
-        self, model: System, captions: Examples, samples: np.ndarray, on_progress: Callable[[int], None]
+    def _hardest(
+        self, texts: Stream, images: Stream, numbers: np.ndarray, is_wrong: np.ndarray
     ) -> np.ndarray:
-        """[captions, images]. Each text and each image goes through its own encoder once."""
-        images = [
-            model.encode_images(self._loader.visual(samples[part]))
-            for part in _parts(len(samples), IMAGES_AT_ONCE)
-        ]
-        scores = np.empty((len(captions), len(samples)), np.float32)
-        for rows, texts in self._encoded_texts(model, captions):
-            scores[rows] = torch.cat([model.similarity(texts, part) for part in images], 1).cpu().numpy()
-            on_progress(len(rows) * len(samples))
-        if not np.isfinite(scores).all():
-            raise VltkError(
-                "The model gives scores that are not finite: try --precision fp32, or train it again."
-            )
-        return scores
+        if self.system.has_vectors:
+            products = self.system.image_vectors(images) @ self.system.text_vectors(texts).T
+            scores = products.gather(1, on_device_of(products, numbers))
+        else:
+            scores = self._each_with_its(texts, images, numbers)
+        hardness = np.where(is_wrong, scores.cpu().numpy(), -np.inf)
+        return (-hardness).argsort(1, kind="stable")[:, : self.settings.negatives]
 
-    def _encoded_texts(self, model: System, captions: Examples) -> Iterator[tuple[np.ndarray, Stream]]:
-        """A few captions at a time, of like length, so that attention hardly pads."""
-        text = self._loader.text(captions)
-        by_length = text.layout.lengths.argsort(kind="stable")
-        at_once = PAIRS_AT_ONCE // IMAGES_AT_ONCE if model.fuses else TEXTS_AT_ONCE
-        for block in _parts(len(captions), TEXTS_AT_ONCE):
-            encoded = model.encode_text(text.select(by_length[block]))
-            for part in _parts(len(block), at_once):
-                yield by_length[block[part]], encoded.select(part)
+    def _each_with_its(self, texts: Stream, images: Stream, numbers: np.ndarray) -> Tensor:
+        """The score of each image with the texts in its row of `numbers`."""
+        owners = np.repeat(np.arange(len(numbers)), numbers.shape[1])
+        return self.pair_scores(texts.select(numbers.ravel()), images.select(owners)).view(numbers.shape)
 
 
-def _parts(count: int, size: int) -> list[np.ndarray]:
-    return np.split(np.arange(count), range(size, count, size))
+TASK = Retrieval

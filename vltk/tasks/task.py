@@ -108,6 +108,10 @@ class Task(nn.Module):
             ]
         )
 
+    def work(self, examples: Examples) -> int:
+        """What the time to predict them grows with."""
+        return len(examples)
+
     def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
         """`rows` are the split's, as `choose` left them."""
         return score(self.name, rows, predictions, intervals=intervals, **self.scoring)

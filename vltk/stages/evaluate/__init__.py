@@ -15,6 +15,7 @@ from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.evaluate.objectives import ObjectivesExam
 from vltk.stages.evaluate.overlap import Overlap
+from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, obstacle_in, shortlister
 from vltk.stages.evaluate.source import own_choice, source_for
 from vltk.stages.evaluate.task import TaskExam
 from vltk.stages.hardware import Hardware
@@ -28,12 +29,12 @@ from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import validation_split
 from vltk.tasks import PRETRAINING, TASKS, find_task
+from vltk.tasks.retrieval import Retrieval
 from vltk.tasks.tuned import changed, refuse_untuned, scoring_settings
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
 
 BYTES_PER_PREDICTION = 100
 USUAL_GALLERY = 100
-BUILT_IN = (PRETRAINING, "retrieval")
 
 
 def evaluate(
@@ -43,6 +44,8 @@ def evaluate(
     data: PathLike | None = None,
     split: str | None = None,
     gallery: int | Literal["usual"] | None = "usual",
+    shortlist: int | None = None,
+    shortlist_model: PathLike | None = None,
     limit: int | None = None,
     settings: Mapping[str, Any] | None = None,
     shuffle_images: bool = False,
@@ -69,13 +72,18 @@ def evaluate(
     config = Config.read(trained.path)
     if task is None and len(config.tasks) > 1:
         say(f"eval: the model has heads for {', '.join(config.tasks)}. This scores the first; see --task.")
+    chooser = None if shortlist_model is None else open_model(shortlist_model)
+    if shortlist or chooser:
+        if task not in (None, "retrieval"):
+            raise UsageError(f"A shortlist is for retrieval, not {task}: leave it out.")
+        task, settings = "retrieval", {"shortlist": shortlist or USUAL_SHORTLIST, **(settings or {})}
     task = task or next(iter(config.tasks), PRETRAINING)
-    is_built_in = task in BUILT_IN
+    is_built_in = task == PRETRAINING
     if is_built_in and (settings or shuffle_images):
         raise UsageError("--set and --shuffle-images are for a task: name one with --task.")
     asked = {} if is_built_in else _settings(task, config, dict(settings or {}), gallery)
     source = source_for(
-        trained, config, data, dry_run, None if is_built_in else task, workers=workers, device=device
+        trained, config, data, dry_run, None if is_built_in else task, split, workers=workers, device=device
     )
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
@@ -91,12 +99,15 @@ def evaluate(
         own_choice(trained, task).get("val_split") if data is None else None,
     ]
     asked, size = official | asked, USUAL_GALLERY if gallery == "usual" else gallery
+    if task == "retrieval":
+        asked.setdefault("gallery", USUAL_GALLERY)
 
     options = {"task": task, "split": split, "limit": limit, "best": best, "precision": precision}
     if "gallery" in asked or is_built_in:
         options["gallery"] = size if is_built_in else asked["gallery"] or None
     others = {name: value for name, value in asked.items() if name != "gallery"}
-    unusual = {"average": average, "shuffle_images": shuffle_images, "settings": others}
+    unusual: dict[str, Any] = {"average": average, "shuffle_images": shuffle_images, "settings": others}
+    unusual["shortlist_model"] = chooser and chooser.fingerprint
     options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
     if out.is_complete:
@@ -116,10 +127,19 @@ def evaluate(
     exam: ObjectivesExam | TaskExam
     if is_built_in:
         visuals = visual_source([source], system, hardware.cores)
-        exam = ObjectivesExam(system, some, visuals, hardware.device, task, size)
+        exam = ObjectivesExam(system, some, visuals, hardware.device, size)
     else:
         shown = None if find_task(task).images == 0 else visual_source([source], system, hardware.cores)
         exam = TaskExam(system, some, examples, shown, hardware.device, task, asked, shuffle_images)
+        if isinstance(exam.task, Retrieval):
+            if obstacle := obstacle_in(exam.examples):
+                raise UsageError(f"There is no retrieval, since {obstacle}: choose another --split.")
+            if chooser:
+                exam.task.shortlister = shortlister(
+                    chooser, dataset, hardware, dry_run, workers=workers, device=device
+                )
+                if not exam.task.shortlister:
+                    return out.path
     count = len(exam.examples)
     announce(
         f"eval: {count:,} examples of {split} ({hardware})",
@@ -138,7 +158,7 @@ def evaluate(
         "precision": hardware.precision,
         "extractor": config.extractor
         and config.extractor["options"] | {"weights": config.extractor["weights"]},
-    }
+    } | ({"shortlist_model": chooser.path.name} if chooser else {})
     with out.writing():
         report, predictions = exam.run()
         report["protocol"] = protocol | report["protocol"]

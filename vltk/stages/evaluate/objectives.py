@@ -11,12 +11,14 @@ from vltk.batches.examples import HELD_OUT_SEED, Examples
 from vltk.batches.loader import Loader
 from vltk.batches.visuals import VisualSource
 from vltk.errors import UsageError
-from vltk.metrics.retrieval import TIE_RULE
+from vltk.metrics.recalls import RANKINGS, score_rankings
 from vltk.progress import ProgressBar, say
+from vltk.stages.evaluate.retrieval import obstacle_in
 from vltk.stages.hardware import forward_flops
 from vltk.systems.system import System
 from vltk.tasks import PRETRAINING
-from vltk.tasks.retrieval import PREDICTIONS_SCHEMA, Retrieval
+from vltk.tasks.galleries import Galleries
+from vltk.tasks.ranker import Ranker
 from vltk.train.validation import held_out_losses, measures
 
 
@@ -27,58 +29,46 @@ class ObjectivesExam:
         examples: Examples,
         visuals: VisualSource,
         device: torch.device,
-        task: str,
         gallery: int | None,
     ) -> None:
         # These give no score, and an imported model may have been trained on other labels.
         model.idle |= {name for name in model.objectives if name.startswith("region_")}
         if not model.objectives:
             raise UsageError("This model has no head that gives a score: train one with `pretrain --init`.")
-        self.examples, self._model, self._task = examples, model, task
+        self.examples, self._model = examples, model
         self._loader = Loader(
             examples, visuals, model.tokenizer, model.preset.max_tokens, model.data.answers, device
         )
-        obstacle = _obstacle_to_retrieval(model, examples)
-        if obstacle and task != PRETRAINING:
-            raise UsageError(f"This model cannot do retrieval, since {obstacle}: leave out --task.")
+        self._captions = examples.captions()
+        obstacle = obstacle_in(self._captions) if model.ranks_by else "it has no score for a pair"
         if obstacle:
             say(f"eval: there is no retrieval, since {obstacle}.")
-        self._retrieval = None if obstacle else Retrieval(self._loader, gallery)
+        self._galleries = None if obstacle else Galleries(self._captions, "text", gallery)
 
     def flops(self) -> float:
         model, one = self._model, self._loader.batch(np.zeros(1, int), Draws(HELD_OUT_SEED, 0))
         flops = 2 * len(self.examples) * forward_flops(model, lambda: model(one))
-        if self._retrieval and model.fuses:
+        if self._galleries and model.fuses:
             with torch.no_grad():
                 text, image = model.encode_text(one.text), model.encode_images(one.visual)
-            flops += self._retrieval.pairs * forward_flops(model, lambda: model.similarity(text, image))
+            flops += self._galleries.pairs() * forward_flops(model, lambda: model.similarity(text, image))
         return flops
 
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         """The scores with their own part of the protocol, and the predictions."""
-        found: dict[str, tuple[float, float]] = {}
-        protocol: dict[str, Any] = {"scale": "0-100"}
-        predictions = PREDICTIONS_SCHEMA.empty_table()
-        if self._task == PRETRAINING:
-            with ProgressBar("objectives", len(self.examples), "examples") as bar:
-                found |= measures(held_out_losses(self._model, self._loader, bar.advance))
-        if retrieval := self._retrieval:
-            with ProgressBar("retrieval", retrieval.pairs, "pairs") as bar:
-                recalls, predictions = retrieval.run(self._model, bar.advance)
-            found |= recalls
-            protocol |= {
-                "images": retrieval.images,
-                "captions": retrieval.captions,
-                "gallery": retrieval.gallery,
-            }
-            protocol |= {"folds": len(retrieval.folds), "ranked_by": self._model.ranks_by, "ties": TIE_RULE}
+        with ProgressBar("objectives", len(self.examples), "examples") as bar:
+            found = measures(held_out_losses(self._model, self._loader, bar.advance))
         scores, chance = ({name: round(pair[side], 2) for name, pair in found.items()} for side in (0, 1))
-        return {"task": self._task, "scores": scores, "protocol": protocol | {"chance": chance}}, predictions
-
-
-def _obstacle_to_retrieval(model: System, examples: Examples) -> str | None:
-    if not model.ranks_by:
-        return "it has no score for a pair"
-    return (
-        "the split has fewer than two images with captions" if len(examples.captions().images()) < 2 else None
-    )
+        protocol: dict[str, Any] = {"scale": "0-100"}
+        predictions = RANKINGS.empty_table()
+        if self._galleries:
+            ranker = Ranker.of(self._model, self._loader.source)
+            with ProgressBar("retrieval", self._galleries.pairs(), "pairs") as bar:
+                predictions, own = self._galleries.rank(ranker, bar.advance)
+            media = [[key] for key in ranker.keys.take(self._captions["sample"]).to_pylist()]
+            references = self._captions.table.append_column("media", pa.array(media))
+            recalls = score_rankings(references, predictions)
+            scores |= {name: round(score, 2) for name, score in recalls.scores.items()}
+            chance |= own.pop("chance")
+            protocol |= recalls.report(PRETRAINING)["protocol"] | own | {"examples": len(self.examples)}
+        return {"task": PRETRAINING, "scores": scores, "protocol": protocol | {"chance": chance}}, predictions

@@ -35,19 +35,19 @@ class TaskExam:
         shuffle_images: bool,
     ) -> None:
         """A zero-shot task takes its labels from `all_rows`, so that --limit does not make it easier."""
-        self._task = task_of(model, name, settings, all_rows)
-        self.examples = chosen(name, rows, self._task.settings, training=False)
+        self.task = task_of(model, name, settings, all_rows)
+        self.examples = chosen(name, rows, self.task.settings, training=False)
         shown = _with_other_images(self.examples) if shuffle_images else self.examples
         self._loader, self._is_shuffled = TaskLoader(shown, visuals, device, name), shuffle_images
 
     def flops(self) -> float:
         trial = replace(self._loader, examples=self._loader.examples.of_some_images(TRIAL_IMAGES))
-        flops = forward_flops(self._task.system, lambda: self._task.predict_all(trial, lambda count: None))
-        return flops * len(self.examples) / len(trial.examples)
+        flops = forward_flops(self.task.system, lambda: self.task.predict_all(trial, lambda count: None))
+        return flops * self.task.work(self.examples) / self.task.work(trial.examples)
 
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         """The scores with their own part of the protocol, and the predictions."""
-        task, rows = self._task, self.examples.table
+        task, rows = self.task, self.examples.table
         with ProgressBar(task.name, len(rows), "examples") as bar, torch.no_grad():
             predictions = task.predict_all(self._loader, bar.advance)
         if self.examples.have(task.targets).any():

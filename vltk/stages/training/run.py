@@ -18,6 +18,7 @@ from vltk.errors import if_out_of_memory
 from vltk.nn.encoders import set_execution
 from vltk.progress import say
 from vltk.stages.hardware import Hardware, choose_team_device
+from vltk.stages.own_data import recipe_options
 from vltk.stages.training.inputs import find_output
 from vltk.stages.training.needs import Needs
 from vltk.stages.training.request import Execution, Request
@@ -121,7 +122,8 @@ class Training:
                 if team.leads:
                     stack.enter_context(out.writing())
                     made_with = {"precision": hardware.precision, "torch": torch.__version__}
-                    out.manifest.details |= course.details | made_with
+                    recipe = recipe_options(inputs[course.details["scored_input"]])  # for `predict`
+                    out.manifest.details |= course.details | made_with | {"recipe": recipe}
                     out.save()
                     course.config.write(out.path, model.tokenizer)
             run = Run(out.path, optimiser, team)

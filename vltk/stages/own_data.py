@@ -1,0 +1,42 @@
+"""What is known of the data that a model was trained on."""
+
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from vltk.batches.mixture import dataset_of
+from vltk.errors import VltkError
+from vltk.media.recipe import Recipe
+from vltk.stages.fetch.options import IMAGE_SIZE
+from vltk.store.artifact import Artifact
+from vltk.systems import find_system
+from vltk.train.saved import Config
+
+USUAL_RECIPE: dict[str, Any] = {"image_size": IMAGE_SIZE}
+FILTERS = ("min_image_size", "max_image_area", "max_aspect_ratio")  # they choose pictures, and change none
+
+
+def recipe_options(dataset: Artifact) -> dict[str, Any]:
+    """The options of `fetch` that decided how a dataset's pictures are stored."""
+    names = {field.name for field in fields(Recipe)} - {*FILTERS}
+    fetched = next(
+        (one.manifest.options for one in dataset.lineage() if "source" in one.manifest.options), {}
+    )
+    return {name: value for name, value in fetched.items() if name in names} or USUAL_RECIPE
+
+
+def own_input(trained: Artifact) -> Artifact | None:
+    """The dataset or features that a model was trained on, if they are still there."""
+    with suppress(VltkError, IndexError):
+        return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
+    return None
+
+
+def stored_input(trained: Artifact, dataset: Artifact) -> Artifact | None:
+    """What the model reads of a dataset, if that needs no extraction."""
+    if find_system(Config.read(trained.path).arch).reads == "pixels":
+        return dataset
+    with suppress(VltkError):
+        if (own := own_input(trained)) and dataset_of(own).fingerprint == dataset.fingerprint:
+            return own
+    return None

@@ -1,0 +1,146 @@
+"""A model's scores for many texts with many images. Each of them goes through its own encoder once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from vltk.batches.streams import Layout, Stream
+from vltk.batches.visuals import VisualSource
+from vltk.errors import VltkError
+from vltk.metrics.retrieval import blocks
+from vltk.systems.system import System
+
+IMAGES_AT_ONCE, TEXTS_AT_ONCE = 50, 512
+# On a CPU, few enough for a small model's activations to stay in the cache.
+PAIRS_AT_ONCE = {"cpu": 400, "mps": 400, "cuda": 2000}
+
+Progress = Callable[[int], None]  # counts pairs
+
+
+def no_progress(count: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Ranker:
+    """Call it with no gradient. Equal texts are scored once, and so tie exactly."""
+
+    system: System
+    source: VisualSource | None  # None will do for texts alone
+    tokens: Callable[[Sequence[str]], Stream]
+    head: Callable[[Stream, Stream], Tensor] | None = None  # scores pairs, if the system itself does not
+
+    @classmethod
+    def of(cls, system: System, source: VisualSource) -> "Ranker":
+        """For a system that reads text as it did in pretraining."""
+        device, most = next(system.parameters()).device, system.preset.max_tokens
+        return cls(system, source, lambda texts: system.tokenizer.encode(texts, most).to(device))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.system.parameters()).device
+
+    @property
+    def keys(self) -> pa.ChunkedArray:
+        """Of the stored samples."""
+        assert self.source
+        return self.source.samples.columns["key"]
+
+    def text_vectors(self, texts: Sequence[str]) -> Tensor:
+        distinct, places = _distinct(texts)
+        parts = [(rows, self.system.text_vectors(encoded)) for rows, encoded in self._texts(distinct)]
+        order = np.concatenate([rows for rows, _ in parts]).argsort()
+        return finite(torch.cat([vectors for _, vectors in parts]))[torch.from_numpy(order[places])]
+
+    def image_vectors(self, samples: np.ndarray) -> Tensor:
+        return finite(torch.cat([self.system.image_vectors(images) for _, images in self._images(samples)]))
+
+    def matrix(
+        self, texts: Sequence[str], samples: np.ndarray, on_progress: Progress = no_progress
+    ) -> np.ndarray:
+        """[texts, samples]."""
+        distinct, places = _distinct(texts)
+        encoded, copies = list(self._texts(distinct)), np.bincount(places)
+        scores = np.empty((len(distinct), len(samples)), np.float32)
+        for columns, images in self._images(samples):
+            count = len(images.layout)
+            at_once = PAIRS_AT_ONCE[self.device.type] // count if self.system.fuses else TEXTS_AT_ONCE
+            for rows, block in encoded:
+                for part in blocks(len(rows), at_once):
+                    found = self._similarity(block.select(np.arange(part.start, part.stop)), images)
+                    scores[rows[part], columns] = finite(found).float().cpu().numpy()
+                    on_progress(int(copies[rows[part]].sum()) * count)
+        return scores if len(distinct) == len(texts) else scores[places]
+
+    def pairs(
+        self,
+        texts: Sequence[str],
+        samples: np.ndarray,
+        chosen: np.ndarray,
+        on_progress: Progress = no_progress,
+    ) -> np.ndarray:
+        """The score of each of `chosen`, [pairs, 2]: a place in `texts`, and one in `samples`."""
+        distinct, places = _distinct(texts)
+        numbers, parts = zip(*self._texts(distinct), strict=True)
+        encoded, places = _end_to_end(parts), np.concatenate(numbers).argsort()[places]
+        codes, inverse, copies = np.unique(
+            chosen[:, 1] * len(distinct) + places[chosen[:, 0]], return_inverse=True, return_counts=True
+        )
+        image_numbers, text_numbers = np.divmod(codes, len(distinct))
+        scores, score = np.empty(len(codes), np.float32), self.head or self.system.pair_scores
+        for columns, images in self._images(samples):
+            own = np.arange(*image_numbers.searchsorted([columns.start, columns.stop]))
+            own = own[text_numbers[own].argsort(kind="stable")]
+            for part in (own[block] for block in blocks(len(own), PAIRS_AT_ONCE[self.device.type])):
+                found = score(
+                    encoded.select(text_numbers[part]), images.select(image_numbers[part] - columns.start)
+                )
+                scores[part] = finite(found).float().cpu().numpy()
+                on_progress(int(copies[part].sum()))
+        return scores[inverse]
+
+    def _similarity(self, texts: Stream, images: Stream) -> Tensor:
+        if not self.head:
+            return self.system.similarity(texts, images)
+        rows, columns = np.indices((len(texts.layout), len(images.layout)))
+        return self.head(texts.select(rows.ravel()), images.select(columns.ravel())).view(rows.shape)
+
+    def _texts(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Stream]]:
+        """In blocks of like length, so that attention hardly pads; each with its places in `texts`."""
+        text = self.tokens(texts)
+        by_length = text.layout.lengths.argsort(kind="stable")
+        for block in blocks(len(texts), TEXTS_AT_ONCE):
+            yield by_length[block], self.system.encode_text(text.select(by_length[block]))
+
+    def _images(self, samples: np.ndarray) -> Iterator[tuple[slice, Stream]]:
+        assert self.source
+        for block in blocks(len(samples), IMAGES_AT_ONCE):
+            yield block, self.system.encode_images(self.source.load(samples[block], self.device))
+
+
+def finite(scores: Tensor) -> Tensor:
+    if not scores.isfinite().all():
+        raise VltkError(
+            "The model gives scores that are not finite: try --precision fp32, or train it again."
+        )
+    return scores
+
+
+def _distinct(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    numbers: dict[str, int] = {}
+    places = np.array([numbers.setdefault(text, len(numbers)) for text in texts])
+    return list(numbers), places
+
+
+def _end_to_end(streams: Sequence[Stream]) -> Stream:
+    layouts = [stream.layout for stream in streams]
+    layout = Layout(
+        np.concatenate([one.lengths for one in layouts]),
+        np.concatenate([one.spans for one in layouts]),
+        {name: np.concatenate([one.marks[name] for one in layouts]) for name in layouts[0].marks},
+    )
+    return Stream(torch.cat([stream.values for stream in streams]), layout)
