@@ -34,6 +34,11 @@ class Settings:
     # Those that `eval --set` may change, since they do not touch the weights: a beam's width, say.
     when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens",)
 
+    @property
+    def pace(self) -> float:
+        """A factor on the usual learning rate."""
+        return 1
+
 
 class Task(nn.Module):
     """A head on a system. Its weights are drawn by `initialise` once it is built, and then `start` is called.
