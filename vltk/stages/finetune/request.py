@@ -55,6 +55,10 @@ class TuningRequest(Request):
             settings = {key: value for key, value in settings.items() if key not in keys}
         for key in asked.keys() - known:
             raise unknown("setting", key, sorted(name for name in known if "." not in name))
+        if "learning_rate" not in asked and (pace := min(own.pace for own in tasks.values())) != 1:
+            settings["learning_rate"] = float(
+                f"{pace * settings.get('learning_rate', preset.learning_rate):.2g}"
+            )
         tuning = changed(Tuning(), {key: settings.pop(key) for key in asdict(Tuning()) if key in settings})
         common = Request.settle({**given, "init": start and start.path, "settings": settings})
         return cls(**vars(common), tasks=tasks, tuning=tuning)
