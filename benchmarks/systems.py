@@ -42,7 +42,12 @@ GALLERY, TEXTS_AT_ONCE = 100, 5
 HELD_OUT = {"shapes": ("val", 200), "flickr8k": ("dev", 300)}  # the split, and how many of its pictures
 BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "flickr8k": 300}
 # Systems that need longer on `shapes`.
-SHAPES_STEPS = {}
+SHAPES_STEPS = {
+    "unified-vlp": 800,
+    "vl-bert": 500,
+    "oscar": 500,
+    "minivlm": 500,
+}
 
 
 def prepare(arguments):

@@ -37,7 +37,8 @@ def test_the_controlled_set_up_gives_the_five_studied_systems_one_recipe(arch):
     assert model(made_up.batch()).keys() == {"mlm", "matching", "region_distribution"}
     assert model.match_head.kind == "twin" and model.preset.global_region
     base = SYSTEMS[arch].load().PRESETS["base"].override({"controlled": "true", "epochs": 3})
-    assert isinstance(base, RegionPreset) and base.box_code == ("none" if arch == "visualbert" else "box5")
+    own_geometry = arch in ("visualbert", "vl-bert")  # none, and sines
+    assert isinstance(base, RegionPreset) and base.box_code == ("none" if own_geometry else "box5")
     assert (base.pooler_width, base.max_tokens, base.clip_norm, base.epochs) == (1024, 38, 5, 3)
     assert not (base.predict_mismatched or base.one_objective or base.separate_passes)
 

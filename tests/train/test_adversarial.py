@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from tests import made_up
+from tests.stages.test_pretrain import metrics
 from vltk.batches.streams import take
 from vltk.nn.perturbation import perturbing
+from vltk.stages.finetune import finetune
+from vltk.stages.pretrain import pretrain
 from vltk.train.adversarial import ROW, Adversary
 from vltk.train.gradients import Gradients
 from vltk.train.optimiser import Optimiser
@@ -81,3 +84,19 @@ def test_any_system_takes_it_and_accumulates_exactly(arch):
     whole = filled(arch, **STRONG)
     torch.testing.assert_close(filled(arch, 3, **STRONG), whole, atol=1e-4, rtol=1e-4)
     assert any(not torch.allclose(one, whole[0][name], atol=1e-3) for name, one in filled(arch)[0].items())
+
+
+@pytest.mark.parametrize("task", ["vqa", "vcr"])
+def test_fine_tuning_takes_it_and_accumulates_exactly(shapes, tmp_path, task):
+    quick = {"steps": 2, "batch_size": 6, "workers": 1, "precision": "fp32"}
+    model = pretrain(shapes.features, arch="uniter", size="tiny", settings={"width": 32}, **quick)
+
+    def norms(name, **options):
+        return metrics(finetune(model, task=task, output=tmp_path / name, **quick, **options))[
+            "gradient_norm"
+        ]
+
+    settings = STRONG | {"dropout": 0}
+    whole = norms("whole", settings=settings)
+    assert norms("parts", settings=settings, micro_batch_size=2) == pytest.approx(whole, rel=1e-3)
+    assert norms("plain", settings={"dropout": 0}) != pytest.approx(whole, rel=1e-2)

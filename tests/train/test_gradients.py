@@ -18,6 +18,10 @@ from vltk.train.slots import Slot, local
 BATCH = 11  # which two ranks cannot share evenly
 CASES = {arch: (arch, {}) for arch in SYSTEMS} | {
     "lxmert as published": ("lxmert", {"swap_half": True, "predict_mismatched": True}),
+    "lxmert, adversarial": (
+        "lxmert",
+        {"contrastive_weight": 1, "adversarial_steps": 3, "adversarial_text": 0.1},
+    ),
     "lxmert with contrast": ("lxmert", {"contrastive_weight": 2, "swap_half": True}),
 }
 

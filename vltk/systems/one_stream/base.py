@@ -19,6 +19,8 @@ from vltk.systems.presets import SMALL, TINY, Socket, same_names
 from vltk.systems.system import DataShape
 
 POSITIONS = 512
+# Where only masked words tie the text to the image, a short run needs more of them.
+MANY_MASKS: dict[str, Any] = {"word_share": 0.4}
 
 
 @dataclass(frozen=True)

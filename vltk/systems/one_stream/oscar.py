@@ -17,7 +17,7 @@ from vltk.objectives.masking import Masked, mask_tokens
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion import Corrupted
-from vltk.systems.one_stream.base import POSITIONS, BertPreset, RegionBert, sizes
+from vltk.systems.one_stream.base import MANY_MASKS, POSITIONS, BertPreset, RegionBert, sizes
 from vltk.systems.system import DataShape
 
 OTHER_TAGS, INTACT, OTHER_CAPTION = range(3)  # with two classes, the first stands for either swap
@@ -149,6 +149,6 @@ def _tagged(captions: Masked, texts: np.ndarray, tags: Masked) -> Masked:
     return Masked(Stream(seen, layout), np.append(captions.chosen, tags.chosen)[rows], original)
 
 
-SHORT_RUN: dict[str, Any] = {"matching_weight": 0.5, "swap_half": True, "predict_mismatched": True}
+SHORT_RUN = MANY_MASKS | {"matching_weight": 0.5, "swap_half": True, "predict_mismatched": True}
 PRESETS = sizes(OscarPreset(), **SHORT_RUN)
 SYSTEM = Oscar

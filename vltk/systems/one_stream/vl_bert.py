@@ -13,7 +13,7 @@ from vltk.nn.embedders import RegionEmbedder
 from vltk.nn.layers import Dropout, Shape
 from vltk.nn.perturbation import perturbed
 from vltk.nn.places import sines
-from vltk.systems.one_stream.base import BertPreset, RegionBert, blanked, sizes, with_mask_vector
+from vltk.systems.one_stream.base import MANY_MASKS, BertPreset, RegionBert, blanked, sizes, with_mask_vector
 
 REGION, MASKED_REGION, END = range(3)  # the words that regions have, and the token after them
 REGION_SEGMENT = 2
@@ -103,5 +103,5 @@ class VlBert(RegionBert):
         return tokens.with_values(self.text_embedder.finish(tokens.values, segments))
 
 
-PRESETS = sizes(VlBertPreset(), box_frequencies=8, region_distribution_weight=0.3)
+PRESETS = sizes(VlBertPreset(), **MANY_MASKS, box_frequencies=8, region_distribution_weight=0.3)
 SYSTEM = VlBert
