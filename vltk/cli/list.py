@@ -21,10 +21,8 @@ def _datasets() -> Rows:
 def _systems() -> Rows:
     from vltk.systems import SYSTEMS
 
-    return [
-        {"name": name, "reads": entry.reads, "checked": entry.checked, "summary": entry.summary}
-        for name, entry in SYSTEMS.items()
-    ]
+    shown = ("reads", "summary", "checked", "departs")
+    return [{"name": name} | {key: getattr(entry, key) for key in shown} for name, entry in SYSTEMS.items()]
 
 
 def _tasks() -> Rows:
