@@ -18,6 +18,7 @@ from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing
 from vltk.sources.tar_samples import SPLIT_IN_NAME
 from vltk.store.splits import VALIDATION_NAMES
 
+WITHOUT_CAPTIONS = "Without captions"
 CONTENTS = "images?|imgs?|photos|videos?|clips|data|set|split"
 SPLIT_FOLDER = re.compile(  # COCO adds a year
     rf"/(?:(?:{CONTENTS})[-_ ])?(?P<split>{TRAIN}|test|{'|'.join(VALIDATION_NAMES)})(?:ing)?\d*"
@@ -58,7 +59,7 @@ def source(path: Path, request: Request) -> Source:
             bare := [name for name in images if name not in texts]
         ):
             listing.notes.append(
-                f"Without captions, having no .txt beside them and no --captions: {len(bare):,} images, "
+                f"{WITHOUT_CAPTIONS}, having no .txt beside them and no --captions: {len(bare):,} images, "
                 f"such as {bare[0]}."
             )
         if videos and not request.media:

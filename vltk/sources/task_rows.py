@@ -9,6 +9,7 @@ from typing import Any
 from unicodedata import normalize
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources import class_folders
 from vltk.sources.cells import BadCell, as_text, as_texts
 from vltk.sources.columns import FILE_NAMES, URL, URL_NAMES, Record, is_location, plain
 from vltk.sources.corpus import SPLIT_IN_NAME
@@ -107,6 +108,8 @@ class RowFile:
 def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Source:
     """`names` are the files of rows, or else the folder of images, whose rows are in --captions."""
     if len(names) == 1 and Path(names[0]).expanduser().is_dir():
+        if not request.captions and wanted.table == class_folders.TABLE:
+            return class_folders.source(Path(names[0]).expanduser(), request)
         if not request.captions:
             raise UsageError(f"--task reads a file of rows with {wanted.expected}: name it with --captions.")
         paths, base = [request.captions], Path(names[0]).expanduser()

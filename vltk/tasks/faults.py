@@ -1,0 +1,22 @@
+"""Examples that contradict themselves, found before any step is taken."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from vltk.errors import VltkError
+
+
+def require(rows: pa.Table, columns: list[str], holds: Callable[..., Any], rule: str) -> None:
+    """`holds` is given the columns of each row that has them all."""
+    for identifier, *values in zip(*(rows[name].to_pylist() for name in ["id", *columns]), strict=True):
+        if None not in values and not holds(*values):
+            raise VltkError(f"In the example {identifier!r}, {rule}: correct it, and fetch it again.")
+
+
+def require_positions(rows: pa.Table, position: str, among: str) -> None:
+    def fits(found: int | list[int], candidates: list[Any]) -> bool:
+        return all(0 <= at < len(candidates) for at in (found if isinstance(found, list) else [found]))
+
+    require(rows, [position, among], fits, f"{position} must be a position in {among}, from 0")

@@ -1,0 +1,164 @@
+"""Visual relationships (Lu et al., 2016): the predicate between two boxes, given with their labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, permutations
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vltk.batches.examples import Examples
+from vltk.batches.streams import Layout, on_device_of, take
+from vltk.metrics.boxes import RELATIONSHIP_CUTOFFS
+from vltk.nn.heads import Transform
+from vltk.nn.layers import Linear
+from vltk.objectives.losses import Loss, classification
+from vltk.systems.system import System
+from vltk.tasks.faults import require, require_positions
+from vltk.tasks.ranker import finite
+from vltk.tasks.regions import NO_REGION, Seen, blend, boxes_of_regions, nearest_regions, obstacle_to_boxes
+from vltk.tasks.spans import Spans
+from vltk.tasks.task import Row, Settings, Task, TaskBatch
+
+BETWEEN = ", "
+GEOMETRY = 12  # two boxes, and where each corner of one is from the other's
+
+Pairs = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class RelationshipSettings(Settings):
+    max_tokens: int = 128
+    all_pairs: bool = False  # search every ordered pair of boxes, and not just those known to be related
+
+    when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "all_pairs")
+
+
+def _every_pair(row: Row) -> Pairs:
+    return list(permutations(range(len(row["boxes"])), 2))
+
+
+def _known_pairs(row: Row) -> Pairs:
+    return list(zip(row.get("subjects") or (), row.get("objects") or (), strict=True))
+
+
+class Relationships(Task):
+    """The system reads an image once, with all its labels as the text. The head reads two boxes at a time."""
+
+    table = "relationships"
+    inputs = ("boxes",)
+    targets = ("subjects", "predicates", "objects")
+    defaults = RelationshipSettings()
+    label_rows = ("predicates.",)
+    settings: RelationshipSettings
+
+    def __init__(
+        self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
+    ) -> None:
+        super().__init__(system, settings, labels, zero_shot)
+        width, thing = system.region_width, system.region_width + system.text_width
+        self.subject, self.object = Linear(thing, width), Linear(thing, width)
+        self.geometry = Linear(GEOMETRY, width)
+        self.transform = Transform(self.shape(width))
+        self.related, self.predicates = Linear(width, 1), Linear(width, len(labels))
+
+    @classmethod
+    def obstacle(cls, system: System, zero_shot: bool) -> str | None:
+        return obstacle_to_boxes(system)
+
+    @classmethod
+    def choose(cls, rows: pa.Table, settings: Settings, training: bool) -> pa.Table:
+        for column in ("subjects", "objects"):
+            require_positions(rows, column, "boxes")
+            require(
+                rows,
+                [column, "predicates"],
+                lambda a, b: len(a) == len(b),
+                f"each predicate needs its {column[:-1]}",
+            )
+        require(rows, ["labels", "boxes"], lambda a, b: len(a) == len(b), "each box needs a label")
+        rows = rows.filter(pc.greater(pc.list_value_length(rows["boxes"]), 0))
+        return rows.filter(pc.greater(pc.list_value_length(rows["predicates"]), 0)) if training else rows
+
+    @classmethod
+    def labels_of(cls, examples: Examples, settings: Settings) -> list[str]:
+        return sorted(pc.list_flatten(examples.table["predicates"]).unique().to_pylist())
+
+    def forward(self, batch: TaskBatch) -> dict[str, Loss]:
+        known = list(map(_known_pairs, batch.rows))
+        others = [sorted({*_every_pair(row)} - {*own}) for row, own in zip(batch.rows, known, strict=True)]
+        logits, layout = self._logits(batch, [a + b for a, b in zip(known, others, strict=True)])
+        is_known = layout.positions < np.array(list(map(len, known)))[layout.owners]
+        related = F.binary_cross_entropy_with_logits(
+            logits[:, 0], on_device_of(logits, is_known.astype(np.float32)), reduction="sum"
+        )
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        predicates = np.array([numbers[name] for names in batch["predicates"] for name in names])
+        return {
+            "predicate": classification(take(logits, np.flatnonzero(is_known))[:, 1:], predicates),
+            "related": Loss(related, len(logits)),
+        }
+
+    def predict(self, batch: TaskBatch) -> list[Row]:
+        """One predicate for each pair, the surest first."""
+        given = [[] if self.settings.all_pairs else sorted({*_known_pairs(row)}) for row in batch.rows]
+        pairs = [own or _every_pair(row) for own, row in zip(given, batch.rows, strict=True)]
+        logits, layout = self._logits(batch, pairs)
+        found = []
+        for own, is_given, scores in zip(
+            pairs, given, finite(logits).cpu().split(layout.lengths.tolist()), strict=True
+        ):
+            sureness, predicates = scores[:, 1:].softmax(1).max(1)
+            sureness = sureness if is_given else sureness * scores[:, 0].sigmoid()
+            best = sureness.argsort(descending=True)[: max(RELATIONSHIP_CUTOFFS)].tolist()
+            triplets = [
+                {"subject": own[at][0], "predicate": self.labels[predicates[at]], "object": own[at][1]}
+                for at in best
+            ]
+            found.append({"prediction": triplets})
+        return found
+
+    def _logits(self, batch: TaskBatch, pairs: Sequence[Pairs]) -> tuple[Tensor, Layout]:
+        """[pairs, 1 + predicates], of which the first says whether the two are related at all."""
+        things, boxes = self._things(batch), np.concatenate(batch["boxes"], dtype=np.float32)
+        layout, firsts = Layout(list(map(len, pairs))), Layout(list(map(len, batch["boxes"]))).firsts
+        flat = np.array([pair for own in pairs for pair in own], np.int64).reshape(-1, 2)
+        subjects, objects = flat.T + firsts[layout.owners]
+        geometry = np.hstack([boxes[subjects], boxes[objects], boxes[objects] - boxes[subjects]])
+        states = take(self.subject(things), subjects) + take(self.object(things), objects)
+        hidden = self.transform(states + self.geometry(on_device_of(states, geometry)))
+        return torch.cat([self.related(hidden), self.predicates(hidden)], 1).float(), layout
+
+    def _things(self, batch: TaskBatch) -> Tensor:
+        """For each box, the states of its place in the image and of its label."""
+        labels = [row.get("labels") or ["object"] * len(row["boxes"]) for row in batch.rows]
+        tokens = self.tokens(texts := list(map(BETWEEN.join, labels)))
+        spans, regions = Spans.of(texts, tokens, self.system.tokenizer), boxes_of_regions(self.system, batch)
+        named = [
+            (at, end - len(label + BETWEEN), end - len(BETWEEN))
+            for at, own in enumerate(labels)
+            for label, end in zip(own, accumulate(len(label + BETWEEN) for label in own), strict=True)
+        ]
+        mentions = np.full(len(tokens.values), NO_REGION)
+        for span, region in zip(
+            named, np.concatenate(list(map(nearest_regions, batch["boxes"], regions))), strict=True
+        ):
+            mentions[spans.rows(*span)] = region
+        seen = Seen.of(self, batch, tokens.with_marks(mentions=mentions))
+        looks = torch.cat(list(map(blend, batch["boxes"], regions, seen.by_image(seen.regions))))
+        return torch.cat([looks, spans.means(seen.words, named)], 1)
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {
+            "pairs": "every ordered pair" if self.settings.all_pairs else "those annotated",
+            "labels": "given",
+        }
+
+
+TASK = Relationships
