@@ -36,6 +36,11 @@ def test_data():
 
 
 @pytest.fixture(scope="session")
+def caption_parser():
+    pytest.importorskip("en_core_web_sm", reason="run `python -m spacy download en_core_web_sm`")
+
+
+@pytest.fixture(scope="session")
 def vltk():
     """Run the real command. `piped` is text for its stdin; `status` is the exit status it must give."""
 

@@ -28,7 +28,9 @@ def vltk(*words, status=0):
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)
-def test_it_resumes_to_the_same_bits_and_fine_tunes_on_a_task_of_its_paper(arch, regions, tmp_path):
+def test_it_resumes_to_the_same_bits_and_fine_tunes_on_a_task_of_its_paper(arch, regions, tmp_path, request):
+    if arch in ("ernie-vil", "mvptr"):
+        request.getfixturevalue("caption_parser")
     small = made_up.small_settings(arch) | {"dropout": 0.1}
     if "image_size" in small:
         small |= {"image_size": 32, "patch_size": 8}

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from vltk.batches.examples import NO_SAMPLE, Examples
 from vltk.batches.mixture import dataset_of, with_images
-from vltk.batches.parsing import COLUMN, Graph, Node, load_parser, parse_captions, read_graph
+from vltk.batches.parsing import Graph, Node, load_parser, parse_captions, read_graph
 from vltk.batches.tokenizer import CHARACTERS_PER_TOKEN
+from vltk.sources.gather import SCENE_GRAPH
 from vltk.store.artifact import Artifact
 
 MOST_REMEMBERED = 500_000  # parses, of about 1 kB each
@@ -62,7 +63,7 @@ def _column(artifact: Artifact) -> pa.Array:
     """A cell for each of its samples. Features may lack a few of their dataset's."""
     dataset, parts = dataset_of(artifact), []
     for shard, own in zip(dataset.shards, artifact.shards, strict=True):
-        keys, cells = dataset.stored_in(shard, ["key", COLUMN]).columns
+        keys, cells = dataset.stored_in(shard, ["key", SCENE_GRAPH]).columns
         rows = pc.index_in(artifact.stored_in(own, ["key"])["key"], keys)
         parts += cells.cast(pa.large_string()).take(rows).chunks
     return pa.chunked_array(parts, pa.large_string()).combine_chunks()

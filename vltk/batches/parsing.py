@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from vltk.errors import UsageError
+from vltk.sources.gather import SCENE_GRAPH
 
-COLUMN = "scene_graph"
 ENGLISH = "en_core_web_sm"
 
 Node = tuple[str, ...]  # (object,), (object, attribute) or (subject, relation, object)
@@ -23,7 +23,7 @@ def read_graph(text: str) -> Graph:
     nodes = [tuple(map(str.strip, inside.split(","))) for inside in re.findall(r"\(([^()]*)\)", text)]
     if re.sub(r"\([^()]*\)|[\s,;]", "", text) or any(len(node) > 3 or not all(node) for node in nodes):
         raise UsageError(
-            f"The column {COLUMN} holds {text[:80]!r}, which is not a scene graph: "
+            f"The column {SCENE_GRAPH} holds {text[:80]!r}, which is not a scene graph: "
             "write it as (dog), (dog, brown), (dog, runs on, grass)."
         )
     return _completed([node[::2] if len(node) == 3 and node[1] == "is" else node for node in nodes])
@@ -35,7 +35,7 @@ def parse_captions(captions: Sequence[str], parser: str = ENGLISH) -> list[Graph
 
 @cache
 def load_parser(name: str) -> Any:
-    cure = f"or give the graphs in a column, with `vltk fetch --save-additional-columns {COLUMN}`"
+    cure = f"or give the graphs in a column, with `vltk fetch --save-additional-columns {SCENE_GRAPH}`"
     try:
         import spacy
     except ImportError:

@@ -23,7 +23,7 @@ class Tagger:
         framed = tokenizer.encode([*names, ""], most_tokens + 2)  # the last is that of no class
         inner = np.delete(np.arange(len(framed.values)), [framed.layout.firsts, framed.layout.lasts])
         self._tokens, self._names = take(framed.values, inner), Layout(framed.layout.lengths - 2)
-        self._end_id, self._most_tokens = tokenizer.end_id, most_tokens
+        self._end_id, self._most_tokens = int(framed.values[-1]), most_tokens
 
     def __call__(self, classes: np.ndarray, regions: Layout) -> Stream:
         """For each image, on the host: the tokens of its regions' names, and a [SEP]."""

@@ -12,6 +12,7 @@ from vltk.sources.cells import common_type
 from vltk.sources.source import TRAIN, Listing, Row
 
 QUIET_ROWS = 200_000  # a shorter list is read too soon to need a progress bar
+SCENE_GRAPH = "scene_graph"  # the kept column that holds a caption's parse
 
 
 def gather(rows: Iterable[Row], limit: int | None) -> Listing:
@@ -75,7 +76,9 @@ def _clips(rows: list[Row]) -> Iterator[Row]:
 def _merge(rows: list[Row]) -> Row:
     if len(rows) == 1:
         return rows[0]
+    graphs = [str(cell) for row in rows if row.extra and (cell := row.extra.get(SCENE_GRAPH))]
     return rows[0]._replace(
+        extra=(rows[0].extra or {}) | {SCENE_GRAPH: ", ".join(graphs)} if graphs else rows[0].extra,
         captions=list(chain.from_iterable(row.captions for row in rows)),
         questions=list(chain.from_iterable(row.questions for row in rows)),
         blur=list(chain.from_iterable(row.blur for row in rows)),

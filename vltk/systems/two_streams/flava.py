@@ -60,7 +60,11 @@ class FlavaPreset(TowersPreset):
         )
 
 
-QUICK: dict[str, Any] = QUICK_MATCHING | {"region_class_weight": 0.1, "region_alone_weight": 0.1}
+QUICK: dict[str, Any] = QUICK_MATCHING | {
+    "region_class_weight": 0.1,
+    "region_alone_weight": 0.1,
+    "contrastive_weight": 4.0,
+}
 PRESETS = {
     "tiny": FlavaPreset(**TINY | QUICK | tower_sizes(128, 2, 2), fusion_layers=2, image_size=48, codes=64),
     "small": FlavaPreset(

@@ -69,7 +69,12 @@ class MvptrPreset(RegionPreset):
         return {"text_tower": Socket(parts, settings)}
 
 
-QUICK: dict[str, Any] = {"region_distribution_weight": 0.0, "tag_weight": 0.1, "parsed_captions": 2000}
+QUICK: dict[str, Any] = {
+    "region_distribution_weight": 0.0,
+    "tag_weight": 0.1,
+    "parsed_captions": 2000,
+    "contrastive_weight": 4.0,
+}
 PRESETS = {
     "tiny": MvptrPreset(**TINY_REGIONS | QUICK, text_layers=1, region_layers=1, layers=2),
     "small": MvptrPreset(**SMALL_REGIONS | QUICK, text_layers=2, region_layers=2, layers=3),
