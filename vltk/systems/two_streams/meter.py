@@ -1,5 +1,6 @@
 """METER (Dou et al., 2022): two towers, trained end to end and slowly, under untied co-attention."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,18 @@ class MeterPreset(TowersPreset):
     beta2: float = 0.98
     pooler: str = "both"
     separate_passes: bool = True
+
+    def parse(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A fifth of a small model's rate would still wreck a trained tower, which so gets the usual one."""
+        parsed = super().parse(settings)
+        if not (named := [tower for tower in self.sockets if parsed.get(tower)]):
+            return parsed
+        kept = [
+            f"{part}:{factor:g}"
+            for part, factor in self.part_rates.items()
+            if part not in named or factor * self.learning_rate <= self.sockets[part].rate
+        ]
+        return {"rates": ",".join(kept)} | parsed
 
 
 QUICK: dict[str, Any] = QUICK_MATCHING | {"separate_passes": False}
