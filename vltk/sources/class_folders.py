@@ -1,7 +1,7 @@
 """A folder of images with a folder for each class, perhaps within `train/` and `val/`."""
 
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 
 from vltk.errors import UsageError
@@ -19,7 +19,8 @@ def labels_of(images: list[str]) -> dict[str, str]:
         name: [part for part in name.split("/")[:-1] if not folder.SPLIT_FOLDER.fullmatch(f"/{part}/")]
         for name in images
     }
-    depth = len(commonprefix([parts for parts in folders.values() if parts]))
+    levels = zip(*filter(None, folders.values()), strict=False)
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     return {name: parts[depth] for name, parts in folders.items() if len(parts) > depth}
 
 
@@ -27,8 +28,8 @@ def source(path: Path, request: Request) -> Source:
     labels = labels_of(list(filter(IMAGE_NAME.search, Folder(path.resolve()).names())))
     if len(set(labels.values())) < 2:
         raise UsageError(
-            f"{path} has no folder for each class, as in cat/1.jpg and dog/2.jpg: sort its images so, or name "
-            "a file of images and labels with --captions."
+            f"{path} has no folder for each class, as in cat/1.jpg and dog/2.jpg: sort its images so, or "
+            "name a file of images and labels with --captions."
         )
     images = folder.source(path, replace(request, media="image"))
 
