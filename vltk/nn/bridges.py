@@ -91,7 +91,9 @@ class MeterLayer(nn.Module):
         super().__init__()
         self.sides = nn.ModuleList([MeterSide(shape), MeterSide(shape)])
 
-    def forward(self, states: list[Tensor], grids: list[Grid], keep: list[Keep]) -> list[Tensor]:
+    def forward(
+        self, states: list[Tensor], grids: list[Grid], keep: list[Keep], origins: object = None
+    ) -> list[Tensor]:
         attended, projected = [], []
         for side, one, grid, rows in zip(self.sides, states, grids, keep, strict=True):
             offered = side.offer(one)
