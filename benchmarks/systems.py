@@ -43,11 +43,15 @@ HELD_OUT = {"shapes": ("val", 200), "flickr8k": ("dev", 300)}  # the split, and 
 BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "flickr8k": 300}
 # Systems that need longer on `shapes`.
 SHAPES_STEPS = {
+    "soho": 600,
+    "vilt": 600,
     "unified-vlp": 800,
     "vl-bert": 500,
     "oscar": 500,
     "minivlm": 500,
 }
+# As the other systems' `tiny` presets have it.
+SETTINGS = {"vilt": ["swap_half=false", "matching_weight=4"]}
 
 
 def prepare(arguments):
@@ -58,7 +62,7 @@ def prepare(arguments):
         kind = {"features": "region", "boxes": True, "backbone": "timm/resnet18.a1_in1k", "image_size": 128}
     else:
         dataset = vltk.fetch("flickr8k", from_=arguments.folder, output=home / "flickr8k")
-        kind = {"features": "region", "backbone": "facebook/dinov2-small", "regions": 8}
+        kind = {"features": "grid", "model": "facebook/dinov2-small", "image_size": 224, "grid": "3"}
     return vltk.extract(dataset, **kind, output=home / f"{arguments.data}-features")
 
 
@@ -71,7 +75,10 @@ def run(*words):
 
 
 def measure(arch, features, steps, arguments):
-    started, settings = time.process_time(), [f"--set={one}" for one in arguments.set]
+    started, changes = time.process_time(), [*SETTINGS.get(arch, ()), *arguments.set]
+    if arguments.data == "flickr8k" and hasattr(SYSTEMS[arch].load().PRESETS["tiny"], "tags"):
+        changes.append("tags=false")  # a grid has no classes
+    settings = [f"--set={one}" for one in changes]
     tuning = steps // 3 * (arguments.data == "flickr8k")
     with tempfile.TemporaryDirectory() as folder:
         model, batch = Path(folder, "model"), f"--batch-size={BATCH_SIZE}"
@@ -80,13 +87,13 @@ def measure(arch, features, steps, arguments):
         seconds = pq.read_table(model / "metrics.parquet")["seconds"][-1].as_py()
         # Linux counts in kilobytes.
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        if tuning:
+        if tuning:  # its own validation is not used, so the gallery is a cheap one
             budget, tuned = (batch, f"--steps={tuning}"), Path(folder, "tuned")
-            run("finetune", model, "--task=retrieval", *budget, "-o", tuned)
+            run("finetune", model, "--task=retrieval", "--set=gallery=10", *budget, "-o", tuned)
             model = tuned
         scores = score(vltk.load_model(model), arch, Artifact.open(features), *HELD_OUT[arguments.data])
     speed = {"steps": steps, "pairs": (steps - tuning) * BATCH_SIZE / seconds, "memory": memory}
-    return scores | speed | {"settings": arguments.set, "cpu": time.process_time() - started}
+    return scores | speed | {"settings": changes, "cpu": time.process_time() - started}
 
 
 @torch.no_grad()
