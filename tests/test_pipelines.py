@@ -55,6 +55,13 @@ def test_real_captions_teach_retrieval_and_shuffled_ones_do_not(test_data, tmp_p
     assert control["scores"]["t2i_r10"] < 16
 
 
+def test_real_captions_teach_a_captioner(test_data, tmp_path):
+    small = {"IMAGES": "200", "IMAGE_SIZE": "84", "STEPS": "60"}
+    (report,) = recipe("04-flickr8k-captioning.sh", test_data / "flickr8k", cwd=tmp_path, **small)
+    assert report["protocol"]["references"] == 5 * report["protocol"]["examples"] > 50
+    assert report["scores"]["bleu1"] > 25
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_demo(origin, tmp_path):
     environment = tmp_path / "environment"
