@@ -38,6 +38,10 @@ class CaptionSettings(WritingSettings):
         if self.samples < 2:
             raise UsageError("samples must be at least 2, since each is judged against the others.")
 
+    @property
+    def pace(self) -> float:
+        return 0.05 if self.self_critical else 1  # its gradient is far noisier
+
 
 class Captioning(WritingTask):
     table, inputs, targets = "captions", (), ("caption",)

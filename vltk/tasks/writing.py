@@ -68,7 +68,7 @@ class WritingTask(Task):
         logits, targets = self.writer.logits(self.writer.states(self.context(batch), text)), following(text)
         smoothing = self.settings.label_smoothing * self.training
         total = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=smoothing)
-        return {"words": Loss(total, len(targets))}
+        return {"words": Loss(total, len(targets), logits=logits)}
 
     def predict(self, batch: TaskBatch) -> list[Row]:
         strategy, writer = Strategy(self.settings.beams, self.settings.length_penalty), self.writer
