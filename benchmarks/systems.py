@@ -6,6 +6,7 @@
 The score is text-to-image recall in galleries of 100. On `shapes`, a system that cannot rank is asked
 instead for each masked colour and kind of shape. Either way it is scored again with the pictures shuffled.
 On Flickr8k every system gets the same number of pairs: two thirds to pretrain, a third to learn retrieval.
+Pairs a second and peak memory are those of the whole `pretrain` command on one core, by its CPU time.
 
 Results are kept in --home. The systems that are named are run again; with none named, those not yet run.
 """
@@ -22,7 +23,6 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 
 import vltk
@@ -84,7 +84,7 @@ def measure(arch, features, steps, arguments):
         model, batch = Path(folder, "model"), f"--batch-size={BATCH_SIZE}"
         budget = batch, f"--steps={steps - tuning}"
         run("pretrain", features, f"--arch={arch}", "--size=tiny", *budget, *settings, "-o", model)
-        seconds = pq.read_table(model / "metrics.parquet")["seconds"][-1].as_py()
+        seconds = time.process_time() - started
         # Linux counts in kilobytes.
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         if tuning:  # its own validation is not used, so the gallery is a cheap one
@@ -109,7 +109,7 @@ def score(model, arch, features, split, pictures):
         model.tokenizer.encode(captions, model.preset.max_tokens),
     )
     set_precision(model, torch.bfloat16)
-    judge = recalls if model.ranks_by else masked_words
+    judge = recalls if model.ranks_by or hasattr(model, "tasks") else masked_words
     galleries = np.arange(len(samples)).reshape(-1, GALLERY)
     found = [
         judge(model, text.select(one), model.encode_images(visuals.load(samples[one]))) for one in galleries
@@ -119,7 +119,14 @@ def score(model, arch, features, split, pictures):
 
 def recalls(model, text, images):
     texts, parts = model.encode_text(text), np.arange(GALLERY).reshape(-1, TEXTS_AT_ONCE)
-    scores = torch.cat([model.similarity(texts.select(part), images) for part in parts]).float().numpy()
+
+    def by_new_head(some, images):
+        owners, shown = np.indices((TEXTS_AT_ONCE, GALLERY)).reshape(2, -1)
+        scores = model.tasks["retrieval"].pair_scores(some.select(owners), images.select(shown))
+        return scores.view(TEXTS_AT_ONCE, GALLERY)
+
+    similarity = model.similarity if model.ranks_by else by_new_head
+    scores = torch.cat([similarity(texts.select(part), images) for part in parts]).float().numpy()
     right = np.eye(GALLERY, dtype=bool)
     placed, shuffled = ranks(scores, right), ranks(np.roll(scores, 1, axis=1), right)
     return {f"R@{k}": (placed <= k).mean() for k in (1, 5, 10)} | {"shuffled": (shuffled <= 10).mean()}
