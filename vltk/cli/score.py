@@ -1,6 +1,10 @@
 """`vltk score`."""
 
+import gc
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -30,12 +34,34 @@ def command(task: str | None, assignments: tuple[str, ...], as_json: bool, **opt
     """Score predictions that were made elsewhere, with no model."""
     if odd := [text for text in assignments if "=" not in text]:
         raise UsageError(f"--set takes KEY=VALUE, not {odd[0]!r}.")
-    from vltk.stages.score import score
+    with nullcontext() if options["bertscore"] else _lean():
+        from vltk.stages.score import score
 
-    report = score(task, settings=dict(text.split("=", 1) for text in assignments), **options)
+        report = score(task, settings=dict(text.split("=", 1) for text in assignments), **options)
     if as_json:
         click.echo(json.dumps(report))
     else:
         from vltk.cli.display import show_scores
 
         show_scores(report, stdout=True, in_full=True)
+
+
+@contextmanager
+def _lean() -> Iterator[None]:
+    """Two costs that buy nothing here, and together are a third of a small job.
+
+    The collector searches parsed files for cycles, and pyarrow imports pandas wherever that is installed.
+    """
+    gc.disable()
+    sys.meta_path.insert(0, finder := _WithoutPandas())
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        gc.enable()
+
+
+class _WithoutPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)

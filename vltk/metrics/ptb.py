@@ -6,6 +6,7 @@ That tokeniser takes the longest match among its rules. So does this one, with t
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import chain
 
 # COCO's scorer means to drop brackets too, but looks for them in upper case after lowering.
 DROPPED = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
@@ -109,42 +110,36 @@ def _rules() -> list[tuple[re.Pattern[str], Callable[[str], str]]]:
     return [(re.compile(pattern, re.IGNORECASE), form) for pattern, form in RULES]
 
 
-def tokens(text: str) -> list[str]:
-    """In lower case, with the punctuation. Every double quote is ''."""
+def caption_words(text: str) -> list[str]:
+    """The tokens that the caption metrics compare: in lower case, and without punctuation."""
     if not text.isascii():
         text = text.translate(PLAIN_FORMS)
     for entity, character in ENTITIES.items() if "&" in text else ():
         text = text.replace(entity, character)
     chunks = text.split()
     if ". " in text:
-        chunks = [
-            part for pair in zip(chunks, [*chunks[1:], ""], strict=False) for part in _in_context(*pair)
-        ]
-    return [token for chunk in chunks for token in _split(chunk)]
-
-
-def caption_words(text: str) -> list[str]:
-    """The tokens that the caption metrics compare."""
-    return [token for token in tokens(text) if token not in DROPPED]
+        chunks = list(chain.from_iterable(map(_in_context, chunks, [*chunks[1:], ""])))
+    return list(chain.from_iterable(map(_split, chunks)))
 
 
 def _in_context(chunk: str, following: str) -> tuple[str, ...]:
     """Whether a period ends a sentence can depend on the next word."""
     if len(chunk) == 2 and chunk[1] == "." and following[:1].isupper():
         return tuple(chunk) if following.capitalize() in SENTENCE_STARTS.split() else (chunk,)
+    # A word keeps its period before a comma, which is then dropped.
     return (f"{chunk},",) if following[:1].isdigit() and BEFORE_NUMBERS.fullmatch(chunk) else (chunk,)
 
 
 @lru_cache(maxsize=1 << 17)
 def _split(chunk: str) -> tuple[str, ...]:
     found, at = [], 0
-    if chunk.isascii() and chunk.removesuffix(",").isalpha():
-        found, at = [chunk[:-1], ","] if chunk[-1] == "," else [chunk], len(chunk)
+    if chunk.isascii() and (word := chunk.removesuffix(",")).isalpha():
+        found, at = [word], len(chunk)
     while at < len(chunk):
         matches = ((rule.match(chunk, at, at + LONGEST_CHUNK), form) for rule, form in _rules())
         match, form = max(((match, form) for match, form in matches if match), key=lambda each: each[0].end())
         token = match[match.lastindex or 0]
         found.append(form(token))
         at += len(token)
-    cut = ((token, RUN_TOGETHER.get(token, 0)) for token in map(str.lower, found))
+    cut = ((token, RUN_TOGETHER.get(token, 0)) for token in map(str.lower, found) if token not in DROPPED)
     return tuple(part for token, place in cut for part in (token[:place], token[place:]) if part)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics import answers, boxes, dialogue, foils, labels, moments, navigation, steps, texts
@@ -192,7 +193,7 @@ def _has_truth(scorer: Scorer, references: pa.Table) -> np.ndarray:
 def _row_ids(task: str, references: pa.Table) -> list[str]:
     if scorer_of(task).table != "captions" or "media" not in references.column_names:
         return references["id"].cast(TEXT).to_pylist()
-    return [media[0] for media in references["media"].to_pylist()]
+    return pc.list_element(references["media"], 0).to_pylist()
 
 
 def _by_image(references: pa.Table) -> pa.Table:

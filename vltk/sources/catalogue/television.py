@@ -9,7 +9,6 @@ from vltk.sources.catalogue.named import Named, Pick, Split
 from vltk.sources.catalogue.photos import Collection
 from vltk.sources.catalogue.videos import clip_row
 from vltk.sources.source import Cue, Row
-from vltk.sources.subtitles import near
 
 GITHUB = "https://raw.githubusercontent.com/jayleicn"
 SPLITS = ("train", "val", "test_public")
@@ -72,6 +71,8 @@ def _tvr_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
 
 
 def _tvc_rows(files: Holdings, pick: Pick) -> Iterator[Row]:
+    from vltk.sources.subtitles import near  # PyAV is slow to import
+
     subtitles = files.once(_subtitles)
     for record in files.json_lines(pick.file):
         video, (start, end) = record["vid_name"], map(float, record["ts"])

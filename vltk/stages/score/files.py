@@ -130,6 +130,11 @@ def first_name(records: Sequence[Record], names: Sequence[str]) -> str:
 
 
 def column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    kinds = set(map(type, values))
+    if kinds == {type(None)}:
+        return pa.nulls(len(values), kind)
+    if kinds <= {str, int} and kind == pa.string():
+        return pa.array(map(str.strip, map(str, values)), kind)
     return pa.array([_typed(value, kind) for value in values], kind)
 
 
@@ -137,7 +142,7 @@ def _typed(value: Any, kind: pa.DataType) -> Any:
     """A cell of a spreadsheet holds a number as text, and a list as JSON."""
     if value is None or value != value:  # NaN
         return None
-    if kind == pa.string():
+    if pa.types.is_string(kind):
         if isinstance(value, list | dict):
             raise ValueError(f"{str(value)[:60]} is not a text")
         return as_text(value)

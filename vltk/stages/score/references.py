@@ -12,7 +12,7 @@ from vltk.errors import UsageError, VltkError
 from vltk.metrics.labels import GLUE_TASKS
 from vltk.metrics.navigation import Graph
 from vltk.metrics.scoring import scorer_of
-from vltk.sources.cells import as_text, as_texts
+from vltk.sources.cells import as_texts
 from vltk.sources.columns import plain
 from vltk.sources.tables import TABLES, TEXT, TEXTS
 from vltk.stages.score import official
@@ -85,16 +85,25 @@ def _table(task: str, records: list[Record], path: Path) -> pa.Table:
         if not records:
             raise ValueError("it has no rows")
         if name == "captions":
-            records = [
-                {"id": row["id"], "media": row["id"], "split": row.get("split"), "caption": text or None}
-                for row in records
-                for text in as_texts(row.get("caption")) or [""]
-            ]
-        if any(not as_text(row["id"]) for row in records):
-            raise ValueError("a row has no id")
-        return pa.table(
-            {name: column([row.get(name) for row in records], kind) for name, kind in kinds.items()}
-        )
+            return _captions(records)
+        columns = {name: column([row.get(name) for row in records], kind) for name, kind in kinds.items()}
+        return pa.table(columns | {"id": _ids(records)})
+
+
+def _captions(records: list[Record]) -> pa.Table:
+    """A record's id is its image's, and it may have several captions."""
+    texts = [as_texts(row.get("caption")) or [""] for row in records]
+    records = [row for row, own in zip(records, texts, strict=True) for _ in own]
+    ids, splits = _ids(records), column([row.get("split") for row in records], TEXT)
+    media = pa.ListArray.from_arrays(range(len(ids) + 1), ids)
+    captions = pa.array([text or None for own in texts for text in own], TEXT)
+    return pa.table({"id": ids, "media": media, "split": splits, "caption": captions})
+
+
+def _ids(records: list[Record]) -> pa.Array:
+    if not all((ids := column([row["id"] for row in records], TEXT)).to_pylist()):
+        raise ValueError("a row has no id")
+    return ids
 
 
 def _records(task: str, file: Given, paths: Sequence[Path]) -> list[Record]:
