@@ -99,6 +99,9 @@ def main():
         steps = STEPS.get(task, USUAL_STEPS)
         model = vltk.finetune(pretrained, task=task, steps=steps, **cores)
         print(*lines(model, task, steps, dataset, **cores), sep="\n", flush=True)
+        if task == "referring":  # another picture's regions are all wrong, which makes chance too low
+            options = {"settings": {"given_boxes": True}, **cores}
+            print(*lines(model, task, f"{steps}, given boxes", dataset, **options), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
