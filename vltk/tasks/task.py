@@ -54,7 +54,6 @@ class Task(nn.Module):
     images: ClassVar[int | None] = 1  # for each example; None is any number
     defaults: ClassVar[Settings] = Settings()
     recipe: ClassVar[Mapping[str, Any]] = {}  # changes to the training settings, such as `epochs` or `rates`
-    trains: ClassVar[bool] = True
     has_zero_shot: ClassVar[bool] = False  # whether it can score a model that was not fine-tuned for it
     examples_at_once: ClassVar[int] = 128  # when predicting
     validated: ClassVar[int] = 2048  # about how many held-out examples a validation scores

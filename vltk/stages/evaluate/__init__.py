@@ -2,19 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from vltk.batches.examples import Examples
 from vltk.batches.mixture import dataset_of
 from vltk.devices import PRECISIONS
-from vltk.errors import UsageError, VltkError, unknown
+from vltk.errors import UsageError, unknown
 from vltk.nn.layers import set_precision
 from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.evaluate.objectives import ObjectivesExam
 from vltk.stages.evaluate.overlap import Overlap
+from vltk.stages.evaluate.request import Request
 from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, obstacle_in, shortlister
 from vltk.stages.evaluate.source import own_choice, source_for
 from vltk.stages.evaluate.task import TaskExam
@@ -27,14 +27,11 @@ from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
-from vltk.store.splits import validation_split
 from vltk.tasks import PRETRAINING, TASKS, find_task
 from vltk.tasks.retrieval import Retrieval
-from vltk.tasks.tuned import changed, refuse_untuned, scoring_settings
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
 
 BYTES_PER_PREDICTION = 100
-USUAL_GALLERY = 100
 
 
 def evaluate(
@@ -70,43 +67,24 @@ def evaluate(
     trained = open_model(model)
     which = which_weights(trained, best, average)
     config = Config.read(trained.path)
-    if task is None and len(config.tasks) > 1:
-        say(f"eval: the model has heads for {', '.join(config.tasks)}. This scores the first; see --task.")
     chooser = None if shortlist_model is None else open_model(shortlist_model)
     if shortlist or chooser:
         if task not in (None, "retrieval"):
             raise UsageError(f"A shortlist is for retrieval, not {task}: leave it out.")
         task, settings = "retrieval", {"shortlist": shortlist or USUAL_SHORTLIST, **(settings or {})}
-    task = task or next(iter(config.tasks), PRETRAINING)
-    is_built_in = task == PRETRAINING
-    if is_built_in and (settings or shuffle_images):
-        raise UsageError("--set and --shuffle-images are for a task: name one with --task.")
-    asked = {} if is_built_in else _settings(task, config, dict(settings or {}), gallery)
-    source = source_for(
-        trained, config, data, dry_run, None if is_built_in else task, split, workers=workers, device=device
-    )
+    request = Request.settle(config, task, settings or {}, gallery)
+    task = request.task
+    if shuffle_images and not task:
+        raise UsageError("--shuffle-images is for a task: name one with --task.")
+    source = source_for(trained, config, data, dry_run, task, split, workers=workers, device=device)
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
         return trained.path
     dataset = dataset_of(source)
-    official = (
-        {}
-        if is_built_in
-        else dict(find_task(task).official.get(dataset.manifest.options.get("source", ""), {}))
-    )
-    usual_splits = [
-        official.pop("split", None),
-        own_choice(trained, task).get("val_split") if data is None else None,
-    ]
-    asked, size = official | asked, USUAL_GALLERY if gallery == "usual" else gallery
-    if task == "retrieval":
-        asked.setdefault("gallery", USUAL_GALLERY)
+    request = request.on(dataset)
 
-    options = {"task": task, "split": split, "limit": limit, "best": best, "precision": precision}
-    if "gallery" in asked or is_built_in:
-        options["gallery"] = size if is_built_in else asked["gallery"] or None
-    others = {name: value for name, value in asked.items() if name != "gallery"}
-    unusual: dict[str, Any] = {"average": average, "shuffle_images": shuffle_images, "settings": others}
+    options = request.options | {"split": split, "limit": limit, "best": best, "precision": precision}
+    unusual: dict[str, Any] = {"average": average, "shuffle_images": shuffle_images}
     unusual["shortlist_model"] = chooser and chooser.fingerprint
     options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
@@ -115,22 +93,25 @@ def evaluate(
         return out.path if dry_run else out.reuse(*SCORES_FILES)
 
     hardware, overlap = Hardware.claim(device, precision, workers), Overlap.between(trained, dataset)
-    if table := None if is_built_in else table_of(task, source, required=True):
+    if table := task and table_of(task, source, required=True):
         examples = Examples.read_table(dataset, source, table, overlap.ids)
     else:
         examples = Examples.read(dataset, source, overlap.ids)
-    split = split or _default_split(examples.splits(), usual_splits)
+    held_out = own_choice(trained, task).get("val_split") if data is None else None
+    split = split or request.split_among(examples.splits(), held_out)
     examples = examples.in_splits(split)
     some = examples.of_some_images(limit)
     system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
     set_precision(system, PRECISIONS[hardware.precision])
     exam: ObjectivesExam | TaskExam
-    if is_built_in:
+    if not task:
         visuals = visual_source([source], system, hardware.cores)
-        exam = ObjectivesExam(system, some, visuals, hardware.device, size)
+        exam = ObjectivesExam(system, some, visuals, hardware.device, request.settings["gallery"] or None)
     else:
         shown = None if find_task(task).images == 0 else visual_source([source], system, hardware.cores)
-        exam = TaskExam(system, some, examples, shown, hardware.device, task, asked, shuffle_images)
+        exam = TaskExam(
+            system, some, examples, shown, hardware.device, task, request.settings, shuffle_images
+        )
         if isinstance(exam.task, Retrieval):
             if obstacle := obstacle_in(exam.examples):
                 raise UsageError(f"There is no retrieval, since {obstacle}: choose another --split.")
@@ -165,28 +146,3 @@ def evaluate(
         write_parquet(predictions, out.path / PREDICTIONS)
         write_text(out.path / SCORES, json.dumps(report, indent=2) + "\n")
         return out.finish({"examples": count}, files=SCORES_FILES)
-
-
-def _settings(task: str, config: Config, given: dict[str, Any], gallery: int | str | None) -> dict[str, Any]:
-    """Those that were asked for, as the task's own types."""
-    own = find_task(task).defaults
-    if gallery != "usual":
-        if not hasattr(own, "gallery"):
-            raise UsageError(f"{task} ranks among no images: leave out --gallery.")
-        given["gallery"] = gallery or 0
-    if task in config.tasks:
-        settled = scoring_settings(replace(own, **config.tasks[task]["settings"]), given)
-    else:
-        refuse_untuned(task)
-        settled = changed(own, given)
-    return {name: value for name, value in asdict(settled).items() if name in given}
-
-
-def _default_split(names: list[str], usual: list[str | None]) -> str:
-    """The papers' split for a named dataset, or the model's held-out one, or the data's validation split."""
-    for split in filter(None, [*usual, validation_split(names)]):
-        if set(split.split("+")) <= set(names):
-            return split
-    raise VltkError(
-        f"The data has no validation split: choose one of {', '.join(sorted(names))} with --split."
-    )

@@ -34,8 +34,6 @@ class TuningRequest(Request):
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:
         kinds = {name: find_task(name) for name in task_names(given["task"])}
-        for name in (name for name, kind in kinds.items() if not kind.trains):
-            raise UsageError(f"{name} needs no training: score a model with `vltk eval --task {name}`.")
         start = None if given["model"] is None else open_model(given["model"])
         if not (start or given["arch"]):
             raise UsageError("Name a model to fine-tune, or with --arch a system to train from the start.")
