@@ -40,7 +40,8 @@ Published = TypeVar("Published", bound=BertPreset)
 
 def sizes(base: Published, **own: Any) -> dict[str, Published]:
     """The published preset, and those for a laptop, which also take the system's `own` changes."""
-    short = {"warmup": 0.05, "clip_norm": 1.0} | (QUICK_MATCHING if base.matching_weight else {}) | own
+    short: dict[str, Any] = {"warmup": 0.05, "clip_norm": 1.0}
+    short |= (QUICK_MATCHING if base.matching_weight else {}) | own
     return {
         "tiny": replace(base, **TINY | {"layers": 3} | short),
         "small": replace(base, **SMALL | {"layers": 6} | short),
