@@ -79,6 +79,8 @@ class Captioning(WritingTask):
 
     def _self_critical(self, batch: TaskBatch) -> Loss:
         """A sample is made likelier by as much as its reward beats the mean of its example's others."""
+        if hasattr(self.system, "unshard"):  # its ranks would wait for ever on one that had finished sampling
+            raise UsageError("Self-critical training cannot run with --fsdp: leave that out.")
         writer, tokenizer, samples = self.writer, self.writer.tokenizer, self.settings.samples
         context, owners = self.context(batch), np.arange(len(batch)).repeat(samples)
         if are_layers_skipped():  # only the count is wanted

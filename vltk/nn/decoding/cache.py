@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltk.batches.streams import Layout, on_device_of, send
-from vltk.nn.attention import Attention, Grid
+from vltk.batches.streams import Layout, Stream, on_device_of, send
+from vltk.nn.attention import Attention, Grid, round_rows
 
 ROOM = 16  # keys are allotted in such blocks, since the CPU's matrix library compiles code for each shape
 
 
-class Memory:
-    """Keys and values that every beam of a row reads whole. States are ordered by row."""
+class Keys:
+    """Keys and values that a row's beams read. States are ordered by row."""
 
     def __init__(self, layout: Layout, heads: int, device: torch.device) -> None:
         self.grid, self.heads = Grid(layout, heads, device), heads
@@ -26,12 +26,6 @@ class Memory:
         padding = np.arange(self.grid.longest) >= layout.lengths[:, None, None]
         self.hidden = send(torch.from_numpy(padding), device)  # [rows, beams, keys]
         self.bias = _as_bias(self.hidden)
-
-    def store(self, attention: Attention, states: Tensor) -> None:
-        self.stored[attention] = torch.stack(attention.project(states, self.grid).padded[1:])
-
-    def attend(self, attention: Attention, states: Tensor) -> Tensor:
-        return self._read(attention, self._project(attention, states)[0])
 
     def keep(self, rows: np.ndarray) -> None:
         chosen = on_device_of(self.hidden, rows)
@@ -41,17 +35,35 @@ class Memory:
 
     def _project(self, attention: Attention, states: Tensor) -> Tensor:
         """[3, rows, heads, tokens of a row, head size]."""
-        size = states.shape[1] // self.heads
-        return attention.qkv(states).view(len(self.hidden), -1, 3, self.heads, size).permute(2, 0, 3, 1, 4)
+        projected, size = _held(attention.qkv(states)), states.shape[1] // self.heads
+        return projected.view(len(self.hidden), -1, 3, self.heads, size).permute(2, 0, 3, 1, 4)
 
     def _read(self, attention: Attention, query: Tensor) -> Tensor:
-        key, value = self.stored[attention]
-        self.bias = self.bias.to(query.dtype)
-        return attention.weigh(query, key, value, self.bias).transpose(1, 2).flatten(0, 1).flatten(1)
+        key, value = self.stored[attention].unbind()
+        mixed = attention.weigh(query, key, value, self.bias)
+        return mixed.transpose(1, 2).reshape(-1, self.heads * query.shape[3])
 
 
-class Cache(Memory):
-    """A memory that grows. It first attends to the prompts, if they are not empty, and then step by step."""
+class Memory(Keys):
+    """An encoder's states. A layer projects them when it first runs, which is when FSDP has its weights."""
+
+    def __init__(self, memory: Stream, heads: int) -> None:
+        super().__init__(Layout(memory.layout.lengths), heads, memory.values.device)
+        self.states, self.rows = round_rows(memory.values), np.arange(len(memory.layout))
+
+    def keep(self, rows: np.ndarray) -> None:
+        super().keep(rows)
+        self.rows = self.rows[rows]
+
+    def attend(self, attention: Attention, states: Tensor) -> Tensor:
+        if attention not in self.stored:
+            stored = _held(torch.stack(attention.project(self.states, self.grid).padded[1:]))
+            self.stored[attention] = stored.index_select(1, on_device_of(stored, self.rows))
+        return self._read(attention, self._project(attention, states)[0])
+
+
+class Cache(Keys):
+    """It first attends to the prompts, if they are not empty, and then step by step."""
 
     _writing: slice | None = None
 
@@ -72,7 +84,7 @@ class Cache(Memory):
     def attend(self, attention: Attention, states: Tensor) -> Tensor:
         if self._writing is None:
             projected = attention.project(states, self.grid)
-            self.stored[attention] = torch.stack(projected.padded[1:])
+            self.stored[attention] = _held(torch.stack(projected.padded[1:]))
             return attention.mix(projected, projected)
         new, room = self._project(attention, states), self.bias.shape[3]
         stored = self.stored[attention] if attention in self.stored else new[1:, :, :, :0]
@@ -89,3 +101,8 @@ class Cache(Memory):
 def _as_bias(hidden: Tensor) -> Tensor:
     """[rows, 1, queries, keys]."""
     return torch.where(hidden[:, None], -torch.inf, 0.0)
+
+
+def _held(values: Tensor) -> Tensor:
+    """For products as small as a step's attention, a CPU is several times faster in fp32 than in bf16."""
+    return values.float() if values.is_cpu else values

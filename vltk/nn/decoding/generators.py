@@ -81,11 +81,7 @@ class DecoderGenerator(CachedGenerator):
         super().__init__(memory, embed, head)
         self.decoder, self.start_id = decoder, start_id
         self.cache = Cache(Layout(np.zeros(self.prompts)), decoder.heads, self.device)
-        self.memory = Memory(Layout(memory.layout.lengths), decoder.heads, self.device)
-        with torch.no_grad():
-            states = round_rows(memory.values)
-            for layer in decoder.layers:
-                self.memory.store(layer.get_submodule("cross.attention"), states)
+        self.memory = Memory(memory, decoder.heads)
 
     def keep(self, rows: np.ndarray) -> None:
         super().keep(rows)
