@@ -185,3 +185,8 @@ def test_a_later_stage_of_pretraining_leaves_out_what_an_earlier_one_held_out(sh
     kept = Artifact.open(shapes.dataset).manifest.counts["splits"]["train"]
     assert Artifact.open(second).manifest.counts["examples"] == kept
     assert report(evaluate(second, data=shapes.dataset))["protocol"]["images_seen_in_training"] == 0
+
+
+def test_eval_on_the_wrong_media_names_its_own_option(pretrained):
+    with pytest.raises(UsageError, match="holds videos: give --data a dataset of images"):
+        evaluate(pretrained, data=fetch("shapes-video", limit=2, workers=1))

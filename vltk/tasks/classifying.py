@@ -40,7 +40,7 @@ class Head(nn.Module):
 class Classifying(Task):
     """Its one input column is the text, and an example's images each meet that text."""
 
-    defaults: Any = HeadSettings()
+    defaults = HeadSettings()
     label_rows = ("head.output.",)
 
     def __init__(

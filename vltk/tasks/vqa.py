@@ -59,7 +59,7 @@ class Vqa(Classifying):
                 copy_rows(self.head.output.bias, ours, output.bias.flip(0), theirs[::-1])
                 say(f"finetune: {known:,} of the {len(ours):,} answers keep their pretrained rows.")
         # Nearly every target is 0, which the first steps would otherwise be spent on learning.
-        self.head.output.bias -= math.log(len(self.labels))
+        self.head.output.bias.sub_(math.log(len(self.labels)))
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         targets = np.zeros((len(batch), len(self.labels)), np.float32)
