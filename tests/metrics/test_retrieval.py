@@ -1,9 +1,12 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vltk.metrics.retrieval import CUTOFFS, chance_recalls, folds, ranks
+from vltk.metrics import retrieval
+from vltk.metrics.retrieval import CUTOFFS, chance_recalls, folds, rank, rank_in_blocks, ranks, reranked
 
 # Four captions of three images: the first image has two.
 RIGHT = np.array([0, 0, 1, 2])[:, None] == np.arange(3)
@@ -39,3 +42,24 @@ def test_every_image_is_queried_once_in_a_full_gallery(images, size):
     assert all(
         len(gallery) == min(size, images) and set(queried) <= set(gallery) for gallery, queried in dealt
     )
+
+
+@given(st.integers(0, 1000), st.sampled_from([1, 7, 300, 700]), st.sampled_from([2, 50, 10**6]))
+def test_ranking_in_blocks_equals_sorting_each_row_with_the_wrong_first(seed, width, levels):
+    rng = np.random.default_rng(seed)
+    scores, items = rng.integers(levels, size=(9, width)).astype(np.float32), rng.integers(40, size=width)
+    queries = rng.choice(items, 9)
+    with patch.object(retrieval, "SCORES_AT_ONCE", 4 * width):
+        found = rank_in_blocks(scores.__getitem__, queries, items, 10)
+    for row, query, placed, top, tied in zip(scores, queries, *found, strict=True):
+        order = sorted(range(width), key=lambda at: (-row[at], items[at] == query))
+        assert top.tolist() == order[:10]
+        assert placed == 1 + items[order].tolist().index(query)
+        assert tied == (placed > 1 and row[order[placed - 2]] == row[order[placed - 1]])
+
+
+def test_reranking_orders_the_shortlist_and_leaves_the_rest_behind_it():
+    right = np.array([[0, 1, 0, 0], [0, 0, 0, 1]], bool)
+    first = rank(np.array([[4.0, 3, 2, 1]] * 2), right)
+    second = reranked(first, np.array([[-9.0, -8]] * 2), right[:, :2])
+    assert second.ranks.tolist() == [1, 4] and second.tops.tolist() == [[1, 0, 2, 3]] * 2

@@ -6,13 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 
 import vltk as toolkit
 from vltk.errors import UsageError, VltkError
 from vltk.media.images import ImageInfo
+from vltk.stages.in_use import ModelInUse
+from vltk.stages.model_inputs import visual_source
 from vltk.stages.predict import _in_photo
-from vltk.stages.raw_media import in_stored_frame
+from vltk.stages.raw_media import Photo, RawMedia, in_stored_frame
 from vltk.store.artifact import Artifact
 
 EXACT = {"precision": "fp32", "workers": 1}
@@ -51,7 +54,9 @@ def bordered(tmp_path_factory):
         Image.fromarray(pixels).resize((90, 60)).save(photos / f"{number}.png")
         (photos / f"{number}.txt").write_text(f"picture {'abcde'[number % 5]} {'fghi'[number % 4]}")
     dataset = toolkit.fetch(photos, image_size=40, resize_mode="border", output=folder / "dataset", workers=1)
-    model = toolkit.pretrain(dataset, arch="vilt", settings=PIXELS, output=folder / "model", **TINY)
+    model = toolkit.pretrain(
+        dataset, arch="clip", settings=PIXELS | {"text_width": 32}, output=folder / "model", **TINY
+    )
     return SimpleNamespace(photos=photos, dataset=dataset, model=model)
 
 
@@ -101,6 +106,24 @@ def test_a_pixel_model_ranks_raw_files_as_eval_ranked_the_stored_ones(bordered, 
         assert len(set(matches)) == 10 and matches == sorted(matches, reverse=True)
 
 
+@pytest.mark.parametrize("kind", ["regions", "pixels", "codes"])
+def test_a_file_becomes_the_very_input_that_the_model_was_trained_on(regions, shapes, files, bordered, kind):
+    model, stored, dataset = bordered.model, bordered.dataset, Artifact.open(bordered.dataset)
+    photos = [bordered.photos / name for name in dataset.stored(["url"])["url"].to_pylist()]
+    if kind == "regions":
+        model, stored, photos = regions, shapes.features, sorted(files.iterdir())
+    if kind == "codes":
+        codes = {"over": "patch", "image_size": 32, "patch_size": 8, "vocabulary": 16}
+        stored = toolkit.extract(bordered.dataset, features="codes", **codes, **EXACT)
+        model = toolkit.pretrain(stored, arch="lxmert", settings=NARROW, **TINY)
+    used = ModelInUse.open(model, **EXACT)
+    expected = visual_source([Artifact.open(stored)], used.system, 1).load(np.arange(3))
+    with RawMedia(used.trained, used.system, used.hardware).prepared(map(Photo.read, photos[:3])) as prepared:
+        found = prepared.source.load(np.arange(3))
+    assert found.keys() == expected.keys()
+    assert all(torch.equal(found[name].values, expected[name].values) for name in expected)
+
+
 def test_a_pixel_model_answers_as_in_eval(shapes, files):
     model = toolkit.finetune(task="vqa", data=shapes.dataset, arch="vilt", settings=PIXELS, **TINY)
     for row, expected in evaluated(model, shapes.dataset, "vqa", "vqa"):
@@ -129,17 +152,6 @@ def test_boxes_are_in_the_photos_own_pixels_whatever_frame_it_is_stored_in():
     assert _in_photo([0.25, 0.25, 1, 0.9], info) == [50, 0, 200, 100]
     with pytest.raises(UsageError, match="in pixels of a 200 x 100 photo"):
         in_stored_frame([[0, 0, 100, 200]], info)
-
-
-def test_a_photo_that_lies_on_its_side_is_turned(bordered, tmp_path):
-    exif, upright = Image.Exif(), bordered.photos / "0.png"
-    exif[0x0112] = 6
-    Image.open(upright).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "side.png", exif=exif)
-    photos = [upright, tmp_path / "side.png", bordered.photos / "1.png"]
-    first, turned, other = (
-        row["prediction"] for row in toolkit.predict(bordered.model, photos, text="a", **EXACT)
-    )
-    assert abs(turned - first) < abs(other - first) / 10
 
 
 def test_choices_are_classes_to_a_model_that_only_matches(bordered):

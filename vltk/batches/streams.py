@@ -92,6 +92,8 @@ class Layout:
 class Stream:
     values: Tensor  # [tokens, ...]
     layout: Layout
+    # If `select` repeated rows: the rows before it did, and which of them each token is.
+    copies_of: tuple[Tensor, np.ndarray] | None = None
 
     @classmethod
     def pack(cls, sequences: Sequence[np.ndarray]) -> "Stream":
@@ -118,7 +120,9 @@ class Stream:
         if np.array_equal(sequences, np.arange(len(self.layout))):
             return self
         layout, rows = self.layout.select(sequences)
-        return Stream(take(self.values, rows), layout)
+        return Stream(
+            take(self.values, rows), layout, (self.values, rows) if len(rows) > len(self.values) else None
+        )
 
     def mean(self) -> Tensor:
         """[sequences, width], in full precision."""

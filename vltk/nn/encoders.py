@@ -3,7 +3,7 @@
 Each takes `keep`, the tokens whose final states will be read. Its last layer does no work for the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltk.batches.streams import Stream, take
-from vltk.nn.attention import Attention, Context, Grid, round_rows
-from vltk.nn.layers import Dropout, Linear, Shape, activate
+from vltk.nn.attention import Attention, Context, Grid, Projected, round_rows
+from vltk.nn.layers import Dropout, Linear, Shape
 
 UNREAD = np.empty(0, np.int64)  # as `keep`, for a stream that no batch will ever read
 MOST_VARIANTS = 64  # of a compiled layer: by its width, its input's type, and what needs a gradient
+
+Origin = tuple[Tensor, np.ndarray] | None  # see `Stream.copies_of`
 
 _are_layers_skipped = ContextVar("are_layers_skipped", default=False)
 
@@ -77,7 +79,7 @@ class Layer(nn.Module):
     def finish(self, states: Tensor, mixed: Tensor) -> Tensor:
         """All that treats each token alone, and so compiles once for every layer and batch."""
         states = self.around_attention.leave(states, self.attention.out(mixed))
-        hidden = activate(self.widen(self.around_network.enter(states)), self.activation)
+        hidden = self.widen(self.around_network.enter(states), self.activation)
         return self.around_network.leave(states, self.narrow(hidden))
 
 
@@ -151,8 +153,14 @@ class CoAttentionLayer(nn.Module):
         self.cross, self.around_cross = Attention(shape), Residual(shape)
         self.own = nn.ModuleList([Layer(shape), Layer(shape)])
 
-    def forward(self, states: list[Tensor], grids: list[Grid], keep: list[np.ndarray | None]) -> list[Tensor]:
-        projected = [self.cross.project(self.around_cross.enter(states[i]), grids[i]) for i in (0, 1)]
+    def forward(
+        self,
+        states: list[Tensor],
+        grids: list[Grid],
+        keep: list[np.ndarray | None],
+        origins: Sequence[Origin] = (None, None),
+    ) -> list[Tensor]:
+        projected = list(map(self._project, states, grids, origins))
         results = []
         for this, other in ((0, 1), (1, 0)):
             if keep[this] is UNREAD:
@@ -162,6 +170,14 @@ class CoAttentionLayer(nn.Module):
             informed = self.around_cross.leave(states[this], self.cross.out(mixed))
             results.append(self.own[this](informed, grids[this], keep[this]))
         return results
+
+    def _project(self, states: Tensor, grid: Grid, origin: Origin) -> Projected:
+        """A text or an image that is in many pairs is projected once."""
+        if origin is None or self.training:
+            return self.cross.project(self.around_cross.enter(states), grid)
+        distinct, rows = origin
+        rows = np.pad(rows, (0, len(states) - len(rows)))
+        return Projected(take(self.cross.qkv(self.around_cross.enter(round_rows(distinct))), rows), grid)
 
 
 class CoAttention(Stage):
@@ -179,8 +195,12 @@ class CoAttention(Stage):
         states = [round_rows(text.values), round_rows(vision.values)]
         grids = [Grid(stream.layout, self.heads, stream.values.device) for stream in (text, vision)]
         keep = [keep_text, keep_vision]
+        origins = text.copies_of, vision.copies_of
         for layer in self.layers:
-            states = self.run(layer, states, grids, keep if layer is self.layers[-1] else [None, None])
+            states = self.run(
+                layer, states, grids, keep if layer is self.layers[-1] else [None, None], origins
+            )
+            origins = None, None
         return list(map(_unrounded, states, grids, keep))
 
 

@@ -41,8 +41,10 @@ class Shape:
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input.to(self.weight.dtype), self.weight, self.bias)
+    def forward(self, input: Tensor, activation: str | None = None) -> Tensor:
+        is_gelu = activation == "gelu"  # which the product's own kernel can apply
+        output = linear(input.to(self.weight.dtype), self.weight, self.bias, then_gelu=is_gelu)
+        return output if is_gelu or not activation else activate(output, activation)
 
     def reset_parameters(self) -> None:
         """Left to `initialise`: drawing a base model's weights twice takes seconds."""
@@ -55,7 +57,8 @@ class ScaledLinear(Linear):
         super().__init__(inputs, outputs)
         self.gain = nn.Parameter(torch.ones(outputs))
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, activation: str | None = None) -> Tensor:
+        assert not activation, "it ends a sublayer"
         return F.linear(input.to(self.weight.dtype), self.weight * self.gain[:, None], self.bias * self.gain)
 
 

@@ -31,11 +31,13 @@ def fixed_weights() -> Iterator[None]:
         _packed.reset(token)
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, then_gelu: bool = False) -> Tensor:
     packed = None if torch.compiler.is_compiling() else _packed.get()
     if packed is not None and type(weight) is nn.Parameter and len(input):
         if weight not in packed:
             packed[weight] = onednn._reorder_linear_weight(weight, TYPICAL_ROWS) if can_fuse(weight) else None
         if packed[weight] is not None:
-            return onednn._linear_pointwise(input, packed[weight], bias, "none", [], "")
-    return F.linear(input, weight, bias)
+            activation, approximation = ("gelu", "none") if then_gelu else ("none", "")
+            return onednn._linear_pointwise(input, packed[weight], bias, activation, [], approximation)
+    output = F.linear(input, weight, bias)
+    return F.gelu(output) if then_gelu else output

@@ -1,4 +1,4 @@
-"""`--features embedding`: each image as one unit vector, in the space that a trained model shares with text."""
+"""`--features embedding`: each image as a unit vector, in the space that a model shares with text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -113,7 +113,7 @@ def plan(model: str | None = None) -> EmbeddingPlan:
 
 
 def with_model_input(plan: Plan, given: Artifact, dry_run: bool, **hardware: Any) -> EmbeddingPlan | None:
-    """The plan, with the features that its model reads. None if a dry run stopped short of extracting them."""
+    """With the features that its model reads; None if a dry run stopped short of extracting them."""
     assert isinstance(plan, EmbeddingPlan)
     trained, dataset = Artifact.open(plan.model), dataset_of(given)
     source = stored_input(trained, dataset) if given.kind == "dataset" else None

@@ -49,7 +49,7 @@ def predict(
 
 
 class Predictor:
-    """`predict`, with the model loaded once. It takes `best`, `average`, `workers`, `device` and `precision`."""
+    """`predict`, with the model loaded once. Its options are those for the weights and the hardware."""
 
     def __init__(self, model: PathLike, **options: Any) -> None:
         self._model = ModelInUse.open(model, **options)
@@ -108,8 +108,8 @@ class Predictor:
             return next((name for name in own if _options_of(name) - {"--box"} == given), own[0])
         if not given:
             raise UsageError(
-                "This model has no head that describes a photo: give --text to score a match, or --choice for "
-                "each class, or train one with `vltk finetune --task captioning`."
+                "This model has no head that describes a photo: give --text to score a match, or "
+                "--choice for each class, or train one with `vltk finetune --task captioning`."
             )
         return "choices" if len(given) == 2 else "classification" if choices else "retrieval"
 

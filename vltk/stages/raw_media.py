@@ -176,7 +176,7 @@ class RawMedia:
 
 
 def in_stored_frame(boxes: Sequence[Sequence[float]], info: ImageInfo) -> Boxes:
-    """From pixels of the upright photo to 0..1 of the stored picture, which may be cropped or have a border."""
+    """From pixels of the upright photo to 0..1 of the stored picture, which may be cropped or framed."""
     width, height = info.original_width, info.original_height
     for box in boxes:
         if len(box) != 4 or not (0 <= box[0] < box[2] <= width and 0 <= box[1] < box[3] <= height):

@@ -121,7 +121,7 @@ def _vectors(encoder: ModelInUse, texts: list[str], photos: list[Photo], dataset
 
 
 def nearest(stored: Artifact, queries: torch.Tensor, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The best cosines, with their shards' numbers and their keys, each [queries, count]. It holds one shard."""
+    """The best cosines, their shards' numbers and their keys, each [queries, count]. It holds one shard."""
     best = [np.empty((len(queries), 0), kind) for kind in (np.float32, np.int64, object)]
     for shard in stored.shards:
         index, vectors = read_rows(stored, shard, "features", np.dtype(np.float16), ["key"])

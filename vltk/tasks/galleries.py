@@ -45,6 +45,7 @@ class Galleries:
             order = order[np.random.default_rng(HELD_OUT_SEED).permutation(len(firsts))]
         self._samples = captions["sample"][firsts[order]]  # [images]
         self._owners = order.argsort()[numbers]  # [captions], as places in `_samples`
+        self._firsts = firsts[order]  # [images], the first caption of each
         self.size = min(size or len(firsts), len(firsts))
         self.folds = folds(len(firsts), self.size)
 
@@ -65,6 +66,8 @@ class Galleries:
         """A row for each query, and the protocol."""
         tables, chances, tied = [], defaultdict(list), 0
         keys = ranker.keys.take(self._samples).combine_chunks()
+        if "media" in self._captions.table.column_names:  # which stays put if a baseline shuffles the samples
+            keys = pc.list_element(self._captions.table["media"].take(self._firsts), 0).combine_chunks()
         for fold, (gallery, queried) in enumerate(self.folds):
             numbers, pictures = self._captions_of(gallery), np.array(gallery)
             captions, owners = self._captions.take(numbers).table, self._owners[numbers]
@@ -156,7 +159,7 @@ def _through_shortlist(
     sides: dict[str, Side],
     on_progress: Progress,
 ) -> dict[str, Ranking]:
-    its_samples = pc.index_in(sides["image"].ids, shortlist.ranker.keys)
+    its_samples = pc.index_in(ranker.keys.take(samples), shortlist.ranker.keys)
     if its_samples.null_count:
         raise VltkError("Some of these images gave the shortlist's model no features: choose another model.")
     first = _by_vectors(shortlist.ranker, texts, its_samples.to_numpy(), sides, max(shortlist.size, DEPTH))

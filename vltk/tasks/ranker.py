@@ -1,7 +1,9 @@
 """A model's scores for many texts with many images. Each of them goes through its own encoder once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +17,8 @@ from vltk.metrics.retrieval import blocks
 from vltk.systems.system import System
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 50, 512
-# On a CPU, few enough for a small model's activations to stay in the cache.
-PAIRS_AT_ONCE = {"cpu": 400, "mps": 400, "cuda": 2000}
+PAIRS_AT_ONCE = {"cpu": 625, "mps": 625, "cuda": 2500}
+CACHED_WIDTHS = 80_000  # pairs times their width, up to which a CPU keeps the activations in its cache
 
 Progress = Callable[[int], None]  # counts pairs
 
@@ -64,16 +66,16 @@ class Ranker:
     ) -> np.ndarray:
         """[texts, samples]."""
         distinct, places = _distinct(texts)
-        encoded, copies = list(self._texts(distinct)), np.bincount(places)
+        encoded, copies = self._texts(distinct), np.bincount(places)
         scores = np.empty((len(distinct), len(samples)), np.float32)
-        for columns, images in self._images(samples):
-            count = len(images.layout)
-            at_once = PAIRS_AT_ONCE[self.device.type] // count if self.system.fuses else TEXTS_AT_ONCE
-            for rows, block in encoded:
-                for part in blocks(len(rows), at_once):
-                    found = self._similarity(block.select(np.arange(part.start, part.stop)), images)
-                    scores[rows[part], columns] = finite(found).float().cpu().numpy()
-                    on_progress(int(copies[rows[part]].sum()) * count)
+        # In square tiles, which share the most of the work that a text or an image needs only once.
+        side = math.isqrt(self._pairs_at_once) if self.system.fuses else TEXTS_AT_ONCE
+        text_tiles = [(rows[part], tile) for rows, block in encoded for part, tile in _tiles(block, side)]
+        for block, images in self._images(samples):
+            for (columns, image_tile), (rows, text_tile) in product(_tiles(images, side), text_tiles):
+                found = finite(self._similarity(text_tile, image_tile))
+                scores[rows[:, None], block.start + columns] = found.float().cpu().numpy()
+                on_progress(int(copies[rows].sum()) * len(columns))
         return scores if len(distinct) == len(texts) else scores[places]
 
     def pairs(
@@ -95,13 +97,18 @@ class Ranker:
         for columns, images in self._images(samples):
             own = np.arange(*image_numbers.searchsorted([columns.start, columns.stop]))
             own = own[text_numbers[own].argsort(kind="stable")]
-            for part in (own[block] for block in blocks(len(own), PAIRS_AT_ONCE[self.device.type])):
+            for part in (own[block] for block in blocks(len(own), self._pairs_at_once)):
                 found = score(
                     encoded.select(text_numbers[part]), images.select(image_numbers[part] - columns.start)
                 )
                 scores[part] = finite(found).float().cpu().numpy()
                 on_progress(int(copies[part].sum()))
         return scores[inverse]
+
+    @property
+    def _pairs_at_once(self) -> int:
+        most = PAIRS_AT_ONCE[self.device.type]
+        return min(most, CACHED_WIDTHS // self.system.preset.width) if self.device.type == "cpu" else most
 
     def _similarity(self, texts: Stream, images: Stream) -> Tensor:
         if not self.head:
@@ -128,6 +135,11 @@ def finite(scores: Tensor) -> Tensor:
             "The model gives scores that are not finite: try --precision fp32, or train it again."
         )
     return scores
+
+
+def _tiles(stream: Stream, size: int) -> Iterator[tuple[np.ndarray, Stream]]:
+    count = len(stream.layout)
+    return ((part, stream.select(part)) for part in np.array_split(np.arange(count), -(-count // size)))
 
 
 def _distinct(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:

@@ -1,4 +1,4 @@
-"""What scoring retrieval adds to any task's: its work grows with the pairs, and another model may shortlist."""
+"""What `eval` needs for retrieval alone: enough images, and the model that chooses a shortlist."""
 
 from typing import Any
 

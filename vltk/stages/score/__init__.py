@@ -19,6 +19,7 @@ from vltk.store.names import PREDICTIONS
 from vltk.store.paths import PathLike, locate
 
 TEXT_TASKS = ("captioning", "translation")
+RETRIEVAL = "retrieval"
 
 
 def score(
@@ -41,6 +42,10 @@ def score(
         from vltk.store.artifact import Artifact
 
         evaluation = Evaluation(Artifact.open(folder, "scores"))
+        if evaluation.task == RETRIEVAL:
+            from vltk.stages.score.retrieval import rescore
+
+            return rescore(evaluation).report(RETRIEVAL)
         predicted, task = evaluation.predictions(), task or evaluation.task
         if not paths:
             paths, split = [evaluation.dataset.path], split or evaluation.split
@@ -52,6 +57,12 @@ def score(
         )
     if bertscore and task not in TEXT_TASKS:
         raise UsageError(f"BERTScore compares texts, so it is for {' and '.join(TEXT_TASKS)}: leave it out.")
+    if task == RETRIEVAL:  # whose predictions are by query, not by example
+        from vltk.stages.score.retrieval import score_file
+
+        truth = _references("captioning", paths, split)
+        scored = score_file(path, truth.table, settings or {})
+        return replace(scored, protocol=truth.protocol | scored.protocol).report(task)
     settings = _typed_settings(task, settings or {})
 
     truth = _references(task, paths, split)
