@@ -72,7 +72,8 @@ def test_an_images_regions_lose_the_same_feature_channels():
         torch.ones(5, 400, requires_grad=True),
     )
     initialise(embedder, 0.1)
-    embedder(features, Stream(torch.rand(5, 4), Layout([3, 2]))).values[:, 0].sum().backward()
+    boxes = Stream(torch.rand(5, 4), Layout([3, 2]))
+    embedder(boxes.with_values(features), boxes).values[:, 0].sum().backward()
     lost = features.grad == 0
     assert lost.float().mean() == pytest.approx(0.5, abs=0.08)
     assert [torch.equal(lost[row], lost[row + 1]) for row in range(4)] == [True, True, False, True]

@@ -33,7 +33,7 @@ def plan(cost: Tensor, has_row: Tensor, has_column: Tensor) -> Tensor:
         row_scale = (rows * (moved * column_scale).sum(2, keepdim=True) + no_row).reciprocal_()
         column_scale = (columns * moved.mul_(row_scale).sum(1, keepdim=True) + no_column).reciprocal_()
         # Mass that has all but vanished would otherwise become subnormal, which a CPU computes slowly.
-        F.threshold_(moved.mul_(column_scale), 1e-30, 0)
+        F.threshold(moved.mul_(column_scale), 1e-30, 0, inplace=True)
     return moved
 
 

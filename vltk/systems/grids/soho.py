@@ -1,6 +1,7 @@
 """SOHO (Huang et al., 2021): a trained CNN's cells become entries of a dictionary, which are masked whole."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +34,7 @@ class SohoPreset(CellPreset):
     region_class_weight: float = 1.0  # of predicting the masked entry
 
 
-SHORT_RUN = {"dictionary_momentum": 0.9, "region_class_weight": 0.1}
+SHORT_RUN: dict[str, Any] = {"dictionary_momentum": 0.9, "region_class_weight": 0.1}
 PRESETS = {
     "tiny": SohoPreset(**TINY_CELLS | SHORT_RUN, entries=256),
     "small": SohoPreset(**SMALL_CELLS | SHORT_RUN, entries=1024),
