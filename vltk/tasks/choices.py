@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -37,8 +38,8 @@ def spelled_out(text: str, row: Row) -> tuple[str, list[tuple[int, int, int]]]:
 
 class Choices(Matching):
     table = "choices"
-    inputs: tuple[str, ...] = ("question", "choices")
-    targets: tuple[str, ...] = ("answer",)
+    inputs: ClassVar[tuple[str, ...]] = ("question", "choices")
+    targets: ClassVar[tuple[str, ...]] = ("answer",)
     defaults = Settings(max_tokens=80)
 
     @classmethod

@@ -86,6 +86,7 @@ class Probe:
     def _examples(self, files: Holdings, entry: Entry) -> Iterator[dict[str, Any]]:
         """A file of items by id is one subset, and others have the same ids."""
         path = PurePosixPath(entry.name)
+        items: Iterator[tuple[Any, Any, dict[str, str]]]
         if path.suffix == ".jsonl":
             items = ((record.get("id"), record, {}) for record in files.json_lines(entry))
         elif path.suffix == ".json":
