@@ -50,7 +50,7 @@ def _keeping_spaces(model: models.Model) -> tokenizers.Tokenizer:
 def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
     backend, words = tokenizer.backend, [int(one) for one in tokens if one != tokenizer.end_id]
     if backend.decoder is None or isinstance(backend.decoder, decoders.WordPiece):
-        spaced = " ".join(map(backend.id_to_token, words)).replace(f" {CONTINUES}", "")
+        spaced = " ".join(backend.id_to_token(one) or "" for one in words).replace(f" {CONTINUES}", "")
         return ADDED_SPACES.sub("", spaced.removeprefix(CONTINUES))
     return " ".join(backend.decode(words).split())
 
@@ -59,5 +59,5 @@ def writable(tokenizer: Tokenizer) -> list[int]:
     """The ids that stand for text, and the end token."""
     backend = tokenizer.backend
     special = {number for number, token in backend.get_added_tokens_decoder().items() if token.special}
-    special |= {*map(backend.token_to_id, SPECIAL_TOKENS), tokenizer.start_id, tokenizer.mask_id}
-    return sorted({*backend.get_vocab().values()} - special | {tokenizer.end_id})
+    ordinary = {number for piece, number in backend.get_vocab().items() if piece not in SPECIAL_TOKENS}
+    return sorted(ordinary - special - {tokenizer.start_id, tokenizer.mask_id} | {tokenizer.end_id})

@@ -89,7 +89,8 @@ def _single_search(generator: Generator, end: int, strategy: Strategy, lots: np.
     """`lots` is [texts, most tokens]."""
     if strategy.samples > 1:
         generator.keep(np.arange(generator.prompts).repeat(strategy.samples))
-    running, found = np.arange(len(lots)), {}
+    running = np.arange(len(lots))
+    found: dict[int, Written] = {}
     written = torch.zeros(len(lots), 1, 0, dtype=torch.long, device=generator.device)
     totals = torch.zeros(len(lots), 1, device=generator.device)
     for length in range(1, lots.shape[1] + 1):
@@ -130,7 +131,8 @@ def _beam_search(generator: Generator, max_tokens: int, end: int, strategy: Stra
 
     A prompt is dropped once none of its beams can still beat its best ended text.
     """
-    running, found = np.arange(generator.prompts), {}
+    running = np.arange(generator.prompts)
+    found: dict[int, Written] = {}
     written = torch.zeros(len(running), 1, 0, dtype=torch.long, device=generator.device)
     totals = torch.zeros(len(running), 1, device=generator.device)
     best = torch.full((len(running),), -torch.inf, device=generator.device)
