@@ -191,7 +191,7 @@ def test_mvptr_with_phrases_learns_the_same_from_a_batch_in_parts():
     found = [
         Gradients(model, Optimiser(model, torch.float32), ALONE, size).fill(made_up.batch(captions=captions))
         | {"gradient": model.phrase_table.weight.grad}
-        for model, size in ((mvptr(), 12), (mvptr(), 5))
+        for model, size in ((mvptr(negatives="random"), 12), (mvptr(negatives="random"), 5))
     ]
     assert found[0]["grounding"] > 0
     assert_close(*found)

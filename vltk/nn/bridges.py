@@ -4,6 +4,7 @@ Both are post-norm. As in `encoders`, the last layer does no work for tokens tha
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -34,16 +35,18 @@ class BridgeLayer(nn.Module):
 
     def __init__(self, text: Shape, regions: Shape) -> None:
         super().__init__()
-        self.sides = nn.ModuleList([Layer(text), Layer(regions)])
-        self.sides[0].attention.qkv = Linear(text.width, 3 * regions.width)
-        self.sides[0].attention.out = text.output(regions.width)
+        words = Layer(text)
+        words.attention.qkv = Linear(text.width, 3 * regions.width)
+        words.attention.out = text.output(regions.width)
+        self.sides = nn.ModuleList([words, Layer(regions)])
 
     def forward(self, states: list[Tensor], grids: list[Grid], keep: list[Keep]) -> list[Tensor]:
-        projected = [side.attention.project(states[at], grids[at]) for at, side in enumerate(self.sides)]
+        sides = cast(list[Layer], self.sides)
+        projected = [side.attention.project(states[at], grids[at]) for at, side in enumerate(sides)]
         results = [one[:0] for one in states]
         for this, other in SIDES:
             if keep[this] is not UNREAD:
-                results[this] = self.sides[this](states[this], Meeting(projected[this], projected[other]))
+                results[this] = sides[this](states[this], Meeting(projected[this], projected[other]))
         return results
 
 
@@ -94,8 +97,8 @@ class MeterLayer(nn.Module):
     def forward(
         self, states: list[Tensor], grids: list[Grid], keep: list[Keep], origins: object = None
     ) -> list[Tensor]:
-        attended, projected = [], []
-        for side, one, grid, rows in zip(self.sides, states, grids, keep, strict=True):
+        sides, attended, projected = cast(list[MeterSide], self.sides), [], []
+        for side, one, grid, rows in zip(sides, states, grids, keep, strict=True):
             offered = side.offer(one)
             attended.append(one if rows is UNREAD else side.attend(one, grid))
             queries = offered.new_zeros(one.shape) if rows is UNREAD else side.query(attended[-1])
@@ -104,7 +107,7 @@ class MeterLayer(nn.Module):
         for this, other in SIDES:
             if keep[this] is not UNREAD:
                 meeting = Meeting(projected[this], projected[other])
-                results[this] = self.sides[this].cross(attended[this], meeting, keep[this])
+                results[this] = sides[this].cross(attended[this], meeting, keep[this])
         return results
 
 

@@ -93,6 +93,7 @@ class Flava(TwoTowers):
         self.stack = Stack(shape, preset.fusion_layers)
         self.register_buffer("codebook", torch.zeros(preset.codes, 3 * preset.patch_size**2))
         self.build_heads(shape, self.text_design)
+        self.image_width = patches.width
         self.text_head = WordHead(text, self.text_design.vocabulary, tied=False)
         self.patch_head = nn.Sequential(Transform(patches), Linear(patches.width, preset.codes))
         if self.contrast_head:

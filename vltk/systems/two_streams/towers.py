@@ -1,6 +1,7 @@
 """Systems that put a fusion encoder on a text tower and a vision transformer."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -55,7 +56,7 @@ class TowersPreset(FusionPreset, PixelPreset):
         }
 
 
-def tower_sizes(width: int, heads: int, layers: int) -> dict[str, int]:
+def tower_sizes(width: int, heads: int, layers: int) -> dict[str, Any]:
     sizes = {"width": width, "heads": heads, "layers": layers}
     return {f"{side}_{name}": size for side in ("text", "patch") for name, size in sizes.items()}
 
