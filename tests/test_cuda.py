@@ -37,7 +37,8 @@ def gradient(arch, device, dtype=torch.float32, micro_batch=BATCH, dropout=0, **
     model = made_up.model(arch, heads=2, dropout=dropout).to(device)
     set_execution(model, **{"recompute": False} | execution)
     Gradients(model, Optimiser(model, dtype), ALONE, micro_batch).fill(batch_on(device))
-    return torch.cat([parameter.grad.flatten().float().cpu() for parameter in model.parameters()])
+    found = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    return torch.cat([one.flatten().float().cpu() for one in found])
 
 
 def error(found, expected):
