@@ -69,9 +69,9 @@ def siglip(folder):
     }
     config = hf.SiglipConfig(
         text_config=LAYERS | tokens | {"projection_size": 48},
-        vision_config=LAYERS | {"hidden_size": 48, "image_size": 24, "patch_size": 8},
+        vision_config=LAYERS | {"hidden_size": 48, "image_size": 27, "patch_size": 8},
     )
-    model, pixels = hf.SiglipModel(config), hf.SiglipImageProcessor(size={"height": 24, "width": 24})
+    model, pixels = hf.SiglipModel(config), hf.SiglipImageProcessor(size={"height": 27, "width": 27})
     model.logit_scale.data.fill_(4.8)  # past CLIP's limit, as in the released weights
     return (
         published.save(folder, model, pixels, tokenizer),

@@ -119,7 +119,7 @@ class OpenClipSource(Source):
             tensors = load_file(path := self.checkpoint.file(WEIGHTS))
         except SafetensorError as error:
             raise VltkError(f"{path} is damaged ({error}): save or download the model again.") from error
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             for pattern, replacement in RENAMED.items():
                 name = re.sub(pattern, replacement, name)

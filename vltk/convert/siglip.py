@@ -23,8 +23,8 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     if tokenizer.framing() != ([], [tokenizer.end_id]) or tokenizer.known_size > text["vocab_size"]:
         raise source.refusal("its tokenizer is not SigLIP's, which puts no token before a text and one after")
     pixels = families.square_pixels(source, Preprocessing.published_with(source.checkpoint), None)
-    if pixels.side != vision["image_size"] or pixels.side % vision["patch_size"]:
-        raise source.refusal(f"its images of {pixels.side} pixels are not exactly its grid of patches")
+    if pixels.side != vision["image_size"]:
+        raise source.refusal(f"its processor makes images of {pixels.side} pixels, which it does not read")
     text_design = TextDesign(
         **families.layers_of(source, text),
         norm="pre",
@@ -39,7 +39,8 @@ def describe(source: Source) -> tuple[Config, Tokenizer]:
     sizes = {f"text_{name}": size for name, size in families.sizes_of(text).items()} | families.sizes_of(
         vision
     )
-    sizes |= {"image_size": pixels.side, "patch_size": vision["patch_size"]}
+    patch = vision["patch_size"]
+    sizes |= {"image_size": pixels.side // patch * patch, "patch_size": patch}
     settings = imported_settings(source, text_design.positions, **sizes)
     return Config("siglip", "base", settings, DataShape(), None, design), tokenizer
 

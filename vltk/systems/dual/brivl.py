@@ -35,13 +35,11 @@ class BrivlPreset(ConvolutionalPreset):
     momentum: float = 0.99
 
 
-# In a short run the weights move fast, and older keys would be another model's.
-SHORT: dict[str, Any] = {"momentum": 0.9, "patch_size": 16, "layers": 1}
+# A queue's keys must not go stale, so the weights move more slowly than in other systems of these sizes.
+SHORT: dict[str, Any] = {"learning_rate": 1e-3, "patch_size": 16, "layers": 1, "boxes_across": 3}
 PRESETS = {
-    "tiny": BrivlPreset(**TINY_DUAL, **SHORT, network="plain16", image_size=64, boxes_across=3, queue=256),
-    "small": BrivlPreset(
-        **SMALL_DUAL, **SHORT, network="resnet18", image_size=128, boxes_across=3, queue=1024
-    ),
+    "tiny": BrivlPreset(**TINY_DUAL | SHORT, network="plain16", image_size=64, queue=256),
+    "small": BrivlPreset(**SMALL_DUAL | SHORT, network="resnet18", image_size=128, queue=1024),
     "base": BrivlPreset(),
 }
 

@@ -1,6 +1,6 @@
 """COOKIE (Wen et al., 2021): both towers end in one shared layer, and each is also contrasted with itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,8 +25,11 @@ class CookiePreset(DualPreset):
 
     width: int = 1024
     heads: int = 16
-    layers: int = 1
-    shared_layers: int = 1
+    layers: int = 0
+    shared_layers: int = 0
+    cell_network: int = 0  # the hidden width of a network beside the cells' projection
+    most_regions: int = 0  # a random sample of this many cells, in pretraining only; 0 is all
+    root_features: bool = True
     max_tokens: int = 50
     epochs: int = 30
     feature_dropout: float = 0.0
@@ -36,7 +39,22 @@ class CookiePreset(DualPreset):
     visual_weight: float = 1.0
 
 
-PRESETS = {"tiny": CookiePreset(**TINY_DUAL), "small": CookiePreset(**SMALL_DUAL), "base": CookiePreset()}
+PRESETS = {
+    size: CookiePreset(**settings, layers=1, shared_layers=1)
+    for size, settings in {"tiny": TINY_DUAL, "small": SMALL_DUAL, "base": {}}.items()
+}
+
+
+class ProjectionAndNetwork(nn.Module):
+    def __init__(self, projection: nn.Linear, hidden: int) -> None:
+        super().__init__()
+        self.projection = projection
+        self.network = nn.Sequential(
+            Linear(projection.in_features, hidden), nn.GELU(), Linear(hidden, projection.out_features)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.projection(features) + self.network(features)
 
 
 class Cookie(DualEncoder):
@@ -45,12 +63,20 @@ class Cookie(DualEncoder):
     def build(self) -> Projections:
         preset, features = self.preset, self.data.widths["features"]
         shape = Shape(preset.width, preset.heads, preset.dropout)
-        self.standardise = Standardiser(features, root=True)
-        self.cell_embedder = RegionEmbedder(shape, features, preset.feature_dropout)
+        self.standardise = Standardiser(features, preset.root_features)
+        self.cell_embedder = RegionEmbedder(shape, features, preset.feature_dropout, merge="raw")
+        if preset.cell_network:
+            wider = ProjectionAndNetwork(self.cell_embedder.features, preset.cell_network)
+            self.cell_embedder.register_module("features", wider)
         self.cell_stack = Stack(shape, preset.layers)
         self.word_projection = Linear(preset.text_width, preset.width)
         self.shared_stack = Stack(shape, preset.shared_layers)
         return Projections(nn.Identity(), nn.Identity(), preset.width)
+
+    def forward(self, batch: Batch) -> dict[str, Loss]:
+        if self.training and self.preset.most_regions:
+            batch = replace(batch, visual=sample_regions(batch, batch.visual, self.preset.most_regions))
+        return super().forward(batch)
 
     def encode_text(self, text: Stream) -> Stream:
         return self._share(text.with_values(self.word_projection(self.word_states(text))))

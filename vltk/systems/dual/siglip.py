@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Layout, Stream, on_device_of, one_each, take
 from vltk.batches.visuals import Visual
+from vltk.features.pixels import fit
 from vltk.features.preprocessing import Preprocessing
 from vltk.nn.attention import Attention, Grid, round_rows
 from vltk.nn.heads import Projections
@@ -92,6 +93,13 @@ class Siglip(Clip):
 
     def contrast(self, texts: Tensor, images: Tensor, batch: Batch) -> Loss:
         return sigmoid_contrast(texts, images, self.logit_bias, batch)
+
+    def fit_image(self, pixels: np.ndarray) -> np.ndarray:
+        """Some released models resize to more than their patches cover, and lose the far edges."""
+        published, side = self.design.vision and self.design.vision.preprocessing, self.preset.image_size
+        if published and 0 < published.side - side < self.preset.patch_size:
+            return fit(pixels, published).numpy()[:side, :side]
+        return super().fit_image(pixels)
 
     def encode_text(self, text: Stream) -> Stream:
         """The last position's state, which sees the whole text."""
