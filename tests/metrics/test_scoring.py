@@ -82,6 +82,10 @@ def test_the_reward_of_a_caption_does_not_depend_on_its_batch():
     assert (together[0], together[2]) == approx((10, 0))
 
 
+def test_an_accent_may_follow_its_letter():
+    assert scores("vqa", ["cafe\u0301", "café"], answers=[["café"], ["cafe\u0301"]]) == {"accuracy": 100}
+
+
 def test_gqa():
     columns = {
         "answers": [["a"], ["b"], ["a"], ["c"], ["d"]],

@@ -242,6 +242,13 @@ def test_captions_leave_under_their_sources_ids_and_torch_stays_out(tmp_path, te
     assert "95% interval" in vltk(*arguments).stdout
 
 
+def test_export_refuses_a_dataset_that_was_cut_short(test_data):
+    dataset = fetch("coco", from_=test_data / "coco-mini", split="val", limit=2, workers=1)
+    keys = Artifact.open(dataset).stored(["key"])["key"].to_pylist()
+    with pytest.raises(VltkError, match="was fetched with --limit"):
+        export(evaluated(dataset, "captioning", "val", dict.fromkeys(keys, "a dog")))
+
+
 def test_bertscore_takes_the_best_reference(scored):
     predictions = {"p.json": {"a": "A dog runs.", "b": ""}}
     references = {"r.json": {"a": ["Stocks fell.", "A dog runs."], "b": ["A cat."]}}

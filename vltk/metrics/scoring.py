@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import compress
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -122,6 +123,8 @@ def pair(task: str, references: pa.Table, predictions: pa.Table) -> Paired:
     for name in scorer.needs:
         if name not in references.column_names or references[name].null_count:
             raise VltkError(f"Scoring {task} needs the column {name} in every row of the references.")
+    if pa.types.is_string(scorer.prediction):
+        references, predictions = _composed(references, scorer.truth), _composed(predictions, "prediction")
     if scorer.table == "captions":
         references = _by_image(references)
     refuse_doubles(known, "references")
@@ -168,6 +171,20 @@ def refuse_doubles(ids: Sequence[str], where: str) -> None:
 def _some(ids: Sequence[str], noun: str) -> str:
     shown = ", ".join([*map(repr, ids[:3]), *["..."] * (len(ids) > 3)])
     return f"1 {noun} ({shown}) is" if len(ids) == 1 else f"{len(ids):,} {noun}s ({shown}) are"
+
+
+def _composed(table: pa.Table, name: str) -> pa.Table:
+    """An accent is the same whether it is part of its letter or follows it."""
+
+    def composed(value: Any) -> Any:
+        return list(map(composed, value)) if isinstance(value, list) else value and normalize("NFC", value)
+
+    column = table[name]
+    texts = pc.list_flatten(column) if pa.types.is_list(column.type) else column
+    if not pa.types.is_string(texts.type) or pc.all(pc.string_is_ascii(texts)).as_py():
+        return table
+    values = pa.array(composed(column.to_pylist()), column.type)
+    return table.set_column(table.column_names.index(name), name, values)
 
 
 def _is_whole(values: pa.Array) -> bool:

@@ -86,6 +86,11 @@ def _require_whole(dataset: Artifact, origin: Origin, predicted: int, stored: in
             f"{origin.dataset} has {official:,} examples in {origin.split}, and {dataset.path} has "
             f"{stored:,}: fetch the whole split and run `vltk eval` on that, {ANYWAY}."
         )
+    is_limited = not dataset.manifest.details.get("plan", {}).get("is_whole_source", True)
+    if is_limited and not official and not origin.dataset.startswith("shapes"):  # which has no end
+        raise VltkError(
+            f"{dataset.path} was fetched with --limit: fetch it whole and run `vltk eval`, {ANYWAY}."
+        )
     tried, kept = (
         set(index.filter(pc.field("split") == origin.split)["key"].to_pylist())
         for index in (dataset.index(["key", "split"]), dataset.stored(["key", "split"]))

@@ -64,7 +64,8 @@ def bertscore(choice: str, candidates: Sequence[str], references: Sequence[Seque
     encoder, matches = Encoder(choice), []
     with ProgressBar("BERTScore", len(candidates), "examples") as bar:
         for start in range(0, len(candidates), EXAMPLES_AT_ONCE):
-            texts, truths = (side[start : start + EXAMPLES_AT_ONCE] for side in (candidates, references))
+            part = slice(start, start + EXAMPLES_AT_ONCE)
+            texts, truths = candidates[part], references[part]
             states = encoder.states([*texts, *(text for row in truths for text in row)])
             matches += [
                 best_match(states[a], [states[b] for b in row]) for a, row in zip(texts, truths, strict=True)

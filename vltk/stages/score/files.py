@@ -24,7 +24,17 @@ Record = dict[str, Any]
 JSON, SEPARATED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 SEPARATORS = "\t;,"  # the rarest in prose first
 TOP_LINES = 20  # in which the separator and the header are looked for
-MISREAD = (LookupError, TypeError, ValueError, AttributeError, OverflowError, EOFError, csv.Error, zlib.error)
+MISREAD = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    EOFError,
+    csv.Error,
+    zlib.error,
+    gzip.BadGzipFile,
+)
 
 
 @dataclass(frozen=True)
@@ -73,11 +83,10 @@ class Given:
         separator = max(
             SEPARATORS if has_quotes else "\t", key=lambda sign: sum(sign in line for line in sample)
         )
-        quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
         reader = csv.reader(
             io.StringIO(re.sub(r"(?m) +$", "", self.text)),
             delimiter=separator,
-            quoting=quoting,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
             skipinitialspace=True,
             strict=True,
         )
@@ -164,7 +173,7 @@ def explaining(path: Path, what: str, errors: tuple[type[Exception], ...] = MISR
         raise UsageError(f"{path} does not exist: check the path of the {what}.")
     try:
         yield
-    except (*errors, gzip.BadGzipFile) as error:
+    except errors as error:
         cause = f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]
         raise VltkError(
             f"{path} cannot be read as the {what} ({cause}): see docs/score.md for the forms."
