@@ -220,8 +220,9 @@ def test_what_follows_a_causal_text_does_not_tell_its_length(arch):
 def test_minivlm_has_under_a_third_of_oscars_parameters():
     def count(arch):
         system, data = SYSTEMS[arch].load(), DataShape({"features": 1024, "boxes": 4}, classes=CLASSES)
+        tokenizer = SimpleNamespace(size=30522, encode=TOKENIZER.encode, end_id=TOKENIZER.end_id)
         with torch.device("meta"):
-            model = system.SYSTEM(system.PRESETS["base"], SimpleNamespace(size=30522), data)
+            model = system.SYSTEM(system.PRESETS["base"], tokenizer, data)
         return sum(parameter.numel() for parameter in model.parameters())
 
     assert count("minivlm") < count("oscar") / 3

@@ -43,8 +43,8 @@ def sizes(base: Published, **own: Any) -> dict[str, Published]:
     short: dict[str, Any] = {"warmup": 0.05, "clip_norm": 1.0}
     short |= (QUICK_MATCHING if base.matching_weight else {}) | own
     return {
-        "tiny": replace(base, **TINY | {"layers": 3} | short),
-        "small": replace(base, **SMALL | {"layers": 6} | short),
+        "tiny": replace(base, **TINY | short, layers=3),
+        "small": replace(base, **SMALL | short, layers=6),
         "base": base,
     }
 
