@@ -35,11 +35,12 @@ class Keys:
 
     def _project(self, attention: Attention, states: Tensor) -> Tensor:
         """[3, rows, heads, tokens of a row, head size]."""
-        projected, size = _held(attention.qkv(states)), states.shape[1] // self.heads
+        projected, size = attention.qkv(states), states.shape[1] // self.heads
         return projected.view(len(self.hidden), -1, 3, self.heads, size).permute(2, 0, 3, 1, 4)
 
     def _read(self, attention: Attention, query: Tensor) -> Tensor:
         key, value = self.stored[attention].unbind()
+        self.bias = self.bias.to(query.dtype)
         mixed = attention.weigh(query, key, value, self.bias)
         return mixed.transpose(1, 2).reshape(-1, self.heads * query.shape[3])
 
@@ -57,7 +58,7 @@ class Memory(Keys):
 
     def attend(self, attention: Attention, states: Tensor) -> Tensor:
         if attention not in self.stored:
-            stored = _held(torch.stack(attention.project(self.states, self.grid).padded[1:]))
+            stored = torch.stack(attention.project(self.states, self.grid).padded[1:])
             self.stored[attention] = stored.index_select(1, on_device_of(stored, self.rows))
         return self._read(attention, self._project(attention, states)[0])
 
@@ -84,7 +85,7 @@ class Cache(Keys):
     def attend(self, attention: Attention, states: Tensor) -> Tensor:
         if self._writing is None:
             projected = attention.project(states, self.grid)
-            self.stored[attention] = _held(torch.stack(projected.padded[1:]))
+            self.stored[attention] = torch.stack(projected.padded[1:])
             return attention.mix(projected, projected)
         new, room = self._project(attention, states), self.bias.shape[3]
         stored = self.stored[attention] if attention in self.stored else new[1:, :, :, :0]
@@ -101,8 +102,3 @@ class Cache(Keys):
 def _as_bias(hidden: Tensor) -> Tensor:
     """[rows, 1, queries, keys]."""
     return torch.where(hidden[:, None], -torch.inf, 0.0)
-
-
-def _held(values: Tensor) -> Tensor:
-    """For products as small as a step's attention, a CPU is several times faster in fp32 than in bf16."""
-    return values.float() if values.is_cpu else values
