@@ -1,5 +1,7 @@
 """Scoring retrieval from each query's best items, or from a matrix of scores."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -121,7 +123,11 @@ def score_rankings(references: pa.Table, predictions: pa.Table, intervals: bool 
         asked = [sides == direction for direction in found]
         counts = columns(*(hits.sum(1) * one for one in asked), *asked)
         measures["rsum"] = Measure(counts, lambda sums: 100 * (sums[:, :2] / sums[:, 2:]).sum(1))
-    protocol = {"examples": len(references), "captions": len(references), "images": len(truth.ids["image"])}
+    protocol: dict[str, Any] = {
+        "examples": len(references),
+        "captions": len(references),
+        "images": len(truth.ids["image"]),
+    }
     protocol |= {"ties": TIE_RULE} if "rank" in predictions.column_names else {}
     return estimate(measures, protocol, pictures.tolist(), intervals=intervals)
 

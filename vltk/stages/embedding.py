@@ -79,7 +79,7 @@ class Embedder(Extractor):
             if len(samples) == 1:
                 return [BadSample(str(error.__cause__ or error))]
             return [result for sample in samples for result in self.extract([sample])]
-        return [{"features": vector[None], "boxes": np.float32([WHOLE])} for vector in vectors]
+        return [{"features": vector[None], "boxes": np.array([WHOLE], np.float32)} for vector in vectors]
 
     @torch.no_grad()
     def vectors(self, numbers: np.ndarray) -> np.ndarray:

@@ -71,7 +71,8 @@ class Predictor:
             settings, choices = settings | {"classes": "|".join(choices)}, []
         _check_inputs(name, {"--text": texts, "--choice": choices, "--box": boxes}, self._media.needs_boxes)
         groups = _groups(name, len(paths))
-        chosen, asked = self._model.task(name, settings), list(product(groups, texts or [None]))
+        wordings: Sequence[str | None] = texts if texts else (None,)
+        chosen, asked = self._model.task(name, settings), list(product(groups, wordings))
         given = {"--choice": choices or None}
         with self._media.prepared(map(Photo.read, paths), boxes) as (source, infos):
             rows = [

@@ -51,7 +51,8 @@ def search(
     texts, photos = require_texts(text), [Photo.read(path) for path in listed(image)]
     _check(texts, photos, top, rerank, shortlist)
     stored = _open_embeddings(embeddings)
-    dataset, hardware = dataset_of(stored), {"workers": workers, "device": device, "precision": precision}
+    dataset = dataset_of(stored)
+    hardware: dict[str, Any] = {"workers": workers, "device": device, "precision": precision}
     encoder = ModelInUse.open(model or _model_of(stored), **hardware)
     if encoder.trained.fingerprint != stored.manifest.details["weights"]:
         raise UsageError(
@@ -141,7 +142,7 @@ def _described(
     dataset: Artifact, scores: np.ndarray, shards: np.ndarray, keys: np.ndarray
 ) -> list[list[Result]]:
     """Each query's rows of the dataset's index, with their `score` and `shard`."""
-    rows = {}
+    rows: dict[str, Result] = {}
     for number in np.unique(shards):
         shard, wanted = dataset.shards[number], pa.array(keys[shards == number], pa.string())
         index = dataset.stored_in(shard, list(dict.fromkeys([*SHOWN.values(), *shard.columns()])))

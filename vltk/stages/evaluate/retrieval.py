@@ -33,4 +33,4 @@ def shortlister(
     source = stored_input(trained, dataset) or source_for(
         trained, Config.read(trained.path), dataset.path, dry_run, **options
     )
-    return source and Ranker.of(system, visual_source([source], system, hardware.cores))
+    return Ranker.of(system, visual_source([source], system, hardware.cores)) if source else None
