@@ -62,6 +62,12 @@ def test_real_captions_teach_a_captioner(test_data, tmp_path):
     assert report["scores"]["bleu1"] > 25
 
 
+def test_two_pretrained_towers_are_joined_for_retrieval(test_data, tmp_path):
+    small = {"IMAGES": "300", "IMAGE_SIZE": "84", "STEPS": "25", "BATCH_SIZE": "48"}
+    (report,) = recipe("05-flickr8k-dual-encoder.sh", test_data / "flickr8k", cwd=tmp_path, **small)
+    assert report["scores"]["t2i_r1"] > 4 * report["protocol"]["chance"]["t2i_r1"]
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_demo(origin, tmp_path):
     environment = tmp_path / "environment"
