@@ -49,7 +49,7 @@ def examples_in(rows: Iterable[list[str]]) -> Iterator[dict[str, Any]]:
     for number, cells in enumerate(rows):
         if len(cells) < needed:
             raise ValueError(f"row {number + 1} has too few cells")
-        yield {"id": str(number)} | {name: cells[at] for name, at in places.items()}
+        yield {"id": str(number)} | {name: cells[at] or None for name, at in places.items()}
 
 
 def source(request: Request) -> Source:
