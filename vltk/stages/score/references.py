@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from vltk.errors import UsageError, VltkError
-from vltk.metrics.labels import GLUE_TASKS
 from vltk.metrics.navigation import Graph
 from vltk.metrics.scoring import scorer_of
+from vltk.sources.catalogue import foils, glue
 from vltk.sources.cells import as_texts
 from vltk.sources.columns import plain
 from vltk.sources.tables import TABLES, TEXT, TEXTS
@@ -22,8 +22,6 @@ from vltk.stages.score.predictions import id_names
 SPAN = pa.list_(pa.float64())
 OTHER_COLUMNS = {"moments": [("windows", pa.list_(SPAN))], "paths": [("scan", TEXT), ("path", TEXTS)]}
 OTHER_NAMES = {"answers": "answer", "caption": "captions", "media": "image_id"}
-GLUE_LABELS = ("gold_label", "label", "is_duplicate", "Quality", "score")
-VALID_VOTES = 2  # of VALSE's three annotators, for the caption
 
 
 @dataclass(frozen=True)
@@ -189,35 +187,8 @@ def _qvhighlights(document: Any) -> list[Record]:
 
 
 def _valse(document: Any) -> list[Record]:
-    """An item that too few annotators upheld has no foil, and so is left out."""
     return [
-        {
-            "id": id_,
-            "media": row["image_file"],
-            "caption": row["caption"],
-            "subset": row["linguistic_phenomena"],
-        }
-        | {"foil": row["foil"] if row["mturk"]["caption"] >= VALID_VOTES else None}
-        for id_, row in document.items()
-    ]
-
-
-def _sugarcrepe(document: Any) -> list[Record]:
-    return [
-        {"id": id_, "media": row["filename"], "caption": row["caption"], "foil": row["negative_caption"]}
-        for id_, row in document.items()
-    ]
-
-
-def _winoground(document: Any) -> list[Record]:
-    return [
-        {
-            "id": row["id"],
-            "media": [row["image_0"], row["image_1"]],
-            "caption": row["caption_0"],
-            "foil": row["caption_1"],
-        }
-        for row in document
+        foils.valse(row) | {"id": id_, "subset": row["linguistic_phenomena"]} for id_, row in document.items()
     ]
 
 
@@ -236,8 +207,8 @@ LAYOUTS: dict[str, Callable[[Any], list[Record]]] = {  # by a key that only that
     "rationale_choices": _vcr,
     "relevant_windows": _qvhighlights,
     "mturk": _valse,
-    "negative_caption": _sugarcrepe,
-    "caption_0": _winoground,
+    "negative_caption": lambda rows: [foils.sugarcrepe(row) | {"id": id_} for id_, row in rows.items()],
+    "caption_0": lambda rows: [foils.winoground(row) | {"id": row["id"]} for row in rows],
     "path_id": _room_to_room,
 }
 
@@ -245,9 +216,9 @@ LAYOUTS: dict[str, Callable[[Any], list[Record]]] = {  # by a key that only that
 def _glue(file: Given) -> list[Record] | None:
     """One of GLUE's own files, in which quotes are text. Its header or its folder names its task."""
     header, *rows = file.rows(has_quotes=False) or [[]]
-    subset = plain(file.path.absolute().parent.name).replace("_", "")
+    subset = glue.subset_of(file.path.absolute().parent)
     by_header = {"Quality": "mrpc", "is_duplicate": "qqp", "score": "stsb", "gold_label": "mnli"}
-    label = next((name for name in GLUE_LABELS if name in header), None)
+    label = next((name for name in glue.LABELS if name in header), None)
     if label is None and len(header) == 4 and header[1] in ("0", "1"):
         rows, at, subset = [header, *rows], 1, "cola"  # which has no header
     elif label and (label != "label" or "id" not in header):
@@ -255,8 +226,7 @@ def _glue(file: Given) -> list[Record] | None:
     else:
         return None
     at = -1 if at == len(header) - 1 else at  # some rows of MNLI and STS-B have more cells than others
-    subset_or_none = subset if subset in GLUE_TASKS else None
-    return [{"id": number, "label": row[at], "subset": subset_or_none} for number, row in enumerate(rows)]
+    return [{"id": number, "label": row[at], "subset": subset} for number, row in enumerate(rows)]
 
 
 def _graphs(folders: Sequence[Path], scans: set[str]) -> dict[str, Graph]:
