@@ -11,6 +11,8 @@ from scipy.optimize import linprog
 from tests import made_up
 from tests.made_up import TOKENIZER
 from vltk.batches.streams import Layout, Stream
+from vltk.errors import UsageError
+from vltk.nn.perturbation import perturbing
 from vltk.objectives.masking import choose_words, with_overlapping
 from vltk.objectives.transport import alignment, plan
 from vltk.systems import SYSTEMS
@@ -41,6 +43,65 @@ def test_the_controlled_set_up_gives_the_five_studied_systems_one_recipe(arch):
     assert isinstance(base, RegionPreset) and base.box_code == ("none" if own_geometry else "box5")
     assert (base.pooler_width, base.max_tokens, base.clip_norm, base.epochs) == (1024, 38, 5, 3)
     assert not (base.predict_mismatched or base.one_objective or base.separate_passes)
+
+
+def test_the_controlled_set_up_follows_a_chosen_width_and_ends_a_systems_own_training():
+    def controlled(arch, **settings):
+        return SYSTEMS[arch].load().PRESETS["base"].override({"controlled": True} | settings)
+
+    narrow = controlled("vilbert", width=96, heads=2)
+    assert (narrow.region_width, narrow.region_heads, narrow.pooler_width) == (96, 2, 128)
+    assert not controlled("villa").adversarial_steps and not controlled("fashionbert").adaptive
+
+
+# One of each way in which a region might show through: a global region, tags, or its class scores.
+@pytest.mark.parametrize(
+    "arch", ["b2t2", "vl-bert", "uniter", "unified-vlp", "oscar", "unimo", "vilbert", "mvptr", "flava"]
+)
+@pytest.mark.parametrize("replaced", [0, 0.5])
+@torch.no_grad()
+def test_nothing_of_a_masked_region_reaches_its_prediction(arch, replaced):
+    fates = {"region_blank_share": 1 - replaced, "region_replace_share": replaced}
+    model = made_up.model(arch, region_class_weight=1, region_share=0.4, negatives="random", **fates)
+    batch = made_up.batch()
+    before, chosen = model(batch)["region_class"].logits, model.corrupt(batch).regions.chosen
+    for name in ["patches"] if arch == "flava" else ["features", "classes", "attributes"]:
+        batch.visual[name].values[chosen] = batch.visual[name].values[chosen].flip(1)
+    assert len(before) and torch.equal(before, model(batch)["region_class"].logits)
+
+
+@pytest.mark.parametrize(
+    ("arch", "name", "value"),
+    [
+        ("unified-vlp", "word_unit", "span"),
+        ("unified-vlp", "node_share", 0.3),
+        ("soho", "mask_blocks", True),
+        ("fashionbert", "most_regions", 8),
+        ("vlmo", "most_regions", 8),
+        ("flava", "separate_passes", True),
+    ],
+)
+def test_a_setting_that_a_system_would_overrule_is_refused(arch, name, value):
+    with pytest.raises(UsageError, match=f"takes no {name}"):
+        made_up.model(arch, **{name: value})
+
+
+def test_streams_of_unequal_width_can_be_pooled_by_their_product():
+    assert made_up.model("vilbert", pooler="product")(made_up.batch())["matching"].total.isfinite()
+
+
+@torch.no_grad()
+def test_matching_reads_the_caption_in_a_system_whose_words_are_predicted_causally():
+    model = made_up.model("unified-vlp", matching_weight=1, swap_half=False, bidirectional_share=0)
+    true, false = model(made_up.batch())["matching"].logits.chunk(2)
+    assert not torch.isclose(true, false, atol=1e-5).all(1).any()
+
+
+def test_an_adversarial_round_meets_the_same_hard_negatives():
+    model, batch = made_up.model("lxmert", contrastive_weight=1, negatives="hardest"), made_up.batch()
+    with perturbing(lambda side, vectors, layout: vectors + torch.randn_like(vectors)):
+        met = model.corrupt(batch).pairs.texts
+    assert np.array_equal(met, model.corrupt(batch).pairs.texts)
 
 
 def test_transport_has_uniform_marginals_and_the_cost_of_the_linear_programme():

@@ -42,7 +42,7 @@ class MatchHead(nn.Module):
     """A pooler on the first word, and perhaps the first region, and a classifier in which class 1 is a match.
 
     `tanh` projects the word. `twin` multiplies the two after projection and ReLU, and `both` concatenates
-    them after projection and tanh. `first` and `product` have no weights.
+    them after projection and tanh. `first` has no weights, nor has `product` between equal widths.
     """
 
     def __init__(
@@ -60,7 +60,8 @@ class MatchHead(nn.Module):
         width = width if width and projects else text_width
         self.width = 2 * width if kind == "both" else width
         self.pooler = Linear(text_width, width) if projects else nn.Identity()
-        self.image_pooler = Linear(region_width, width) if projects and self.reads_images else nn.Identity()
+        projects_images = self.reads_images and (projects or region_width != width)
+        self.image_pooler = Linear(region_width, width) if projects_images else nn.Identity()
         if projects or classifies:
             self.classifier = Linear(self.width, classes)
 

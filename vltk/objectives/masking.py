@@ -120,14 +120,18 @@ def mask_regions(
     blanked: float = BLANKED,
     replaced: float = REPLACED,
 ) -> Masked:
-    """Blank chosen regions with zeros, and mark them `masked`, or replace them with a `spare` feature."""
+    """Blank chosen regions with zeros, and mark them `masked`, or replace them with a `spare` feature.
+
+    All are marked `chosen`, so that a system that reads their classes can leave those out.
+    """
     fate = region_lots(batch, features.layout, "region fate")
     changed = np.flatnonzero(chosen & (fate < blanked + replaced))
     rows = (len(spare) * region_lots(batch, features.layout, "spare region")).astype(np.int64)
     is_blank = chosen & (fate < blanked)
     stand_ins = take(spare, rows[changed]).masked_fill(on_device_of(spare, is_blank[changed, None]), 0)
     seen = features.values.index_copy(0, on_device_of(spare, changed), stand_ins)
-    return Masked(features.with_values(seen).with_marks(masked=is_blank), chosen, features.values)
+    stream = features.with_values(seen).with_marks(masked=is_blank, chosen=chosen)
+    return Masked(stream, chosen, features.values)
 
 
 def sample_regions(batch: Batch, visual: Visual, most: int | np.ndarray) -> Visual:
@@ -136,4 +140,5 @@ def sample_regions(batch: Batch, visual: Visual, most: int | np.ndarray) -> Visu
     counts = np.minimum(whole.lengths, most)
     rows = np.flatnonzero(ranks_within(whole, region_lots(batch, whole, "sample")) < counts[whole.owners])
     layout = Layout(counts, marks={k: one[rows] for k, one in whole.marks.items()})
-    return {name: Stream(take(stream.values, rows), layout) for name, stream in visual.items()}
+    alike = (name for name, stream in visual.items() if np.array_equal(stream.layout.lengths, whole.lengths))
+    return visual | {name: Stream(take(visual[name].values, rows), layout) for name in alike}

@@ -15,6 +15,7 @@ from vltk.nn.embedders import Standardiser, TextEmbedder
 from vltk.nn.encoders import UNREAD
 from vltk.nn.heads import ContrastHead, MatchHead, Transform, WordHead
 from vltk.nn.layers import Linear, Shape
+from vltk.nn.perturbation import perturbing
 from vltk.objectives import masking
 from vltk.objectives.blocks import choose_blocks
 from vltk.objectives.losses import Loss, classification, contrast, distribution, region_labels, regression
@@ -233,6 +234,7 @@ class Fusion(System):
         return pair(batch, self.negative_scores(batch, visual))
 
     @torch.no_grad()
+    @perturbing(None)  # the rounds of an adversarial step must all meet the same pairs
     def negative_scores(self, batch: Batch, visual: Visual) -> np.ndarray | None:
         """[images, texts of the global batch]: each image gets the wrong text that scores highest."""
         if self.preset.negatives == "random":

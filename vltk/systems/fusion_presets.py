@@ -1,11 +1,13 @@
 """The settings of all systems in which words and pictures meet, so that any can take another's losses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from vltk.batches.parsing import ENGLISH
-from vltk.systems.presets import OWN_TOKENIZER, Preset, off
+from vltk.nn.embedders import RegionEmbedder, Standardiser
+from vltk.nn.layers import Shape
+from vltk.systems.presets import OWN_TOKENIZER, Preset, Socket, off, same_names
 
 CHOICES = {
     "word_unit": ("piece", "word", "span"),
@@ -14,6 +16,12 @@ CHOICES = {
     "pooler": ("tanh", "twin", "both", "first", "product"),
     "box_code": ("none", "box4", "box5", "box6", "box7"),
 }
+
+
+def bert_socket(stack: str = "stack", layers: str = "layers") -> dict[str, Socket]:
+    """A BERT fills the text embedder, the word head and `stack`, whose depth is the setting `layers`."""
+    parts = {"embedder": "text_embedder", "stack": stack, "word_head": "word_head"}
+    return {"text_tower": Socket(parts, same_names("width", "heads", "tokenizer") | {"layers": layers})}
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,13 @@ class FusionPreset(Preset):
             "hard negatives need a contrastive_weight, and predict_mismatched=false",
         )
 
+    def require_unset(self, reason: str, *names: str) -> None:
+        """For shared settings that a system's own mechanism overrules."""
+        for name in names:
+            self.require(
+                getattr(self, name) == getattr(FusionPreset, name), f"{reason}, so it takes no {name}"
+            )
+
 
 @dataclass(frozen=True)
 class RegionPreset(FusionPreset):
@@ -74,9 +89,20 @@ class RegionPreset(FusionPreset):
     feature_dropout: float = off(0.0)
     controlled: bool = off(False)  # as in the VOLTA study (Bugliarello et al., 2021)
 
+    def region_input(
+        self, shape: Shape, features: int, merge: Literal["mean", "sum"] = "sum"
+    ) -> tuple[Standardiser, RegionEmbedder]:
+        embedder = RegionEmbedder(
+            shape, features, self.feature_dropout, merge, self.box_code, self.global_region
+        )
+        return Standardiser(features, self.root_features), embedder
+
     def parse(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         parsed = super().parse(settings)
-        return self.controlled_settings() | parsed if parsed.get("controlled") else parsed
+        if not parsed.get("controlled"):
+            return parsed
+        sizes = {name: value for name, value in parsed.items() if name.endswith(("width", "heads"))}
+        return replace(self, **sizes).controlled_settings() | parsed
 
     def controlled_settings(self) -> dict[str, Any]:
         """What VOLTA holds equal. A system keeps only its embedder and its encoder."""
@@ -86,7 +112,7 @@ class RegionPreset(FusionPreset):
         settings |= {name: 0.0 for name in vars(self) if name.endswith("_weight")}
         settings |= {"mlm_weight": 1.0, "matching_weight": 1.0, "region_distribution_weight": 1.0}
         settings |= {"global_region": True, "pooler": "twin", "pooler_width": self.width * 4 // 3}
-        settings |= {"one_objective": False, "objective_odds": ""}
+        settings |= {"one_objective": False, "objective_odds": "", "adaptive": False, "adversarial_steps": 0}
         if self.tokenizer == OWN_TOKENIZER:  # a laptop's sizes keep their own schedule
             return settings
         schedule = {"batch_size": 256, "learning_rate": 1e-4, "warmup": 0.1, "clip_norm": 5.0, "epochs": 10}

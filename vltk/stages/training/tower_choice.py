@@ -11,7 +11,7 @@ from vltk.errors import UsageError, VltkError
 from vltk.features.checkpoint import Checkpoint
 from vltk.store import workspace
 from vltk.store.artifact import Artifact, PathLike
-from vltk.systems.presets import TOWERS, Preset
+from vltk.systems.presets import TOWERS, PixelPreset, Preset
 
 ADJUSTABLE = ("layers", "image_size")  # of a tower's sizes
 
@@ -32,6 +32,8 @@ class TowerChoice:
             if not (name := values.get(setting)):
                 continue
             if setting not in preset.sockets:
+                if setting == "text_tower" or isinstance(preset, PixelPreset):
+                    raise UsageError(f"This system has no place for a {setting}: leave it out.")
                 raise UsageError(
                     f"This system reads features, so it has no {setting}: give `extract` a --model."
                 )

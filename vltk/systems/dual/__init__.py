@@ -10,6 +10,7 @@ SYSTEMS = {
         f"{TRANSFORMERS} and open_clip",
         departs="The rate falls linearly; the tokenizer is BERT's unless another is named",
         task="classification",
+        parameters=151,
     ),
     "align": Entry(
         "dual.align",

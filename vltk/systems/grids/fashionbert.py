@@ -9,12 +9,11 @@ from vltk.batches.streams import Stream, on_device_of
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.errors import UsageError
-from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import Stack
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset
+from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import SMALL, TINY, Socket, same_names
+from vltk.systems.presets import SMALL, TINY, Socket
 from vltk.systems.system import DataShape
 
 
@@ -33,10 +32,13 @@ class FashionBertPreset(RegionPreset):
     matching_weight: float = 1.0
     region_feature_weight: float = 1.0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_unset("FashionBERT numbers all of an image's patches", "most_regions")
+
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = same_names("stack", "word_head") | {"embedder": "text_embedder"}
-        return {"text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer"))}
+        return bert_socket()
 
 
 SHORT_RUN: dict[str, Any] = QUICK_MATCHING | {"region_feature_weight": 0.1}
@@ -57,10 +59,7 @@ class FashionBert(OneStream):
         text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
         shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
         self.text_embedder = text.embedder(shape)
-        self.standardise = Standardiser(features, preset.root_features)
-        self.region_embedder = RegionEmbedder(
-            shape, features, preset.feature_dropout, "sum", preset.box_code, preset.global_region
-        )
+        self.standardise, self.region_embedder = preset.region_input(shape, features)
         self.patch_positions = nn.Embedding(preset.patches + preset.global_region, preset.width)
         self.stack = Stack(shape, preset.layers)
         self.build_heads(shape, text)

@@ -33,6 +33,11 @@ class SohoPreset(CellPreset):
     region_blank_share: float = 1.0
     region_class_weight: float = 1.0  # of predicting the masked entry
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        overruled = "region_share", "overlap_share", "mask_blocks", "region_distribution_weight"
+        self.require_unset("SOHO masks and predicts one entry of each image", *overruled)
+
 
 SHORT_RUN: dict[str, Any] = {"dictionary_momentum": 0.9, "region_class_weight": 0.1}
 PRESETS = {

@@ -41,7 +41,7 @@ class VlmoPreset(FusionPreset, PixelPreset):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.joint_layers <= self.layers, "joint_layers must be at most layers")
-        self.require(not self.most_regions, "most_regions must be 0, for offsets need the whole grid")
+        self.require_unset("VLMo's offsets need the whole grid", "most_regions")
 
     @property
     def sockets(self) -> dict[str, Socket]:

@@ -12,9 +12,9 @@ from vltk.nn.convolutions import IMAGENET, Convolutions
 from vltk.nn.encoders import Stack
 from vltk.nn.layers import Linear
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion_presets import QUICK_MATCHING, FusionPreset
+from vltk.systems.fusion_presets import QUICK_MATCHING, FusionPreset, bert_socket
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, same_names
+from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket
 from vltk.systems.system import DataShape
 
 LONGEST_OVER_SHORTEST = 1333 / 800
@@ -41,11 +41,7 @@ class CellPreset(FusionPreset, PixelPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = same_names("stack", "word_head") | {"embedder": "text_embedder"}
-        return {
-            "text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer")),
-            "vision_tower": Socket({"stack": "convolutions"}, {}, takes_any=True),
-        }
+        return bert_socket() | {"vision_tower": Socket({"stack": "convolutions"}, {}, takes_any=True)}
 
 
 TINY_CELLS: dict[str, Any] = TINY | QUICK_MATCHING | {"layers": 2, "network": "plain8", "image_size": 64}

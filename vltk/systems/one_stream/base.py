@@ -13,9 +13,9 @@ from vltk.nn.embedders import RegionEmbedder, Standardiser, with_global_region
 from vltk.nn.encoders import Stack
 from vltk.nn.layers import Shape
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset
+from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import SMALL, TINY, Socket, same_names
+from vltk.systems.presets import SMALL, TINY, Socket
 from vltk.systems.system import DataShape
 
 POSITIONS = 512
@@ -31,8 +31,7 @@ class BertPreset(RegionPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = same_names("stack", "word_head") | {"embedder": "text_embedder"}
-        return {"text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer"))}
+        return bert_socket()
 
 
 Published = TypeVar("Published", bound=BertPreset)

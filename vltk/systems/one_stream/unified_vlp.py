@@ -17,9 +17,9 @@ from vltk.nn.layers import Dropout, LayerNorm, Linear, Shape
 from vltk.nn.perturbation import perturbed
 from vltk.objectives.masking import Masked, ranks_within
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion_presets import FusionPreset
+from vltk.systems.fusion_presets import FusionPreset, bert_socket
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import SMALL, TINY, Socket, off, same_names
+from vltk.systems.presets import SMALL, TINY, Socket, off
 from vltk.systems.system import DataShape
 
 POSITIONS = 512
@@ -36,12 +36,19 @@ class UnifiedVlpPreset(FusionPreset):
     most_masked: int = 3
     bidirectional_share: float = 0.25
     pooler: str = off("product")
+    separate_passes: bool = off(True)
     mlm_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_unset("Unified VLP masks up to most_masked single tokens", "word_unit", "node_share")
+        self.require(
+            self.separate_passes, "nothing else sees a causal caption, so separate_passes must be true"
+        )
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = same_names("stack", "word_head") | {"embedder": "text_embedder"}
-        return {"text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer"))}
+        return bert_socket()
 
 
 PRESETS = {
@@ -68,9 +75,11 @@ class VlpRegionEmbedder(nn.Module):
         features = perturbed("images", visual["features"].values, visual["features"].layout)
         boxes = box_numbers(visual["boxes"].values, "box5")
         scores = visual["classes"].values if self.class_norm else torch.ones_like(boxes)
+        if (chosen := visual["features"].layout.marks.get("chosen")) is not None:  # they may be the targets
+            scores = scores.masked_fill(on_device_of(scores, chosen[:, None]), 0)
         place = self.box_norm(torch.cat([boxes, scores.amax(1, keepdim=True)], 1))
         if self.class_norm:
-            place = torch.cat([place, self.class_norm(visual["classes"].values)], 1)
+            place = torch.cat([place, self.class_norm(scores)], 1)
         vectors = self.dropout(self.project(self.fc7(features).relu()).relu())
         return visual["boxes"].with_values(self.dropout(self.place(place).relu(), onto=vectors))
 

@@ -95,7 +95,9 @@ class Unimo(RegionBert):
         true[np.arange(len(places)), places] += 1  # its own comes first
         positives = np.argsort(-true, axis=1, kind="stable")[:, :MOST_POSITIVES]
         columns = [np.where(np.take_along_axis(true, positives, 1), positives, -1)]
-        wrong, found = wrong_texts(batch, self.negative_scores(batch, self.look(batch.visual)))
+        is_random = self.preset.negatives == "random" or not self.training
+        scores = None if is_random else self.negative_scores(batch, self.look(batch.visual))
+        wrong, found = wrong_texts(batch, scores)
         columns.append(np.where(found, wrong, -1)[:, None])
         versions = [batch.tokens]
         for number in range(1, self.preset.rewrites + 1):

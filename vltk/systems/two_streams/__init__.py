@@ -10,6 +10,7 @@ SYSTEMS = {
         TRANSFORMERS,
         departs="Questions are answered from the first step",
         task="vqa",
+        parameters=208,
     ),
     "vilbert": Entry(
         "two_streams.vilbert",

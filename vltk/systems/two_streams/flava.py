@@ -54,10 +54,9 @@ class FlavaPreset(TowersPreset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.pooler == "tanh", "FLAVA pools a class token of its own, so pooler must be tanh")
-        self.require(
-            not self.region_distribution_weight, "a patch has one code, and so no region_distribution"
-        )
+        self.require_unset("FLAVA pools a class token of its own", "pooler")
+        self.require_unset("FLAVA gives a patch one code", "region_distribution_weight")
+        self.require_unset("FLAVA's masked losses share one pass", "separate_passes")
 
 
 QUICK: dict[str, Any] = QUICK_MATCHING | {
@@ -158,9 +157,6 @@ class Flava(TwoTowers):
                 texts, self.image_vectors(self.encode_regions(batch.visual)), batch
             )
         return losses
-
-    def passes(self, batch: Batch) -> list[Batch]:
-        return [batch]
 
     def corrupt(self, batch: Batch, visual: Visual | None = None) -> Corrupted:
         corrupted = super().corrupt(batch, visual)

@@ -8,12 +8,11 @@ from torch import Tensor
 from vltk.batches.streams import Stream, join, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import UNREAD, Stack
 from vltk.systems.designs import OWN, Design, TextDesign
 from vltk.systems.fusion import Fusion
-from vltk.systems.fusion_presets import RegionPreset
-from vltk.systems.presets import Socket, same_names
+from vltk.systems.fusion_presets import RegionPreset, bert_socket
+from vltk.systems.presets import Socket
 from vltk.systems.system import DataShape
 from vltk.systems.two_streams.laptop import SMALL_REGIONS, TINY_REGIONS
 
@@ -46,8 +45,7 @@ class InterbertPreset(RegionPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = {"embedder": "text_embedder"} | same_names("stack", "word_head")
-        return {"text_tower": Socket(parts, same_names("width", "heads", "layers", "tokenizer"))}
+        return bert_socket()
 
 
 PRESETS = {
@@ -67,10 +65,7 @@ class Interbert(Fusion):
         self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
         shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
         self.text_embedder = text.embedder(shape)
-        self.standardise = Standardiser(features, preset.root_features)
-        self.region_embedder = RegionEmbedder(
-            shape, features, preset.feature_dropout, "sum", preset.box_code, preset.global_region
-        )
+        self.standardise, self.region_embedder = preset.region_input(shape, features)
         self.stack = Stack(shape, preset.layers)
         self.region_stack = Stack(replace(shape, heads=preset.region_heads), preset.separate_layers)
         self.joint, self.separate = slice(-preset.separate_layers), slice(-preset.separate_layers, None)

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import CoAttention, Stack
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Shape
 from vltk.systems.designs import OWN, Design, TextDesign
 from vltk.systems.fusion import Fusion
-from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset
-from vltk.systems.presets import SMALL, TINY, Socket, off, same_names
+from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
+from vltk.systems.presets import SMALL, TINY, Socket, off
 from vltk.systems.system import DataShape
 
 
@@ -46,9 +45,7 @@ class LxmertPreset(RegionPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = {"embedder": "text_embedder", "stack": "text_stack", "word_head": "word_head"}
-        settings = same_names("width", "heads", "tokenizer") | {"layers": "text_layers"}
-        return {"text_tower": Socket(parts, settings)}
+        return bert_socket("text_stack", "text_layers")
 
 
 # A short run's few thousand images are soon learned by heart, which the dropouts and the roots delay.
@@ -78,10 +75,7 @@ class Lxmert(Fusion):
         self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
         shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
         self.text_embedder = text.embedder(shape, pin_first_rows=True)
-        self.standardise = Standardiser(features, preset.root_features)
-        self.region_embedder = RegionEmbedder(
-            shape, features, preset.feature_dropout, "mean", preset.box_code, preset.global_region
-        )
+        self.standardise, self.region_embedder = preset.region_input(shape, features, "mean")
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(shape, preset.region_layers)
         self.fusion = CoAttention(shape, preset.cross_layers)

@@ -13,7 +13,6 @@ from vltk.batches.streams import Layout, Stream, join, on_device_of, one_each, t
 from vltk.batches.tags import NO_CLASS, Tagger, best_classes
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import UNREAD, Stack
 from vltk.nn.heads import WordHead
 from vltk.objectives.grounding import grounding
@@ -23,9 +22,9 @@ from vltk.objectives.nodes import PhraseFinder
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import OWN, Design, TextDesign
 from vltk.systems.fusion import Corrupted, Pass
-from vltk.systems.fusion_presets import RegionPreset
+from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import Socket, same_names
+from vltk.systems.presets import Socket
 from vltk.systems.system import DataShape
 from vltk.systems.two_streams.laptop import SMALL_REGIONS, TINY_REGIONS
 
@@ -64,9 +63,7 @@ class MvptrPreset(RegionPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = {"embedder": "text_embedder", "stack": "text_stack", "word_head": "word_head"}
-        settings = same_names("width", "heads", "tokenizer") | {"layers": "text_layers"}
-        return {"text_tower": Socket(parts, settings)}
+        return bert_socket("text_stack", "text_layers")
 
 
 QUICK: dict[str, Any] = {
@@ -94,10 +91,7 @@ class Mvptr(OneStream):
         self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=POSITIONS)
         shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
         self.text_embedder = text.embedder(shape)
-        self.standardise = Standardiser(features, preset.root_features)
-        self.region_embedder = RegionEmbedder(
-            shape, features, preset.feature_dropout, "sum", preset.box_code, preset.global_region
-        )
+        self.standardise, self.region_embedder = preset.region_input(shape, features)
         self.text_stack, self.region_stack = (
             Stack(shape, preset.text_layers),
             Stack(shape, preset.region_layers),
@@ -147,7 +141,7 @@ class Mvptr(OneStream):
         features = visual["features"]
         tags = one_each(torch.full((len(features.layout),), self.tokenizer.start_id))
         if self.tagger:
-            classes = np.where(features.layout.marks.get("masked", False), NO_CLASS, best_classes(visual))
+            classes = np.where(features.layout.marks.get("chosen", False), NO_CLASS, best_classes(visual))
             tags = join(tags, self.tagger(classes, features.layout))
         return tags.to(features.values.device)
 

@@ -10,12 +10,11 @@ from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.bridges import Bridges
-from vltk.nn.embedders import RegionEmbedder, Standardiser
 from vltk.nn.encoders import Stack
 from vltk.systems.designs import OWN, Design, TextDesign
 from vltk.systems.fusion import Fusion
-from vltk.systems.fusion_presets import RegionPreset
-from vltk.systems.presets import Socket, same_names
+from vltk.systems.fusion_presets import RegionPreset, bert_socket
+from vltk.systems.presets import Socket
 from vltk.systems.system import DataShape
 from vltk.systems.two_streams.laptop import SMALL_REGIONS, TINY_REGIONS
 
@@ -51,9 +50,7 @@ class VilbertPreset(RegionPreset):
 
     @property
     def sockets(self) -> dict[str, Socket]:
-        parts = {"embedder": "text_embedder", "stack": "text_stack", "word_head": "word_head"}
-        settings = same_names("width", "heads", "tokenizer") | {"layers": "text_layers"}
-        return {"text_tower": Socket(parts, settings)}
+        return bert_socket("text_stack", "text_layers")
 
     def controlled_settings(self) -> dict[str, Any]:
         alike = {"region_width": self.width, "region_heads": self.heads, "region_widening": 4}
@@ -84,10 +81,7 @@ class Vilbert(Fusion):
             shape, width=width, heads=preset.region_heads, widened=preset.region_widening * width
         )
         self.text_embedder = text.embedder(shape)
-        self.standardise = Standardiser(features, preset.root_features)
-        self.region_embedder = RegionEmbedder(
-            regions, features, preset.feature_dropout, "sum", preset.box_code, preset.global_region
-        )
+        self.standardise, self.region_embedder = preset.region_input(regions, features)
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(regions, preset.cross_layers)
         self.fusion = Bridges(shape, regions, preset.cross_layers)
