@@ -68,6 +68,34 @@ def test_frames_equal_timm_by_default(test_data):
     assert exact["times"] == pytest.approx(np.array([[0, 1], [1, 2], [2, 3], [3, 4], [4, 5.0053]]), abs=1e-3)
 
 
+@torch.inference_mode()
+def test_class_scores_equal_those_of_the_whole_models(clip, tmp_path):
+    plan = make_plan("frame", model=RESNET, image_size=64, classes=True)
+    [arrays], model = arrays_of(plan, clip), timm.create_model("resnet18.a1_in1k", pretrained=True)
+    assert (
+        np.abs(arrays["classes"] - model.fc(torch.tensor(arrays["features"])).softmax(1).numpy()).max() < 1e-6
+    )
+    assert plan.details["classes"][1] == "goldfish"
+
+    model = torchvision.models.get_model("mc3_18")
+    torch.save(model.state_dict(), tmp_path / "mine.pt")
+    plan = make_plan("frame", model=tmp_path / "mine.pt", fps=1, window=2, classes=True)
+    [arrays] = arrays_of(plan, clip)
+    assert (
+        np.abs(arrays["classes"] - model.fc(torch.tensor(arrays["features"])).softmax(1).numpy()).max() < 1e-6
+    )
+    assert plan.details["classes"][0] == "abseiling"
+
+
+def test_a_frames_regions_are_those_of_the_picture_with_its_times(clip):
+    options = {"image_size": 64, "regions": 3}
+    [arrays] = arrays_of(make_plan("region", fps=1, **options), clip)
+    [second] = make_plan("region", **options).load(CPU, torch.float32)([frames_of(clip)[37]])
+    assert arrays["times"][:, 0].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    for name, expected in second.items():
+        assert np.abs(arrays[name][3:6] - expected).max() < 1e-3
+
+
 def test_a_video_is_not_affected_by_its_neighbours_or_its_decoder(clip, tmp_path):
     other, broken = write_numbered(tmp_path / "vp9.webm", [0, 30]), tmp_path / "broken.mp4"
     broken.write_bytes(clip.read_bytes()[:900])
@@ -207,6 +235,8 @@ def test_states_are_averaged_and_silence_is_one_row(clip, tiny_wav2vec, tmp_path
         ("frame", {"window": 8}, "needs a video model"),
         ("frame", {"decoder": "opencv"}, "Unknown decoder"),
         ("frame", {"model": "r3d_18", "grid": 2}, "leave out"),
+        ("frame", {"model": "facebook/dinov2-small", "classes": True}, "no classifier"),
+        ("region", {"fps": 1, "boxes": True}, "does not apply with --fps"),
         ("audio", {"model": RESNET}, "does not read a waveform"),
         ("audio", {"fps": 60}, "50 states a second"),
     ],

@@ -29,9 +29,8 @@ STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "
 @click.option("--grid", metavar="N|RxC", help="grid, patch, frame: pool the map to these cells, such as 1.")
 @click.option("--crops", is_flag=True, help="region, grid: run the backbone on each box's own pixels.")
 @click.option("--patch-size", type=int, metavar="N", help="patch, codes: pixels a side. Default: 32, and 8.")
-@click.option(
-    "--fps", type=float, metavar="R", help="frame: frames a second. audio: rows a second, by averaging."
-)
+@click.option("--fps", type=float, metavar="R", help="frame, region: frames a second. audio: rows a second.")
+@click.option("--classes", is_flag=True, help="frame: also keep the scores of the model's own classifier.")
 @click.option("--window", type=int, metavar="N", help="frame: frames in each window of a video model.")
 @click.option("--decoder", metavar="NAME", help="frame: pyav (the default) or decord.")
 @click.option("--over", metavar="KIND", help="codes: pixels, or the kind of features to quantise.")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from vltk.features.frame_extractor import FrameExtractor, WindowExtractor
+    from vltk.features.region import RegionPlan
     from vltk.features.video_models import VideoModel
 
 DEFAULT_FPS = 1.0
@@ -53,7 +54,7 @@ class VideoPlan(Plan):
 
 @dataclass(frozen=True)
 class FramePlan(VideoPlan):
-    image: grids.GridPlan
+    image: "grids.GridPlan | RegionPlan"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -117,6 +118,23 @@ def plan(
     fps: float | None = None,
     window: int | None = None,
     decoder: str = DECODERS[0],
+    classes: bool = False,
+) -> Plan:
+    rows = _plan_rows(model, image_size, grid, fps, window, decoder)
+    if not classes:
+        return rows
+    from vltk.features.classes import ClassesPlan
+
+    return ClassesPlan.over(rows)
+
+
+def _plan_rows(
+    model: str | None,
+    image_size: int | None,
+    grid: str | int | None,
+    fps: float | None,
+    window: int | None,
+    decoder: str,
 ) -> VideoPlan:
     fps = None if fps is None else checked_rate(fps)
     if decoder not in DECODERS:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from vltk.features.grid_extractor import GridExtractor
+from vltk.features.images import ImageExtractor
 from vltk.features.interface import Arrays, BadSample, Extent, Extractor, Sample
 from vltk.features.spans import open_video, row_count, row_spans, timed_rows
 from vltk.media.containers import BadVideo
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vltk.features.frame import FramePlan, WindowPlan
     from vltk.features.video_models import VideoNetwork
 
+USUAL_FRAME = (480, 640)
 BATCHES_AT_ONCE = 6  # short videos go together until they fill this many, since a last batch is part blank
 
 
@@ -35,9 +36,9 @@ def distinct_frames(
 class FrameExtractor(Extractor):
     """Each span's rows are those of the frame at its middle."""
 
-    def __init__(self, plan: "FramePlan", images: GridExtractor) -> None:
+    def __init__(self, plan: "FramePlan", images: ImageExtractor) -> None:
         self.plan, self.images = plan, images
-        self.batch_size = images.batch_size(plan.image.backbone.usual_size)
+        self.batch_size = images.batch_size(images.input_size(USUAL_FRAME))
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         batch, frames = [], 0
@@ -78,7 +79,8 @@ class FrameExtractor(Extractor):
 
 def along_time(frames: list[Arrays], spans: np.ndarray, places: np.ndarray) -> Arrays:
     arrays = {name: np.concatenate([frames[place][name] for place in places]) for name in frames[0]}
-    return arrays | {"times": spans.repeat(len(frames[0]["features"]), 0).astype(np.float32)}
+    counts = [len(frames[place]["features"]) for place in places]
+    return arrays | {"times": spans.repeat(counts, 0).astype(np.float32)}
 
 
 class WindowExtractor(Extractor):

@@ -1,15 +1,17 @@
 """`--features region`: which boxes are kept, and what describes them."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from vltk.errors import UsageError
 from vltk.features.backbone import Backbone
 from vltk.features.checkpoint import joint_hash
 from vltk.features.detectors import Detector, Selection, find_detector
+from vltk.features.frame import DECODERS, FramePlan
 from vltk.features.grid import DEFAULT_MODEL as DEFAULT_BACKBONE
 from vltk.features.images import ImageExtractor
 from vltk.features.interface import Cost, Extent, Plan
+from vltk.features.spans import checked_rate
 
 if TYPE_CHECKING:
     import torch
@@ -84,7 +86,13 @@ def plan(
     boxes: bool = False,
     backbone: str | None = None,
     crops: bool = False,
-) -> RegionPlan:
+    fps: float | None = None,
+) -> Plan:
+    if fps is not None:
+        if boxes:
+            raise UsageError("--boxes does not apply with --fps: the boxes of a video's frames are detected.")
+        each = plan(model, image_size, regions, threshold, min_regions, False, backbone, crops)
+        return FramePlan(checked_rate(fps), DECODERS[0], cast(RegionPlan, each))
     check_numbers(regions, threshold, min_regions, boxes)
     backbone = backbone or (DEFAULT_BACKBONE if crops else None)
     if boxes and backbone:

@@ -35,7 +35,10 @@ if TYPE_CHECKING:
 START_SECONDS = 1
 DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
-KINDS_FOR = {"image": "region, grid, patch, codes or embedding", "video": "frame, audio or codes"}
+KINDS_FOR = {
+    "image": "region, grid, patch, codes or embedding",
+    "video": "frame, audio or codes, or region with --fps",
+}
 
 
 def extract(
