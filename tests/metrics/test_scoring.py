@@ -27,6 +27,17 @@ def scores(*arguments, **columns):
     return scored(*arguments, **columns).scores
 
 
+def test_an_interval_does_not_depend_on_the_order_of_the_examples():
+    draw = random.Random(0)
+    rows = [(draw.choice("ab"), draw.choice("ab"), str(draw.randrange(40))) for _ in range(150)]
+
+    def intervals(rows):
+        predicted, labels, groups = map(list, zip(*rows, strict=True))
+        return scored("nlvr2", predicted, label=labels, group=groups).report("nlvr2")["protocol"]["intervals"]
+
+    assert intervals(rows) == intervals(sorted(rows))
+
+
 def test_vqa_leaves_each_annotator_out():
     earned = [
         vqa_accuracy("Red.", ["red"] * count + ["pink"] * (10 - count)) for count in (0, 1, 2, 3, 4, 10)

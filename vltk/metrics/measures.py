@@ -1,6 +1,6 @@
 """A score as a function of sums over examples, which is all that a bootstrap needs to resample it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,18 @@ def mean(values: ArrayLike, where: ArrayLike = True, scale: float = 100) -> Meas
     return ratio(np.where(where, values, 0), where, scale)
 
 
+def median(values: np.ndarray, where: ArrayLike = True) -> Measure:
+    """Of an even number, the mean of the middle two."""
+    distinct, classes = np.unique(values, return_inverse=True)
+
+    def combine(sums: np.ndarray) -> np.ndarray:
+        so_far = sums[..., 0].cumsum(1)
+        half = so_far[:, -1:] / 2
+        return (distinct[(so_far >= half).argmax(1)] + distinct[(so_far > half).argmax(1)]) / 2
+
+    return Measure(columns(np.broadcast_to(where, values.shape)), combine, classes)
+
+
 def mean_over_classes(found: ArrayLike, among: ArrayLike, classes: Any) -> Measure:
     """Each class's ratio counts the same, however many examples it has."""
 
@@ -81,6 +93,7 @@ def estimate(
     examples = min(len(measure.counts) for measure in measures.values())
     cluster = np.arange(examples) if clusters is None else numbered(clusters)
     count = int(cluster.max()) + 1
+    cluster = _renumbered(cluster, measures.values()) if intervals else cluster
     functions = {name: _weighted(measure, cluster, count) for name, measure in measures.items()}
     with np.errstate(divide="ignore", invalid="ignore"):
         found = {name: float(function(np.ones((1, count)))[0]) for name, function in functions.items()}
@@ -102,6 +115,15 @@ def estimate(
         tail = int(TAIL * len(values))
         ends[name] = float(values[tail]), float(values[-1 - tail])
     return Scored(scores, ends, {"scale": "0-100", **protocol, "interval": INTERVAL})
+
+
+def _renumbered(cluster: np.ndarray, measures: Iterable[Measure]) -> np.ndarray:
+    """By what they count, so that a seed gives one interval whatever the examples' order and names."""
+    marks, random = np.zeros(cluster.max() + 1), np.random.default_rng(SEED)
+    for measure in measures:
+        owners = cluster if measure.examples is None else cluster[measure.examples]
+        marks += np.bincount(owners, measure.counts @ random.random(measure.counts.shape[1]))
+    return marks.round(9).argsort(kind="stable").argsort()[cluster]
 
 
 def _weighted(measure: Measure, cluster: np.ndarray, count: int) -> Callable[[np.ndarray], np.ndarray]:
