@@ -249,6 +249,24 @@ def test_zero_shot_classes_are_the_normalised_means_of_their_prompts(clip, regio
     assert [row["prediction"] for row in task.predict(batch)] == expected
 
 
+@torch.no_grad()
+def test_zero_shot_choices_survive_a_long_question_and_a_tie_ignores_their_order(clip, regions):
+    model, data = vltk.load_model(clip), dataset_of(regions)
+    task = task_of(model, "choices", {"max_tokens": 12})
+
+    def predicted(question, choices):
+        batch = batch_of(task, data, 1, question=[question], choices=[choices], answer=[0])
+        return batch, task.predict(batch)[0]
+
+    batch, found = predicted("a red", ["star", "circle"])
+    texts = model.encode_text(model.tokenizer.encode(["a red star", "a red circle"], 12))
+    expected = model.similarity(texts, model.encode_images(batch.visual))[:, 0].softmax(0)
+    assert found["probabilities"] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len(set(predicted("a red " * 20, ["star", "circle"])[1]["probabilities"])) == 2
+    alike = ["star", "STAR"]
+    assert predicted("a", alike)[1]["choice"] == predicted("a", alike[::-1])[1]["choice"]
+
+
 def test_a_linear_probe_learns_a_folder_of_class_folders_and_leaves_the_model_as_it_was(clip, tmp_path):
     for split, count in (("train", 8), ("val", 3)):
         for name, colour in (("red_things", (200, 0)), ("green_things", (0, 200))):

@@ -76,8 +76,8 @@ def glue(examples: Paired) -> Findings:
     name, given, truths = examples.only("subset"), examples.predicted, examples["label"]
     protocol = {"subset": name} if name else {}
     if name == "stsb":
-        examples.require(map(_is_number, given), "be a finite number")
-        examples.require(map(_is_number, truths), "be a finite number", "reference")
+        examples.require(map(is_number, given), "be a finite number")
+        examples.require(map(is_number, truths), "be a finite number", "reference")
         x, y = np.array(given, float), np.array(truths, float)
         return {"pearson": pearson(x, y), "spearman": pearson(mean_ranks(x), mean_ranks(y))}, protocol
     measures = {"accuracy": mean(_same(given, truths))}
@@ -151,7 +151,7 @@ def _same(given: Sequence[str], truths: Sequence[str]) -> np.ndarray:
     return np.array([a.strip().lower() == b.strip().lower() for a, b in zip(given, truths, strict=True)])
 
 
-def _is_number(text: str) -> bool:
+def is_number(text: str) -> bool:
     try:
         return math.isfinite(float(text))
     except ValueError:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.streams import Layout, Stream, on_device_of
+from vltk.batches.streams import Layout, Stream, on_device_of, take
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss
@@ -62,6 +62,14 @@ def pair_scores(
     return torch.cat(found).float()
 
 
+def _run_together(tokens: Stream) -> Stream:
+    """Each pair as one text: without the end token of its first side."""
+    layout = tokens.layout
+    rows = np.flatnonzero(np.diff(layout.marks["segment"], append=0) < 1)
+    marks = {name: one[rows] for name, one in layout.marks.items()} | {"segment": np.zeros_like(rows)}
+    return Stream(take(tokens.values, rows), Layout(np.bincount(layout.owners[rows]), marks=marks))
+
+
 class Matching(Task):
     """Candidates are texts, scored as the system has learned to match them, or else by a new head."""
 
@@ -84,12 +92,18 @@ class Matching(Task):
         return "it has not learned to match a text with an image"
 
     def joined(self, first: str, second: str) -> Text:
-        """Only a fusion encoder that is being taught the task has use for two segments."""
-        return (first, second) if self.system.fuses and not self.zero_shot else f"{first} {second}"
+        """A pair even where `match` will make one text of it, so that its longer side is the one cut."""
+        return first, second if self._has_segments else f" {second}"
+
+    @property
+    def _has_segments(self) -> bool:
+        """Only a fusion encoder that is being taught the task has use for two."""
+        return self.system.fuses and not self.zero_shot
 
     def match(self, batch: TaskBatch, tokens: Stream, images: np.ndarray) -> Tensor:
         """The score of each text with the batch's image number `images[n]`."""
         score = self._by_head if self.head else self.system.pair_scores
+        tokens = tokens if self._has_segments else _run_together(tokens)
         return pair_scores(
             self.system, score, tokens, self.encode_images(batch), np.arange(len(images)), images
         )

@@ -1,8 +1,8 @@
 """Multiple-choice questions. "[2]" in a text names the example's `boxes[2]`."""
 
 import re
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +41,7 @@ class Choices(Matching):
     inputs: ClassVar[tuple[str, ...]] = ("question", "choices")
     targets: ClassVar[tuple[str, ...]] = ("answer",)
     defaults = Settings(max_tokens=80)
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {"visual7w": {"split": "test"}}
 
     @classmethod
     def choose(cls, rows: pa.Table, settings: Settings, training: bool) -> pa.Table:
@@ -51,11 +52,14 @@ class Choices(Matching):
         return {"answer": self.loss(batch, self.questions(batch), batch["answer"])}
 
     def predict(self, batch: TaskBatch) -> list[Row]:
-        found = self.probabilities(batch, self.questions(batch))
-        return [
-            {"prediction": int(one.argmax()), "choice": choices[one.argmax()], "probabilities": one.tolist()}
-            for one, choices in zip(found, batch["choices"], strict=True)
-        ]
+        found = []
+        for one, choices in zip(
+            self.probabilities(batch, self.questions(batch)), batch["choices"], strict=True
+        ):
+            # A tie goes by the text, since some tables always list the answer first.
+            best = min(np.flatnonzero(one == one.max()).tolist(), key=choices.__getitem__)
+            found.append({"prediction": best, "choice": choices[best], "probabilities": one.tolist()})
+        return found
 
     def questions(self, batch: TaskBatch) -> list[Asked]:
         return [(at, row["question"], row["choices"]) for at, row in enumerate(batch.rows)]
@@ -87,12 +91,12 @@ class Choices(Matching):
                 Spans.of(texts, tokens, self.system.tokenizer),
                 np.full(len(tokens.values), NO_REGION),
             )
-            for at, ((question, first), (_, second)) in enumerate(sides):
-                after, segment = (len(question) + 1, 0) if isinstance(texts[at], str) else (0, 1)
+            for at, ((_, first), (choice, second)) in enumerate(sides):
+                after = len(texts[at][1]) - len(choice)
                 for start, end, box in first:
                     marks[spans.rows(at, start, end)] = regions[owners[at]][box]
                 for start, end, box in second:
-                    marks[spans.rows(at, after + start, after + end, segment)] = regions[owners[at]][box]
+                    marks[spans.rows(at, after + start, after + end, 1)] = regions[owners[at]][box]
             tokens = tokens.with_marks(mentions=marks)
         return self.match(batch, tokens, owners)
 

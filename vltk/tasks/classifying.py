@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow.compute as pc
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from vltk.batches.examples import Examples
 from vltk.errors import VltkError
 from vltk.nn.layers import LayerNorm, Linear
 from vltk.systems.system import System
+from vltk.tasks.ranker import finite
 from vltk.tasks.task import Row, Settings, Task, TaskBatch
 
 
@@ -64,11 +64,7 @@ class Classifying(Task):
         return self.head(self.fuse(batch, batch[self.inputs[0]]).pooled)
 
     def predict(self, batch: TaskBatch) -> list[Row]:
-        logits = self.logits(batch)
-        if not torch.isfinite(logits).all():
-            raise VltkError(
-                "The model gives scores that are not finite: try --precision fp32, or train it again."
-            )
+        logits = finite(self.logits(batch))
         best = logits.argmax(1, keepdim=True)
         confidences = self.probabilities(logits).gather(1, best)
         return [

@@ -1,8 +1,7 @@
 """GLUE (Wang et al., 2019) and its like: a class or a similarity for a text or two, with no image."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from vltk.batches.examples import Examples
 from vltk.batches.streams import on_device_of
 from vltk.errors import VltkError
+from vltk.metrics.labels import is_number
 from vltk.nn.layers import Dropout, Linear
 from vltk.objectives.losses import Loss, classification
 from vltk.systems.system import System
@@ -21,13 +21,6 @@ from vltk.tasks.ranker import finite
 from vltk.tasks.task import Row, Settings, Task, TaskBatch, Text
 
 SIMILARITY = "stsb"  # the subset whose labels are numbers
-
-
-def _is_number(label: str) -> bool:
-    try:
-        return math.isfinite(float(label))
-    except ValueError:
-        return False
 
 
 class Glue(Task):
@@ -39,6 +32,7 @@ class Glue(Task):
     images = 0
     defaults = Settings(max_tokens=128)
     label_rows = ("head.1.",)
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {"glue": {"split": "dev_matched"}}  # if it is MNLI
 
     def __init__(
         self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
@@ -57,7 +51,7 @@ class Glue(Task):
             names = ", ".join(sorted(map(str, subsets.to_pylist())))
             raise VltkError(f"This table mixes the subsets {names}: fetch each of them alone.")
         if SIMILARITY in subsets.to_pylist():
-            require(rows, ["label"], _is_number, "the label must be a number")
+            require(rows, ["label"], is_number, "the label must be a number")
         return rows
 
     @classmethod

@@ -76,7 +76,9 @@ class Pointing(Task):
         """Each example's best boxes."""
         boxes, scores = self._candidates(batch)
         each = by_question(scores, list(map(len, boxes)))
-        return [own[np.argsort(-one)[:count]].tolist() for own, one in zip(boxes, each, strict=True)]
+        # A tie goes by the corners, since some tables always list the target first.
+        orders = (np.lexsort((own.sum(1), -one))[:count] for own, one in zip(boxes, each, strict=True))
+        return [own[order].tolist() for own, order in zip(boxes, orders, strict=True)]
 
     def _candidates(self, batch: TaskBatch) -> tuple[list[np.ndarray], Tensor]:
         rows = batch.rows

@@ -39,7 +39,7 @@ OFFICIAL = {
 def _softmax(scores: Tensor, is_wrong: Tensor) -> Loss:
     """ViLBERT's and ViLT's. In each of these, column 0 of [images, captions] is the right caption."""
     logits = torch.cat([scores[:, :1], scores[:, 1:].masked_fill(~is_wrong, -torch.inf)], 1)
-    return Loss(-logits.log_softmax(1)[:, 0].sum(), len(scores))
+    return Loss(-logits.log_softmax(1)[:, 0].sum(), len(scores), logits=logits)
 
 
 def _binary(scores: Tensor, is_wrong: Tensor) -> Loss:
