@@ -172,13 +172,3 @@ def test_valse_keeps_the_valid_items(data, tmp_path, name, valid, items):
     (tmp_path / "scores.json").write_text(json.dumps(dict.fromkeys(json.loads(path.read_bytes()), (2, 1))))
     protocol = unrounded("foils", tmp_path / "scores.json", path).protocol
     assert (protocol["examples"], protocol["without_answers"]) == (valid, items - valid)
-
-
-@pytest.mark.slow
-def test_bertscore(data):
-    from vltk.stages.score.bertscore import bertscore
-
-    texts, truths = (lines(data / "bertscore" / name) for name in ("hyps.txt", "refs.txt"))
-    found = bertscore("FacebookAI/roberta-large", texts, [[text] for text in truths]).scores
-    published = [95.7378, 96.1325, 95.9333, 74.7044, 77.0484, 75.9045]
-    assert list(found.values()) == approx(published, abs=2e-4)  # the last digit is float32's

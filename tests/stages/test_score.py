@@ -1,9 +1,11 @@
 """`vltk score` on files as they are published, and the submissions of `vltk export` read back by it."""
 
+import io
 import json
 import subprocess
 import sys
 
+import h5py
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -87,10 +89,7 @@ def test_lines_keep_their_places(scored):
 
 
 def test_the_catalogues_readers_serve_without_pictures(scored):
-    def of(files, *endings):
-        return {name: content for name, content in files.items() if name.endswith(endings)}
-
-    references = of(published.refcoco("refcoco", "unc"), "refcoco.zip")
+    references = _only(published.refcoco("refcoco", "unc"), "refcoco.zip")
     assert scored("referring", {"p.json": {"2": UNIT}}, references, split="testA")["scores"] == {
         "accuracy": 100
     }
@@ -98,15 +97,137 @@ def test_the_catalogues_readers_serve_without_pictures(scored):
         scored("referring", {"p.json": {"2": UNIT}}, references)
 
     boxes = {f"{photo}-0-{at}": [UNIT] for photo in (5, 6) for at in (0, 1)}
-    report = scored("grounding", {"p.json": boxes}, of(published.entities(), "val.txt", "annotations.zip"))
+    report = scored("grounding", {"p.json": boxes}, _only(published.entities(), "val.txt", "annotations.zip"))
     assert (report["scores"]["r1"], report["protocol"]["without_answers"]) == (100, 2)
 
     report = scored("captioning", {"p.json": {"2": "a 2"}}, published.karpathy(), split="test")
     assert report["scores"]["bleu2"] == 100
 
     ranks = {"p.json": [{"image_id": 4, "round_id": 1, "ranks": [1, 2]}]}
-    found = scored("dialogue", ranks, of(published.visdial(), "1.0_val.zip", "annotations.json"))["scores"]
+    found = scored("dialogue", ranks, _only(published.visdial(), "1.0_val.zip", "annotations.json"))["scores"]
     assert (found["mrr"], found["ndcg"]) == (50, 85.97)
+
+
+def _mosi():
+    with h5py.File(file := io.BytesIO(), "w") as stored:
+        stored["name/data/WKA5OygbEKI/features"] = [[2.0], [-1.0]]
+        stored["name/data/WKA5OygbEKI/intervals"] = [[0.0, 1.0], [1.0, 2.0]]
+    return {"CMU_MOSI_Opinion_Labels.csd": file.getvalue()}
+
+
+def _only(files, *endings):
+    return {name: content for name, content in files.items() if name.endswith(endings)}
+
+
+TVQA = {f"a{at}": "x" for at in range(5)} | {"q": "?", "ts": "NaN-NaN", "answer_idx": 3, "vid_name": "v"}
+VIOLIN = {"c": {"file": "c", "split": "validate", "sub": [], "statement": [["Yes.", "No."]]}}
+CLIP = {"vid_name": "v", "ts": [0, 2], "clip_id": 7, "descs": [{"desc": "A cat"}, {"desc": "A dog"}]}
+SENTENCES = [{"video_id": f"video{number}", "caption": "a dog"} for number in (0, 7010)]
+COOKED = {
+    "subset": "validation",
+    "recipe_type": 1,
+    "annotations": [{"id": 0, "segment": [1, 5], "sentence": "a dog"}],
+}
+CROSSTASK = {
+    "tasks_primary.txt": "11\nMake Tea\nhttp://x\n3\nboil,pour,stir\n",
+    "videos.csv": "11,c,u\n",
+    "videos_val.csv": "11,c,u\n",
+    "annotations/11_c.csv": "1,0,1\n3,4,6\n",
+}
+CREPE = {"filename": "1.jpg", "caption": "a dog", "negative_caption": "a cat"}
+WINOGROUND = {"id": 0, "image_0": "a", "image_1": "b", "caption_0": "a", "caption_1": "b"}
+# Each has a task, its files, their split, predictions of which half are right, and the score that says so.
+HALF_RIGHT = {
+    "snli-ve": (
+        "entailment",
+        _only(published.snli_ve(), "dev.jsonl.gz"),
+        None,
+        {"5n": "neutral", "6n": "no"},
+        "accuracy",
+    ),
+    "violin": (
+        "entailment",
+        {"violin_annotation.json": VIOLIN},
+        "val",
+        {"c-0-true": "true", "c-0-false": "true"},
+        "accuracy",
+    ),
+    "tvqa": (
+        "choices",
+        {"tvqa_val.jsonl": lines(TVQA | {"qid": at} for at in (1, 2))},
+        None,
+        {"1": 3, "2": 0},
+        "accuracy",
+    ),
+    "textcaps": (
+        "captioning",
+        _only(published.textcaps(), "val.json"),
+        None,
+        {f"{5:016x}": "a 5", f"{6:016x}": "no no"},
+        "bleu1",
+    ),
+    "msrvtt": (
+        "captioning",
+        {"MSRVTT_data.json": {"sentences": SENTENCES}},
+        "test",
+        {"video7010": "a cow"},
+        "bleu1",
+    ),
+    "youcook2": (
+        "captioning",
+        {"youcookii_annotations_trainval.json": {"database": {"v": COOKED}}},
+        "val",
+        {"v_0": "a cow"},
+        "bleu1",
+    ),
+    "tvc": ("captioning", {"tvc_val_release.jsonl": lines([CLIP])}, None, {"7": "a cow"}, "bleu1"),
+    "crosstask": (
+        "steps",
+        {"crosstask_release.zip": published.zipped(CROSSTASK)},
+        "val",
+        {"11_c": [0, 2, 3]},
+        "recall",
+    ),
+    "mosi": ("sentiment", _mosi(), "val", {f"WKA5OygbEKI[{at}]": 1 for at in (0, 1)}, "accuracy"),
+    "sugarcrepe": (
+        "foils",
+        {"swap_obj.json": {"0": CREPE, "1": CREPE}},
+        None,
+        {"0": [2, 1], "1": [1, 1]},
+        "accuracy",
+    ),
+    "winoground": (
+        "foils",
+        {"examples.jsonl": lines([WINOGROUND, WINOGROUND | {"id": 1}])},
+        None,
+        {"0": [2, 1, 1, 2], "1": [2, 1, 3, 4]},
+        "group",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HALF_RIGHT)
+def test_official_files(scored, name):
+    task, files, split, predictions, measure = HALF_RIGHT[name]
+    assert scored(task, {"p.json": predictions}, files, split=split)["scores"][measure] == 50
+
+
+def test_gqa_s_real_questions(scored, test_data):
+    questions = json.loads((test_data / "annotations/gqa/questions.json").read_bytes())
+    results = [{"questionId": id_, "prediction": row["answer"]} for id_, row in questions.items()]
+    results[0]["prediction"] += "s"
+    found = scored("gqa", {"p.json": results}, {"r.json": questions})["scores"]
+    assert found["accuracy"] == round(100 - 100 / len(results), 2)
+
+
+def test_visual7w_s_positions_are_those_of_its_fetched_table(scored, tmp_path):
+    files = published.visual7w("telling")
+    dataset = fetch("visual7w", from_=write(tmp_path / "own", files), split="test", workers=1)
+    right = {
+        row["id"]: row["choices"].index("Ann.") for row in Artifact.open(dataset).table("choices").to_pylist()
+    }
+    found = scored("choices", {"p.json": right}, _only(files, "telling.zip"), split="test")
+    assert found["scores"] == {"accuracy": 100}
 
 
 def test_real_annotations_under_any_name(scored, test_data):
@@ -257,3 +378,26 @@ def test_bertscore_takes_the_best_reference(scored):
     )
     assert report["scores"]["bertscore_f"] == 50
     assert "layer 2" in report["protocol"]["bertscore"]
+
+
+def test_bertscore_is_the_greedy_match_of_each_pair_alone(test_data):
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    from vltk.stages.score.bertscore import bertscore
+
+    name, folder = "sentence-transformers/all-MiniLM-L6-v2", test_data / "scorers/bertscore"
+    texts, truths = ((folder / file).read_text().splitlines() for file in ("hyps.txt", "refs.txt"))
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+
+    @torch.no_grad()
+    def states(text):
+        return model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True).hidden_states[2][0]
+
+    cosines = [
+        torch.cosine_similarity(states(a)[:, None], states(b), -1) for a, b in zip(texts, truths, strict=True)
+    ]
+    sides = torch.tensor([[one[1:-1].amax(1).mean(), one[:, 1:-1].amax(0).mean()] for one in cosines])
+    expected = [*sides.mean(0).tolist(), (2 * sides.prod(1) / sides.sum(1)).mean().item()]
+    found = bertscore(f"{name}:2", texts, [[text] for text in truths]).scores
+    assert [value / 100 for value in found.values()] == pytest.approx(expected, abs=1e-5)

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any, NoReturn, cast
 
 from vltk.errors import UsageError, VltkError, unknown
+from vltk.metrics.scoring import scorer_of
 from vltk.sources.catalogue.holdings import ARCHIVE, Entry, File, Holdings, OwnCopy
 from vltk.sources.catalogue.named import NOT_AS_PUBLISHED, Named, Pick
 from vltk.sources.cells import as_text
@@ -92,18 +93,17 @@ def _holdings(paths: Sequence[Path]) -> Holdings:
 def _examples(task: str, named: Named, files: Holdings, pick: Pick, path: Path) -> list[Record]:
     with explaining(path, f"annotations of {named.name}", NOT_AS_PUBLISHED):
         rows = (row for row in named.rows(files, pick) if pick.wants(row.location))
-        return _captions(rows) if task == "captioning" else _records(rows)
+        return _captions(rows) if task == "captioning" else _records(rows, scorer_of(task).table)
 
 
 def _captions(rows: Iterable[Row]) -> list[Record]:
     return [{"id": row.source_id, "caption": text} for row in rows for text in row.captions]
 
 
-def _records(rows: Iterable[Row]) -> list[Record]:
-    """The datasets above have one table beside their captions and subtitles."""
+def _records(rows: Iterable[Row], wanted: str) -> list[Record]:
     found: list[dict[str, Any]] = []
     for row in rows:
-        examples = (example for table, example in row.examples if table != "subtitles")
+        examples = (example for table, example in row.examples if table == wanted)
         found += (
             {"media": [row.location]} | example | {"id": as_text(example["id"])} for example in examples
         )
