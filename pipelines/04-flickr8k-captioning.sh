@@ -15,4 +15,4 @@ features=$(
         vltk extract --features grid --model facebook/dinov2-small --grid 3x3 --image-size "${IMAGE_SIZE:-224}"
 )
 vltk finetune --arch uniter --size tiny --task captioning --data "$features" \
-    --steps "${STEPS:-1200}" --batch-size 64 --set own_vocabulary=3000 | vltk eval
+    --steps "${STEPS:-1200}" --batch-size 64 --set own_vocabulary=3000 | vltk eval --split dev

@@ -57,10 +57,11 @@ def test_several_tasks_take_turns_and_resume_to_the_same_bits(pretrained, settin
     assert "consistency" in report(evaluate(model, task="nlvr2"))["scores"]
 
 
-def test_ranks_and_passes_change_nothing(pretrained, tmp_path):
+@pytest.mark.parametrize("fsdp", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_ranks_and_passes_change_nothing(pretrained, fsdp, tmp_path):
     train = partial(finetune, pretrained, task="nlvr2+vqa", steps=4, **QUICK | {"batch_size": 7})
     with pytest.raises(Stopped):
-        train(stop_after="2steps", devices=2, fsdp=True)
+        train(stop_after="2steps", devices=2, fsdp=fsdp)
     divided, plain = metrics(train(micro_batch_size=2)), metrics(train(output=tmp_path / "plain"))
     for name in ("loss", "gradient_norm"):
         assert divided[name] == pytest.approx(plain[name], rel=1e-3)

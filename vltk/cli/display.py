@@ -12,6 +12,15 @@ LABELS = {
     "matching_accuracy": "matching accuracy",
     "qa_accuracy": "answer accuracy",
     "rsum": "sum of recalls",
+    "t2i_median_rank": "text to video median rank",
+    "i2t_median_rank": "video to text median rank",
+}
+CAVEATS = {  # by the key of the protocol that calls for each
+    "incomplete": "This is not the whole split: {incomplete}.",
+    "weights_chosen_on": "These weights were chosen for their score on {weights_chosen_on}, which flatters "
+    "them there: report another split.",
+    "texts_cut": "{texts_cut:,} texts were cut to {cut_at} tokens: see the setting max_tokens.",
+    "shuffled_images": "Each example was shown another's image: this is a baseline.",
 }
 
 
@@ -34,7 +43,7 @@ def show_scores(report: Mapping[str, Any], *, stdout: bool = False, in_full: boo
         first = f"split {protocol['split']}" if "split" in protocol else report["task"]
         show_table([first, *(title.rjust(width) for title, width in widths.items())], rows, stdout=stdout)
     for name, value in protocol.items() if in_full else ():
-        if not isinstance(value, Mapping):
+        if not isinstance(value, Mapping) and name not in CAVEATS:
             say(f"{name.replace('_', ' ')}: {f'{value:,}' if isinstance(value, int) else value}")
     if "gallery" in protocol:
         say(
@@ -43,6 +52,9 @@ def show_scores(report: Mapping[str, Any], *, stdout: bool = False, in_full: boo
         )
     if seen := protocol.get("images_seen_in_training"):
         say(f"The model was trained on {seen:,} of these images, so the scores overstate how it generalises.")
+    for name, caveat in CAVEATS.items():
+        if name in protocol:
+            say(caveat.format_map(protocol))
 
 
 def _label(name: str) -> str:

@@ -49,6 +49,24 @@ def table_of(task: str, data: Artifact, required: bool = False) -> str | None:
     return None
 
 
+def examples_to_score(task: str, source: Artifact, ids: np.ndarray) -> Examples:
+    """A task that reads nothing but an image also has the splits of which its table has no rows."""
+    dataset, kind = dataset_of(source), find_task(task)
+    table = table_of(task, source, required=bool(kind.inputs))
+    found = [Examples.read_table(dataset, source, table, ids)] if table else []
+    if kind.inputs:
+        return found[0]
+    bare = Examples.read_images(dataset, source, ids)
+    bare = bare.where(~bare.are_in(found[0].splits() if found else ()))
+    rows, offsets = bare.table.combine_chunks(), np.arange(len(bare) + 1, dtype=np.int32)
+    columns = {"id": rows["id"], "split": rows["split"].cast(pa.string())}
+    columns |= {name: pa.nulls(len(bare), type_) for name, type_ in columns_of(kind.table)}
+    for several, one in (("media", "id"), ("samples", "sample"), ("images", "image")):
+        columns |= {several: pa.ListArray.from_arrays(offsets, rows[one].combine_chunks()), one: rows[one]}
+    tables = [*(one.table for one in found), pa.table(columns)]
+    return Examples(pa.concat_tables(tables, promote_options="permissive"))
+
+
 def labelled(task: str, examples: Examples) -> Examples:
     return examples.where(examples.have(find_task(task).targets))
 

@@ -1,8 +1,8 @@
 """Captioning: cross-entropy on the true captions, or self-critical training on CIDEr-D."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,9 @@ class CaptionSettings(WritingSettings):
 class Captioning(WritingTask):
     table, inputs, targets = "captions", (), ("caption",)
     defaults = CaptionSettings()
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        name: {"split": "test"} for name in ("coco-karpathy", "flickr30k", "flickr8k")
+    }
 
     def __init__(
         self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False

@@ -25,7 +25,9 @@ class Referring(Pointing):
     inputs = ("text",)
     targets = ("boxes", "target")
     defaults = ReferringSettings()
-    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {"visual7w-pointing": {"given_boxes": True}}
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "visual7w-pointing": {"split": "test", "given_boxes": True}
+    }
     settings: ReferringSettings
 
     @classmethod

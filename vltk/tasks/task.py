@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,6 +71,7 @@ class Task(nn.Module):
         vars(self)["system"] = system  # not a part of it: several tasks may share one
         self.settings, self.labels, self.zero_shot = settings, list(labels), zero_shot
         self.name, self.number = "", 0  # in the table of tasks, and among its model's
+        self.cut_texts: set[int] | None = None  # if wanted, the hashes of those too long to read whole
 
     @classmethod
     def obstacle(cls, system: System, zero_shot: bool) -> str | None:
@@ -151,13 +153,18 @@ class Task(nn.Module):
 
     def tokens(self, texts: Sequence[Text]) -> Stream:
         """On the device, with the marks `segment` and `task`. The longer side of a pair is cut first."""
-        tokenizer, most = self.system.tokenizer, self.max_tokens
-        if not texts or isinstance(texts[0], str):
-            text = tokenizer.encode(list(map(str, texts)), most)
-            text = text.with_marks(segment=np.zeros(len(text.values), np.int64))
-        else:
-            text = tokenizer.encode_pairs([one[0] for one in texts], [one[1] for one in texts], most)
+        text = self._encoded(texts, most := self.max_tokens)
+        if self.cut_texts is not None and (full := list(compress(texts, text.layout.lengths == most))):
+            are_longer = self._encoded(full, most + 1).layout.lengths > most
+            self.cut_texts.update(map(hash, compress(full, are_longer)))
         return text.with_marks(task=np.full(len(text.values), self.number)).to(self.device)
+
+    def _encoded(self, texts: Sequence[Text], most: int) -> Stream:
+        tokenizer = self.system.tokenizer
+        if texts and not isinstance(texts[0], str):
+            return tokenizer.encode_pairs([one[0] for one in texts], [one[1] for one in texts], most)
+        text = tokenizer.encode(list(map(str, texts)), most)
+        return text.with_marks(segment=np.zeros(len(text.values), np.int64))
 
     def encode_images(self, batch: TaskBatch) -> Stream:
         """Each of the batch's images or, if it has none, a blank for each example, as in pretraining."""

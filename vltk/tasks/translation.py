@@ -3,7 +3,7 @@
 The decoder's vocabulary is built from the translations, since the system's own is of another language.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -30,6 +30,7 @@ class TranslationSettings(WritingSettings):
 class Translation(WritingTask):
     table, inputs, targets = "translations", ("text",), ("translation",)
     defaults = TranslationSettings()
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {"multi30k": {"split": "test_2016_flickr"}}
 
     def __init__(
         self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False

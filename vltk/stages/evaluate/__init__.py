@@ -13,20 +13,22 @@ from vltk.nn.layers import set_precision
 from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.evaluate.objectives import ObjectivesExam
-from vltk.stages.evaluate.overlap import Overlap
+from vltk.stages.evaluate.overlap import Overlap, validated_split
 from vltk.stages.evaluate.request import Request
 from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, obstacle_in, shortlister
-from vltk.stages.evaluate.source import own_choice, source_for
-from vltk.stages.evaluate.task import TaskExam
+from vltk.stages.evaluate.source import source_for
+from vltk.stages.evaluate.task import TaskExam, with_paths
 from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import open_model
 from vltk.stages.model_inputs import visual_source
-from vltk.stages.task_data import table_of
+from vltk.stages.shortfalls import shortfalls
+from vltk.stages.task_data import examples_to_score
 from vltk.store.artifact import PathLike
 from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
+from vltk.store.splits import resolve_splits
 from vltk.tasks import PRETRAINING, TASKS, find_task
 from vltk.tasks.retrieval import Retrieval
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
@@ -93,13 +95,12 @@ def evaluate(
         return out.path if dry_run else out.reuse(*SCORES_FILES)
 
     hardware, overlap = Hardware.claim(device, precision, workers), Overlap.between(trained, dataset)
-    if table := task and table_of(task, source, required=True):
-        examples = Examples.read_table(dataset, source, table, overlap.ids)
-    else:
-        examples = Examples.read(dataset, source, overlap.ids)
-    held_out = own_choice(trained, task).get("val_split") if data is None else None
-    split = split or request.split_among(examples.splits(), held_out)
-    examples = examples.in_splits(split)
+    examples = (
+        examples_to_score(task, source, overlap.ids) if task else Examples.read(dataset, source, overlap.ids)
+    )
+    held_out = validated_split(trained, task, dataset)
+    splits = resolve_splits(split or request.split_among(examples.splits(), held_out), examples.splits())
+    examples = examples.in_splits(split := "+".join(splits))
     some = examples.of_some_images(limit)
     system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
     set_precision(system, PRECISIONS[hardware.precision])
@@ -140,8 +141,15 @@ def evaluate(
         "extractor": config.extractor
         and config.extractor["options"] | {"weights": config.extractor["weights"]},
     } | ({"shortlist_model": chooser.path.name} if chooser else {})
+    if which == "best" and held_out and set(held_out.split("+")) & set(splits):
+        protocol["weights_chosen_on"] = held_out
+    if len(some) < len(examples):
+        protocol["incomplete"] = f"--limit chose {limit:,} of its images"
+    elif isinstance(exam, TaskExam) and (faults := list(shortfalls(dataset, split, exam.size, source))):
+        protocol["incomplete"] = "; ".join(faults)
     with out.writing():
         report, predictions = exam.run()
+        predictions = with_paths(predictions, exam.examples.table, dataset)
         report["protocol"] = protocol | report["protocol"]
         write_parquet(predictions, out.path / PREDICTIONS)
         write_text(out.path / SCORES, json.dumps(report, indent=2) + "\n")

@@ -1,6 +1,7 @@
-"""Which of the images that are scored a model has been trained on."""
+"""What a model has already met of the data that is scored, in training or in validation."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from vltk.batches.examples import Examples
 from vltk.batches.identity import image_ids
 from vltk.batches.mixture import dataset_of, with_images
 from vltk.errors import VltkError
+from vltk.stages.evaluate.source import own_choice
 from vltk.stages.import_model import is_imported
 from vltk.stages.training.history import mixture_of, models_behind
 from vltk.store.artifact import Artifact
@@ -42,6 +44,16 @@ class Overlap:
         """How many of their images were trained on. None if it found none, and there may be some."""
         seen = int(np.isin(np.unique(examples.every("images")), self.trained_on).sum())
         return seen if seen or self.is_whole else None
+
+
+def validated_split(model: Artifact, task: str | None, dataset: Artifact) -> str | None:
+    """The split that its training was validated on, if that was of this dataset."""
+    choice = own_choice(model, task)
+    with suppress(VltkError, IndexError):
+        own = dataset_of(model.input(model.manifest.inputs[choice.get("scored_input", 0)]))
+        if own.path == dataset.path or own.fingerprint == dataset.fingerprint:
+            return choice.get("val_split")
+    return None
 
 
 def _training_samples(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:

@@ -16,6 +16,7 @@ from vltk.errors import UsageError
 from vltk.progress import ProgressBar, say
 from vltk.stages.hardware import forward_flops
 from vltk.stages.task_data import chosen
+from vltk.store.artifact import Artifact
 from vltk.systems.system import System
 from vltk.tasks.tuned import task_of
 
@@ -40,6 +41,12 @@ class TaskExam:
         shown = _with_other_images(self.examples) if shuffle_images else self.examples
         self._loader, self._is_shuffled = TaskLoader(shown, visuals, device, name), shuffle_images
 
+    @property
+    def size(self) -> int:
+        """As a dataset's authors count it."""
+        by_image = self.task.table == "captions"
+        return len(np.unique(self.examples["sample"])) if by_image else len(self.examples)
+
     def flops(self) -> float:
         trial = replace(self._loader, examples=self._loader.examples.of_some_images(TRIAL_IMAGES))
         flops = forward_flops(self.task.system, lambda: self.task.predict_all(trial, lambda count: None))
@@ -48,6 +55,7 @@ class TaskExam:
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         """The scores with their own part of the protocol, and the predictions."""
         task, rows = self.task, self.examples.table
+        task.cut_texts = set()
         with ProgressBar(task.name, len(rows), "examples") as bar, torch.no_grad():
             predictions = task.predict_all(self._loader, bar.advance)
         if self.examples.have(task.targets).any():
@@ -57,7 +65,21 @@ class TaskExam:
             report = {"task": task.name, "scores": {}, "protocol": {}}
         own = {"zero_shot": task.zero_shot, "settings": asdict(task.settings)} | task.protocol
         report["protocol"] |= own | ({"shuffled_images": True} if self._is_shuffled else {})
+        if task.cut_texts:
+            report["protocol"] |= {"texts_cut": len(task.cut_texts), "cut_at": task.max_tokens}
         return report, predictions
+
+
+def with_paths(predictions: pa.Table, rows: pa.Table, dataset: Artifact) -> pa.Table:
+    """Each prediction with the paths or URLs of its example's files, since an id may be only a key."""
+    if "id" not in predictions.column_names or dataset.media == "text":
+        return predictions
+    places = pc.index_in(predictions["id"], rows["id"])
+    if "caption" in rows.column_names and places.null_count:  # these are by image
+        places = pc.index_in(predictions["id"], pc.list_element(rows["media"], 0))
+    media, stored = rows["media"].take(places).combine_chunks(), dataset.stored(["key", "url"])
+    paths = stored["url"].take(pc.index_in(media.values, stored["key"])).combine_chunks()
+    return predictions.append_column("paths", pa.ListArray.from_arrays(media.offsets, paths))
 
 
 def _with_other_images(examples: Examples) -> Examples:

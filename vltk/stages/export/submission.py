@@ -11,24 +11,13 @@ from vltk.metrics.examples import Paired
 from vltk.progress import say
 from vltk.stages.export.leaderboards import WRITERS, Origin
 from vltk.stages.score.artifacts import Evaluation, references_in, source_ids
+from vltk.stages.shortfalls import shortfalls
 from vltk.store import workspace
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import atomic_folder, is_vacant
 from vltk.store.output import stem
 from vltk.store.paths import locate
 
-OFFICIAL_COUNTS = {  # of examples, by dataset and split
-    "vqa-v1": {"val": 121_512, "test": 244_302},
-    "vqa-v2": {"val": 214_354, "test": 447_793},
-    "gqa": {"testdev": 12_578},
-    "nlvr2": {"dev": 6982, "test1": 6967, "test2": 6970},
-    "vcr": {"val": 26_534, "test": 25_263},
-    "coco-2014": {"val": 40_504},
-    "nocaps": {"val": 4500, "test": 10_600},
-    "visdial": {"val": 2064, "test": 8000},
-    "multi30k": {"val": 1014, "test_2016_flickr": 1000, "test_2017_flickr": 1000},
-    "tvr": {"val": 10_895, "test_public": 5445},
-}
 ANYWAY = "or give --partial to write what there is"
 
 
@@ -37,6 +26,10 @@ def export_submission(scores: Artifact, partial: bool, output: PathLike | None, 
     task, split = evaluation.task, evaluation.split
     if task not in WRITERS:
         raise UsageError(f"{task} has no submission file: vltk writes those of {', '.join(WRITERS)}.")
+    if any(name.startswith("shuffled_") for name in evaluation.report["protocol"]):
+        raise UsageError(
+            "These predictions are a baseline from shuffled input: run `vltk eval` without that."
+        )
     origin = Origin(evaluation.dataset.manifest.options.get("source", ""), split)
     predictions = evaluation.predictions()
     table = _examples(evaluation, set(predictions["id"].to_pylist()))
@@ -78,25 +71,10 @@ def _require_whole(dataset: Artifact, origin: Origin, predicted: int, stored: in
     if predicted < stored:
         raise VltkError(
             f"Only {predicted:,} of the {stored:,} examples of {origin.split} have a prediction: "
-            f"run `vltk eval` without --limit, {ANYWAY}."
+            f"run `vltk eval` without --limit, on features of every image, {ANYWAY}."
         )
-    official = OFFICIAL_COUNTS.get(origin.dataset, {}).get(origin.split)
-    if official and stored != official:
+    for fault in shortfalls(dataset, origin.split, stored):
         raise VltkError(
-            f"{origin.dataset} has {official:,} examples in {origin.split}, and {dataset.path} has "
-            f"{stored:,}: fetch the whole split and run `vltk eval` on that, {ANYWAY}."
-        )
-    is_limited = not dataset.manifest.details.get("plan", {}).get("is_whole_source", True)
-    if is_limited and not official and not origin.dataset.startswith("shapes"):  # which has no end
-        raise VltkError(
-            f"{dataset.path} was fetched with --limit: fetch it whole and run `vltk eval`, {ANYWAY}."
-        )
-    tried, kept = (
-        set(index.filter(pc.field("split") == origin.split)["key"].to_pylist())
-        for index in (dataset.index(["key", "split"]), dataset.stored(["key", "split"]))
-    )
-    if lost := tried - kept:
-        raise VltkError(
-            f"{len(lost):,} of the files of {origin.split} failed or were filtered out of {dataset.path}, "
-            f"and their examples with them: fetch those and run `vltk eval` again, {ANYWAY}."
+            f"{dataset.path} does not have all of {origin.split}, since {fault}: fetch the whole split and "
+            f"run `vltk eval` on that, {ANYWAY}."
         )

@@ -20,6 +20,8 @@ from vltk.store.paths import PathLike, locate
 
 TEXT_TASKS = ("captioning", "translation")
 RETRIEVAL = "retrieval"
+# What an evaluation's protocol says of its predictions, which holds whatever they are scored against.
+CAVEATS = ("images_seen_in_training", "weights_chosen_on", "texts_cut", "cut_at", "shuffled_images")
 
 
 def score(
@@ -37,20 +39,30 @@ def score(
     path = locate(predictions)
     paths = list(map(locate, [references] if isinstance(references, str | os.PathLike) else references))
     folder, predicted = path.parent if path.name == PREDICTIONS else path, None
+    caveats = {}
     if _is_artifact(folder):
         from vltk.stages.score.artifacts import Evaluation
         from vltk.store.artifact import Artifact
 
         evaluation = Evaluation(Artifact.open(folder, "scores"))
         if evaluation.task == RETRIEVAL:
+            if paths or split or subset or settings or bertscore or task not in (None, RETRIEVAL):
+                raise UsageError(
+                    "Retrieval by `vltk eval` is scored as it was ranked: give only --predictions."
+                )
             from vltk.stages.score.retrieval import rescore
 
             return rescore(evaluation).report(RETRIEVAL)
         predicted, task = evaluation.predictions(), task or evaluation.task
+        earlier = evaluation.report["protocol"]
+        caveats = {
+            name: earlier[name] for name in (*CAVEATS, *["incomplete"] * (not paths)) if name in earlier
+        }
         if not paths:
+            subset = subset or earlier.get("language")
             paths, split = [evaluation.dataset.path], split or evaluation.split
             partial = True  # as `eval --limit` is
-        settings = {**evaluation.report["protocol"].get("scoring", {}), **(settings or {})}
+        settings = {**earlier.get("scoring", {}), **(settings or {})}
     if not (task and paths):
         raise UsageError(
             f"Only what `vltk eval` wrote is scored without {'--references' if task else '--task'}: give it."
@@ -60,6 +72,8 @@ def score(
     if task == RETRIEVAL:  # whose predictions are by query, not by example
         from vltk.stages.score.retrieval import score_file
 
+        if subset or partial:
+            raise UsageError("Retrieval ranks among all the references: leave out --subset and --partial.")
         truth = _references("captioning", paths, split)
         scored = score_file(path, truth.table, settings or {})
         return replace(scored, protocol=truth.protocol | scored.protocol).report(task)
@@ -71,7 +85,7 @@ def score(
         can_align = truth.is_lines or task == "translation"
         line_ids = in_line_order(scoring.example_ids(task, table)) if can_align else None
         predicted = read_predictions(task, Given(path), line_ids, table)
-    protocol = truth.protocol | ({"subset": subset} if subset else {})
+    protocol = truth.protocol | caveats | ({"subset": subset} if subset else {})
     if subset:
         others = set(scoring.example_ids(task, truth.table)) - set(scoring.example_ids(task, table))
         predicted = predicted.filter([id_ not in others for id_ in predicted["id"].to_pylist()])
@@ -95,12 +109,15 @@ def _references(task: str, paths: Sequence[Path], split: str | None) -> Referenc
     if not _is_artifact(paths[0]):
         return read_references(task, paths, split)
     from vltk.stages.score.artifacts import dataset_behind, references_in
+    from vltk.stages.shortfalls import shortfalls
     from vltk.store.artifact import Artifact
 
     if paths[1:]:
         raise UsageError("A dataset has all the references: give --references nothing else.")
-    table, split = references_in(dataset_behind(Artifact.open(paths[0], "dataset", "features")), task, split)
-    return References(table, {"split": split})
+    dataset = dataset_behind(Artifact.open(paths[0], "dataset", "features"))
+    table, split = references_in(dataset, task, split)
+    lacking = "; ".join(shortfalls(dataset, split))
+    return References(table, {"split": split} | ({"incomplete": lacking} if lacking else {}))
 
 
 def _in_subset(task: str, table: pa.Table, subset: str) -> pa.Table:

@@ -39,12 +39,12 @@ def references_in(dataset: Artifact, task: str, split: str | None) -> tuple[pa.T
         raise UsageError(
             f"{dataset.path} has no validation split: give --split one of {', '.join(sorted(splits))}."
         )
-    table = table.filter(pc.field("split").isin(resolve_splits(split, splits)))
+    table = table.filter(pc.field("split").isin(chosen := resolve_splits(split, splits)))
     names = source_ids(dataset)
     media = pa.array(
         [[names[key] for key in keys] for keys in table["media"].to_pylist()], table["media"].type
     )
-    return table.set_column(table.column_names.index("media"), "media", media), split
+    return table.set_column(table.column_names.index("media"), "media", media), "+".join(chosen)
 
 
 @dataclass(frozen=True)
