@@ -16,8 +16,6 @@ Arrays = dict[str, np.ndarray]  # one sample's [rows, width] arrays, by member n
 Size = tuple[int, int]  # height, width
 Row = dict[str, Any]
 
-MEMBERS = {"image": "jpg", "video": "mp4"}  # where a dataset keeps each kind of media
-
 
 class BadSample(Exception):
     """An image or a video gives no features. It costs that row, whose `error_message` this becomes."""

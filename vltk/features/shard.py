@@ -12,10 +12,10 @@ import pyarrow as pa
 import torch
 
 from vltk.features.given_boxes import GivenBoxes
-from vltk.features.interface import MEMBERS, Arrays, BadSample, Extractor, Plan, Row, Sample, member_types
+from vltk.features.interface import Arrays, BadSample, Extractor, Plan, Row, Sample, member_types
 from vltk.features.threads import map_on_cores
 from vltk.jobs.local import report_progress
-from vltk.store.shards import BORROWED, SUCCESS, Shard, place_columns
+from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard, place_columns
 
 FAILED = "failed_to_extract"
 INDEX = pa.schema(

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from vltk.errors import VltkError
 from vltk.features import MODEL_NAMES
-from vltk.features.interface import MEMBERS, Row
+from vltk.features.interface import Row
 from vltk.store import workspace
 from vltk.store.artifact import Artifact
 from vltk.store.manifest import MANIFEST
 from vltk.store.paths import reference, store_of
-from vltk.store.shards import BORROWED, SUCCESS, Shard, finished, place_columns
+from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard, finished, place_columns
 
 Place = tuple[Path, int, int, str | None]  # a tar, an offset and a size in it, and the source's SHA-256
 

@@ -17,7 +17,7 @@ from vltk.features import make_plan
 from vltk.features.codebook import CODEBOOK
 from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import COLUMNS, GivenBoxes
-from vltk.features.interface import MEMBERS, Plan
+from vltk.features.interface import Plan
 from vltk.features.shard import ShardJob, extract_shard
 from vltk.jobs.local import run_jobs
 from vltk.media.images import BadImage, ImageInfo, prepare_image
@@ -34,7 +34,7 @@ from vltk.stages.own_data import USUAL_RECIPE, own_input, recipe_options
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import copy
 from vltk.store.manifest import Kind, Manifest
-from vltk.store.shards import SUCCESS
+from vltk.store.shards import MEMBERS, SUCCESS
 from vltk.systems import find_system
 from vltk.systems.system import System
 from vltk.train.saved import Config

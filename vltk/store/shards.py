@@ -30,6 +30,7 @@ REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"
 
 # The index column that names the tar with a row's members, as `reference` does. Null is the shard's own.
 BORROWED = "tar"
+MEMBERS = {"image": "jpg", "video": "mp4"}  # where a dataset keeps each kind of media
 # A picture's place is in the `jpg` columns, and a video's in the `mp4` columns, whatever its encoding.
 PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
     ("webm", "mkv", "mov", "avi", "flv", "ts", "mpg", "ogv", "wmv", "gif"), "mp4"
