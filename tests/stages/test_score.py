@@ -212,6 +212,16 @@ def test_official_files(scored, name):
     assert scored(task, {"p.json": predictions}, files, split=split)["scores"][measure] == 50
 
 
+def test_vqa_s_real_annotations_of_one_image_have_no_interval(scored, test_data):
+    document = json.loads(
+        (test_data / "annotations/vqa-v2/v2_mscoco_train2014_annotations.json").read_bytes()
+    )
+    results = {"p.json": {row["question_id"]: "net" for row in document["annotations"]}}
+    assert scored("vqa", results, {"r.json": document})["scores"] == {"accuracy": 33.33}
+    document["annotations"] = [row | {"image_id": 458752} for row in document["annotations"]]
+    assert scored("vqa", results, {"r.json": document})["protocol"]["intervals"] == {}
+
+
 def test_gqa_s_real_questions(scored, test_data):
     questions = json.loads((test_data / "annotations/gqa/questions.json").read_bytes())
     results = [{"questionId": id_, "prediction": row["answer"]} for id_, row in questions.items()]
@@ -337,7 +347,7 @@ def test_export_refuses_a_split_that_is_not_the_official_one(tmp_path):
             export(scores)
     [file] = export(whole, partial=True).iterdir()
     assert file.read_text() == "dev-3-0-0,True\ndev-3-0-1,True\n"
-    official = score("nlvr2", predictions=file, references=own / "nlvr2/dev.json")["scores"]
+    official = score("nlvr2", predictions=file.parent, references=own / "nlvr2/dev.json")["scores"]
     assert official == score(predictions=whole)["scores"] == {"accuracy": 50, "consistency": 50}
 
 

@@ -19,7 +19,7 @@ CAVEATS = {  # by the key of the protocol that calls for each
     "incomplete": "This is not the whole split: {incomplete}.",
     "weights_chosen_on": "These weights were chosen for their score on {weights_chosen_on}, which flatters "
     "them there: report another split.",
-    "texts_cut": "{texts_cut:,} texts were cut to {cut_at} tokens: see the setting max_tokens.",
+    "texts_cut": "The model read only {cut_at} tokens of {texts_cut:,} of the texts: see --set max_tokens.",
     "shuffled_images": "Each example was shown another's image: this is a baseline.",
 }
 

@@ -98,7 +98,7 @@ def estimate(
     with np.errstate(divide="ignore", invalid="ignore"):
         found = {name: float(function(np.ones((1, count)))[0]) for name, function in functions.items()}
         scores = {name: value for name, value in found.items() if np.isfinite(value)}
-        if not intervals:
+        if not intervals or count < 2:  # every resample of one cluster is the same
             return Scored(scores, {}, {"scale": "0-100", **protocol})
         samples: dict[str, list[np.ndarray]] = {name: [] for name in scores}
         random, at_once = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // examples)

@@ -1,4 +1,4 @@
-"""The predict stage: what a model says of a user's own photos, with no dataset."""
+"""The predict stage: what a model says of a user's own photos or videos, with no dataset."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from vltk.batches.examples import NO_SAMPLE, Examples
 from vltk.batches.task_loader import Row, TaskLoader
@@ -14,17 +15,21 @@ from vltk.media.images import ImageInfo
 from vltk.nn.packing import fixed_weights
 from vltk.sources.tables import TABLES
 from vltk.stages.in_use import ModelInUse, listed, require_texts
-from vltk.stages.raw_media import Photo, RawMedia, in_stored_frame
+from vltk.stages.raw_media import RawMedia, in_stored_frame
 from vltk.store.artifact import PathLike
-from vltk.tasks import find_task
+from vltk.tasks import TASKS, find_task
+from vltk.tasks.corpus_moments import CorpusMoments
+from vltk.tasks.ranker import no_progress
 from vltk.tasks.task import Task
 from vltk.tasks.tuned import tuned_for
 
 # By the column that each fills. A task that needs any other has no form for one photo.
 OPTIONS = dict.fromkeys(("question", "sentence", "sentence1", "text", "caption"), "--text") | {
     "choices": "--choice",
+    "labels": "--choice",
     "boxes": "--box",
 }
+OPTIONAL = ("boxes", "text")  # taken by any task whose table has them
 POINTING = ("referring", "phrases")  # the tables of tasks that predict boxes
 
 
@@ -39,7 +44,7 @@ def predict(
     settings: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Row]:
-    """A row for each photo with each text: its `photos`, `text`, `task` and `prediction`.
+    """A row for each photo or video with each text: its `photos`, `text`, `task` and `prediction`.
 
     The keywords are the options of `vltk predict`. Boxes, in and out, are in pixels of the upright photo.
     """
@@ -68,13 +73,17 @@ class Predictor:
         paths, texts, choices = listed(photos), require_texts(text), require_texts(choices)
         name, settings = task or self._usual_task(texts, choices), dict(settings or {})
         if name == "classification" and choices and name not in tuned_for(self._model.system):
+            if any("|" in choice for choice in choices):
+                raise UsageError("A class's name cannot hold |: give a --choice for each class.")
             settings, choices = settings | {"classes": "|".join(choices)}, []
         _check_inputs(name, {"--text": texts, "--choice": choices, "--box": boxes}, self._media.needs_boxes)
         groups = _groups(name, len(paths))
         wordings: Sequence[str | None] = texts if texts else (None,)
         chosen, asked = self._model.task(name, settings), list(product(groups, wordings))
         given = {"--choice": choices or None}
-        with self._media.prepared(map(Photo.read, paths), boxes) as (source, infos):
+        with self._media.opened(paths, boxes) as (source, infos):
+            if paths and (reason := _obstacle(name, are_videos=not infos)):
+                raise UsageError(f"{name} {reason}: give it those, or name another --task.")
             rows = [
                 _row(
                     chosen,
@@ -88,14 +97,14 @@ class Predictor:
             loader = TaskLoader(
                 Examples(pa.Table.from_pylist(rows)), source, self._model.hardware.device, name
             )
-            with fixed_weights():
-                found = [
-                    row for batch in loader.in_order(chosen.examples_at_once) for row in chosen.predict(batch)
-                ]
+            with fixed_weights(), torch.no_grad():
+                found = list(chosen.each_prediction(loader, no_progress))
         for (group, _), row in zip(asked, found, strict=True):
             row.pop("id", None)
             if chosen.table in POINTING:
                 row["prediction"] = _in_photo(row["prediction"], infos[group[0]])
+            for span in row["prediction"] if isinstance(chosen, CorpusMoments) else ():
+                span["video"] = str(paths[int(span["video"])])
         return [
             {"photos": [str(paths[at]) for at in group], "text": one, "task": name} | row
             for (group, one), row in zip(asked, found, strict=True)
@@ -115,6 +124,12 @@ class Predictor:
         return "choices" if len(given) == 2 else "classification" if choices else "retrieval"
 
 
+def _obstacle(name: str, are_videos: bool) -> str | None:
+    if TASKS[name].needs_video and not are_videos:
+        return "reads videos"
+    return "points into photos" if are_videos and find_task(name).table in POINTING else None
+
+
 def _options_of(name: str) -> set[str | None]:
     return {OPTIONS.get(column) for column in find_task(name).inputs}
 
@@ -125,12 +140,12 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
         raise UsageError(f"{name} reads more than a photo and a text: give its rows to `vltk eval --data`.")
     if needs_boxes and find_task(name).images != 0:
         needed.add("--box")
-    has_boxes = "boxes" in dict(TABLES[find_task(name).table])
+    optional = {OPTIONS[column] for column, _ in TABLES[find_task(name).table] if column in OPTIONAL}
     for option, values in given.items():
         if option in needed and not values:
             reason = "This model has no detector, and so" if option == "--box" and needs_boxes else name
             raise UsageError(f"{reason} needs {option}: give it.")
-        if values and option not in needed and not (option == "--box" and has_boxes):
+        if values and option not in needed | optional:
             raise UsageError(
                 f"This model's task, {name}, takes no {option}: leave it out, or name another --task."
             )
@@ -140,21 +155,20 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
 
 def _groups(name: str, photos: int) -> list[list[int]]:
     """The photos of each example."""
-    each = find_task(name).images
+    if (each := find_task(name).images) is None:
+        each = photos or 1
     if not each and photos:
         raise UsageError(f"{name} reads text alone: leave out the photos.")
     if each and (not photos or photos % each):
-        raise UsageError(
-            f"{name} reads {'a photo' if each == 1 else f'{each} photos'} at a time: name {each}."
-        )
+        one = "a video" if TASKS[name].needs_video else "a photo"
+        raise UsageError(f"{name} reads {one if each == 1 else f'{each} photos'} at a time: name {each}.")
     return np.arange(photos).reshape(-1, each).tolist() if each else [[]]
 
 
 def _row(task: Task, group: list[int], given: Mapping[str, Any]) -> Row:
     """An unlabelled example, in the columns of the task's table."""
     row: Row = dict.fromkeys(name for name, _ in TABLES[task.table])
-    row |= {column: given[OPTIONS[column]] for column in task.inputs}
-    row |= {"boxes": given["--box"]} if "boxes" in row else {}
+    row |= {column: given[OPTIONS[column]] for column in (*task.inputs, *OPTIONAL) if column in row}
     first = group[0] if group else NO_SAMPLE
     return row | {
         "media": list(map(str, group)),

@@ -63,6 +63,10 @@ def score(
             paths, split = [evaluation.dataset.path], split or evaluation.split
             partial = True  # as `eval --limit` is
         settings = {**earlier.get("scoring", {}), **(settings or {})}
+    elif path.is_dir():  # as `vltk export` prints
+        if len(files := list(path.iterdir())) != 1:
+            raise UsageError(f"{path} is a folder that vltk did not write: give --predictions a file.")
+        path = files[0]
     if not (task and paths):
         raise UsageError(
             f"Only what `vltk eval` wrote is scored without {'--references' if task else '--task'}: give it."

@@ -156,7 +156,7 @@ def _vqa(document: Any) -> list[Record]:
         row
         | {
             "id": row["question_id"],
-            "media": row["image_id"],
+            "media": row.get("image_id"),
             "answers": [a["answer"] for a in row["answers"]],
         }
         for row in document["annotations"]
@@ -204,6 +204,7 @@ def _room_to_room(document: Any) -> list[Record]:
 
 LAYOUTS: dict[str, Callable[[Any], list[Record]]] = {  # by a key that only that layout has
     "multiple_choice_answer": _vqa,
+    "data_subtype": _vqa,
     "rationale_choices": _vcr,
     "relevant_windows": _qvhighlights,
     "mturk": _valse,
