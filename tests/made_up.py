@@ -5,7 +5,7 @@ import torch
 
 from vltk.batches.draws import Draws
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Stream
+from vltk.batches.streams import Layout, Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.nn.layers import initialise
 from vltk.systems import SYSTEMS
@@ -14,7 +14,9 @@ from vltk.systems.system import DataShape
 WORDS = ["a", "the", "red", "blue", "dog", "dogs", "cat", "runs", "sits", "on", "under", "grass", "water"]
 TOKENIZER = Tokenizer.build(2 * WORDS, size=100)
 CLASSES = ["dog", "cat", "red dog", "blue cat", "grass", "water", "dogs on grass"]
-DATA = DataShape({"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES)
+DATA = DataShape(
+    {"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES, codes=11
+)
 
 
 def small_settings(arch):
@@ -45,7 +47,22 @@ def images(count, rng, equal_sizes=False):
     }
     cells = np.stack(np.meshgrid(*2 * [np.linspace(0, 1, 3, dtype=np.float32)]), -1).reshape(9, 2)
     streams |= {"patches": list(rng.integers(0, 256, (count, 9, 48), np.uint8)), "cells": count * [cells]}
-    return {name: Stream.pack(arrays) for name, arrays in streams.items()}
+    return as_videos({name: Stream.pack(arrays) for name, arrays in streams.items()})
+
+
+def as_videos(visual):
+    """Each region is also a second of a video, with a code. Most have a subtitle or two, of two seconds."""
+    layout = visual["features"].layout
+    codes = (visual["features"].values[:, :1] * DATA.codes).int()
+    visual = visual | {"codes.codes": Stream(codes, layout)}
+    seconds = np.float32(layout.positions[:, None] + [0, 1])
+    timed = {name: visual[name].with_marks(span=seconds) for name in [*DATA.widths, "codes.codes"]}
+    lines = Layout(layout.lengths // 3)
+    said = TOKENIZER.encode([f"{WORDS[at % 13]} {WORDS[at % 7]} runs" for at in range(len(lines.owners))], 20)
+    numbers = lines.positions[said.layout.owners]
+    marks = {"line": numbers, "span": np.float32(3 * numbers[:, None] + [0, 2])}
+    lengths = np.bincount(lines.owners[said.layout.owners], minlength=len(layout))
+    return visual | timed | {"subtitles": Stream(said.values, Layout(lengths, marks=marks))}
 
 
 def batch(size=8, part=slice(None), seed=0, step=0, captions=None, image_ids=None, equal_sizes=False):

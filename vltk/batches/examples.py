@@ -18,6 +18,7 @@ from vltk.store.splits import resolve_splits
 Modality = Literal["pairs", "images", "texts"]
 
 TEXT_COLUMNS = {"captions": "caption", "qa": "question"}  # by table
+NARRATED = "subtitles"  # the table whose lines are the examples of a video that has no other text
 NO_SAMPLE = -1
 HELD_OUT_SEED = 0  # every model meets the same examples, masks and negatives
 SCHEMA = pa.schema(
@@ -26,11 +27,13 @@ SCHEMA = pa.schema(
         "split": pa.dictionary(pa.int32(), pa.string()),
         "text": pa.large_string(),  # empty for an image alone
         "answers": pa.list_(pa.string()),  # null for a caption
+        "start": pa.float32(),  # null but for a line of narration
+        "end": pa.float32(),
         "sample": pa.int32(),  # its image's number among the stored samples, or NO_SAMPLE
         "image": pa.int32(),  # equal for one picture
     }
 )
-KEYED = ["id", "split", "text", "answers", "key"]  # before the join
+KEYED = ["id", "split", "text", "answers", "key", "start", "end"]  # before the join
 HAS_IMAGE = pc.field("sample").is_valid() & pc.field("image").is_valid()
 HAS_TEXT = pc.utf8_trim_whitespace(pc.field("text")) != ""
 
@@ -38,7 +41,7 @@ HAS_TEXT = pc.utf8_trim_whitespace(pc.field("text")) != ""
 def modality_of(dataset: Artifact) -> Modality:
     if dataset.media == "text":
         return "texts"
-    return "pairs" if TEXT_COLUMNS.keys() & dataset.table_names() else "images"
+    return "pairs" if {*TEXT_COLUMNS, NARRATED} & {*dataset.table_names()} else "images"
 
 
 def no_pairs(dataset: Artifact) -> VltkError:
@@ -57,12 +60,22 @@ class Examples:
         """
 
         def with_text(shard: Shard) -> Iterator[pa.Table]:
+            told = []
             for name in sorted(TEXT_COLUMNS.keys() & shard.table_names()):
                 table = dataset.table_in(shard, name, ["id", "split", "media", TEXT_COLUMNS[name], "answers"])
                 identifiers, splits, media, texts, answers = table.columns
                 answers = answers.cast(SCHEMA.field("answers").type)
                 columns = identifiers, splits, texts, answers.fill_null([]) if name == "qa" else answers
-                yield pa.table([*columns, pc.list_element(media, 0)], KEYED).filter(HAS_TEXT)
+                yield (table := _untimed(*columns, pc.list_element(media, 0)).filter(HAS_TEXT))
+                told += table["key"].chunks
+            if NARRATED in shard.table_names():
+                table = dataset.table_in(shard, NARRATED, ["id", "split", "text", "media", "start", "end"])
+                table = table.append_column("key", pc.list_element(table["media"], 0))
+                table = table.append_column(
+                    "answers", pa.repeat(pa.scalar([], pa.list_(pa.string())), len(table))
+                )
+                is_told = pc.field("key").isin(pa.chunked_array(told, pa.string()).combine_chunks())
+                yield table.select(KEYED).filter(HAS_TEXT & ~is_told)
 
         if not (examples := cls._joined(with_text, dataset, visuals, ids)):
             raise no_pairs(dataset)
@@ -74,13 +87,15 @@ class Examples:
 
         def without_text(shard: Shard) -> Iterator[pa.Table]:
             keys, splits = dataset.stored_in(shard, ["key", "split"]).columns
-            yield pa.table([keys, splits, pa.repeat("", len(keys)), pa.nulls(len(keys)), keys], KEYED)
+            yield _untimed(keys, splits, pa.repeat("", len(keys)), pa.nulls(len(keys)), keys)
 
         return cls._joined(without_text, dataset, visuals, ids)
 
     @classmethod
     def read_texts(cls, corpus: Artifact) -> "Examples":
         table = corpus.table("text", ["id", "split", "text", "answers"]).filter(HAS_TEXT)
+        for name in ("start", "end"):
+            table = table.append_column(name, pa.nulls(len(table)))
         for name in ("sample", "image"):
             table = table.append_column(name, pa.repeat(NO_SAMPLE, len(table)))
         return cls(table.cast(SCHEMA))
@@ -201,6 +216,17 @@ class Examples:
     def captions(self) -> "Examples":
         return Examples(self.table.filter(pc.field("answers").is_null()))
 
+    def without_questions(self) -> "Examples":
+        """Unless there is nothing else."""
+        others = Examples(self.table.filter(pc.field("answers").is_null() | pc.field("start").is_valid()))
+        return others or self
+
+    def spans(self) -> np.ndarray | None:
+        """[examples, 2] seconds of their videos, or NaN, if the table has such columns."""
+        if not {"start", "end"} <= {*self.table.column_names}:
+            return None
+        return np.stack([self["start"], self["end"]], 1).astype(np.float32)
+
     def in_splits(self, names: str) -> "Examples":
         return self.concat([self.where(self.are_in(resolve_splits(names, self.splits())))])
 
@@ -216,6 +242,10 @@ class Examples:
         for entry in pc.value_counts(pc.list_flatten(self.table["answers"])).to_pylist():
             counts[normal_answer(entry["values"])] += entry["counts"]
         return sorted(counts, key=lambda answer: (-counts[answer], answer))[:limit]
+
+
+def _untimed(*columns: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return pa.table([*columns, *2 * [pa.nulls(len(columns[0]))]], KEYED)
 
 
 def normal_answer(answer: str) -> str:

@@ -17,7 +17,9 @@ from vltk.batches.examples import HELD_OUT_SEED, NO_SAMPLE, Examples, Modality, 
 from vltk.batches.order import Order
 from vltk.batches.parsing import Graph
 from vltk.batches.streams import Layout, Stream
+from vltk.batches.subtitles import SUBTITLES
 from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.videos import VideoSource
 from vltk.batches.visuals import Visual, VisualSource
 
 NO_ANSWER = -1
@@ -106,7 +108,10 @@ class Loader:
             visual = {name: stream.select(np.zeros_like(places)) for name, stream in self._blank.items()}
         else:
             lots = draws.uniform("augment", places[:, None], np.arange(LOTS)) if augment else None
-            visual = self.visual(samples[places], lots)
+            if isinstance(self.source, VideoSource) and (spans := chosen.spans()) is not None:
+                visual = self.source.load(samples[places], self.device, lots, spans[places], narrated=True)
+            else:
+                visual = self.visual(samples[places], lots)
         spare = draws.below(len(self._samples), "spare image", np.arange(SPARE_IMAGES))
         text = self.tokenizer.encode(texts, self.max_tokens)
         return Batch(
@@ -147,6 +152,7 @@ class Loader:
     def _blank(self) -> Visual:
         """An image of one row of zeros."""
         visual = self.visual(self._samples[:1])
+        visual.pop(SUBTITLES, None)
         return {name: Stream(torch.zeros_like(one.values[:1]), Layout([1])) for name, one in visual.items()}
 
     def _draw_answers(self, chosen: Examples, uniform: np.ndarray) -> np.ndarray:

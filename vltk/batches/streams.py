@@ -124,6 +124,20 @@ class Stream:
             take(self.values, rows), layout, (self.values, rows) if len(rows) > len(self.values) else None
         )
 
+    def only(self, is_kept: np.ndarray) -> "Stream":
+        """Without the other tokens."""
+        whole, rows = self.layout, np.flatnonzero(is_kept)
+        marks = {name: one[rows] for name, one in whole.marks.items()}
+        layout = Layout(np.bincount(whole.owners[rows], minlength=len(whole)), whole.spans[rows], marks)
+        return Stream(take(self.values, rows), layout)
+
+    def where(self, is_kept: np.ndarray) -> "Stream":
+        """Only these tokens. A sequence may be left empty."""
+        layout, rows = self.layout, np.flatnonzero(is_kept)
+        lengths = np.bincount(layout.owners[rows], minlength=len(layout))
+        marks = {name: one[rows] for name, one in layout.marks.items()}
+        return Stream(take(self.values, rows), Layout(lengths, layout.spans[rows], marks))
+
     def mean(self) -> Tensor:
         """[sequences, width], in full precision."""
         zeros = self.values.new_zeros(len(self.layout), self.values.shape[1], dtype=torch.float32)
@@ -141,3 +155,15 @@ def join(*streams: Stream) -> Stream:
     spans = np.concatenate([stream.layout.spans for stream in streams])[order]
     layout = Layout(sum(stream.layout.lengths for stream in streams), spans)
     return Stream(take(torch.cat([stream.values for stream in streams]), order), layout)
+
+
+def end_to_end(*streams: Stream) -> Stream:
+    """The sequences of one stream after those of another, with the marks that they all have."""
+    layouts = [stream.layout for stream in streams]
+    names = [name for name in layouts[0].marks if all(name in one.marks for one in layouts)]
+    layout = Layout(
+        np.concatenate([one.lengths for one in layouts]),
+        np.concatenate([one.spans for one in layouts]),
+        {name: np.concatenate([one.marks[name] for one in layouts]) for name in names},
+    )
+    return Stream(torch.cat([stream.values for stream in streams]), layout)

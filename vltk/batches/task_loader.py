@@ -12,6 +12,7 @@ from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
 from vltk.batches.loader import HELD_OUT_SEED
 from vltk.batches.streams import Layout
+from vltk.batches.videos import VideoSource
 from vltk.batches.visuals import Visual, VisualSource
 
 Row = dict[str, Any]  # an example: `id`, `split`, `media` and the columns of its task's table
@@ -67,9 +68,11 @@ class TaskLoader:
         if self.source and images.offsets[-1]:
             samples = np.array([sample for place in places for sample in rows[place]["samples"]])
             where = places[images.owners, None], images.positions[:, None], np.arange(LOTS)
-            visual = self.source.load(
-                samples, self.device, draws.uniform("augment", *where) if augment else None
-            )
+            lots = draws.uniform("augment", *where) if augment else None
+            if augment and isinstance(self.source, VideoSource) and (spans := chosen.spans()) is not None:
+                visual = self.source.load(samples, self.device, lots, spans[places[images.owners]])
+            else:
+                visual = self.source.load(samples, self.device, lots)
         return TaskBatch(draws, rows, chosen["image"], places, visual, images, self.task)
 
     def in_order(

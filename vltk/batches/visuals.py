@@ -18,7 +18,7 @@ from vltk.media.images import BadImage, decode_image
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 
-Visual = dict[str, Stream]  # by name; they all have one layout
+Visual = dict[str, Stream]  # by name; those of one artifact have one layout
 SCALE_VALUES = 40_000_000
 CPU = torch.device("cpu")
 
@@ -45,24 +45,51 @@ class StoredFeatures:
         self._classes = {name: self._stored_widths[name] for name in details.get("labelled", ())}
         self._stored_widths |= dict.fromkeys(self._classes, 2)
         self.widths: dict[str, int] = dict(details["widths"])
-        self._code_vectors = None
+        self.code_vectors = None
         if "codes" in self.widths:
             from vltk.features.codebook import Codebook
 
-            self._code_vectors = torch.as_tensor(Codebook.of(artifacts[0]).vectors).half()
-            self.widths["features"] = self._code_vectors.shape[1]
+            self.code_vectors = torch.as_tensor(Codebook.of(artifacts[0]).vectors).half()
+            self.widths["features"] = self.code_vectors.shape[1]
         self.samples = Samples(artifacts, [f"{name}.npy" for name in self._stored_widths], ["rows"])
         self._rows = self.samples.columns["rows"].to_numpy()
 
     def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
         layout = Layout(self._rows[numbers])
-        staged = {
+        staged = self._staged(layout, device)
+        self.samples.read_into(numbers, [values.numpy() for values in staged.values()], layout.lengths)
+        return self._streams(staged, layout, device)
+
+    def load_pieces(self, numbers: np.ndarray, pieces: Sequence[np.ndarray | None]) -> Visual:
+        """Of each sample, [pieces, 2] first rows and counts, or else all its rows."""
+        each = [
+            np.array([[0, rows]]) if own is None else own[own[:, 1] > 0]
+            for rows, own in zip(self._rows[numbers], pieces, strict=True)
+        ]
+        layout, (firsts, counts) = Layout([own[:, 1].sum() for own in each]), np.concatenate(each).T
+        samples, staged = numbers.repeat(list(map(len, each))), self._staged(layout, CPU)
+        for name, values in staged.items():
+            self.samples.read_rows(
+                samples, f"{name}.npy", values.numpy(), counts, self._rows[samples] - firsts
+            )
+        return self._streams(staged, layout, CPU)
+
+    def times(self, number: int) -> np.ndarray:
+        """[rows, 2] seconds."""
+        rows = self._rows[[number]].astype(np.int64)
+        times = np.empty((rows[0], 2), self._types["times"])
+        self.samples.read_rows(np.array([number]), "times.npy", times, rows, rows)
+        return times
+
+    def _staged(self, layout: Layout, device: torch.device) -> dict[str, Tensor]:
+        return {
             name: _staging(int(layout.offsets[-1]), width, self._types[name], device)
             for name, width in self._stored_widths.items()
         }
-        self.samples.read_into(numbers, [values.numpy() for values in staged.values()], layout.lengths)
-        if self._code_vectors is not None:
-            staged["features"] = self._code_vectors[staged["codes"][:, 0].long()]
+
+    def _streams(self, staged: dict[str, Tensor], layout: Layout, device: torch.device) -> Visual:
+        if self.code_vectors is not None:
+            staged["features"] = self.code_vectors[staged["codes"][:, 0].long()]
         visual = {name: Stream(values, layout).to(device) for name, values in staged.items()}
         for name, classes in self._classes.items():
             label, confidence = visual[name].values.split(1, 1)
@@ -112,17 +139,7 @@ class Patches:
             images = list(self._pool.map(self._pixels, self.samples.read(numbers), each_lots))
         except BadImage as error:  # it was sound when it was fetched
             raise VltkError(f"A stored image is damaged ({error}): `vltk verify` the dataset.") from error
-        side = self._side
-        grids = [(image.shape[0] // side, image.shape[1] // side) for image in images]
-        layout = Layout([rows * columns for rows, columns in grids])
-        patches = _staging(int(layout.offsets[-1]), 3 * side**2, np.dtype(np.uint8), device)
-        for image, (rows, columns), target in zip(
-            images, grids, np.split(patches.numpy(), layout.offsets[1:-1]), strict=True
-        ):
-            cut = image.reshape(rows, side, columns, 3 * side).swapaxes(1, 2)
-            target.reshape(cut.shape)[:] = cut
-        cells = torch.from_numpy(np.concatenate([_cells(*grid) for grid in grids]))
-        return {"patches": Stream(patches, layout).to(device), "cells": Stream(cells, layout).to(device)}
+        return cut_into_patches(images, self._side, device)
 
     def _pixels(self, members: dict[str, bytes], lots: np.ndarray | None) -> np.ndarray:
         if lots is None:
@@ -131,6 +148,19 @@ class Patches:
         size = round(self._image_size / max(1 - self._augmentation.crop * lots[0], 0.01) ** 0.5)
         framed = self._augmentation.frame(decode_image(members["jpg"], size), lots)
         return self._augmentation.colour(self._fit(framed), lots)
+
+
+def cut_into_patches(images: Sequence[np.ndarray], side: int, device: torch.device) -> Visual:
+    grids = [(image.shape[0] // side, image.shape[1] // side) for image in images]
+    layout = Layout([rows * columns for rows, columns in grids])
+    patches = _staging(int(layout.offsets[-1]), 3 * side**2, np.dtype(np.uint8), device)
+    for image, (rows, columns), target in zip(
+        images, grids, np.split(patches.numpy(), layout.offsets[1:-1]), strict=True
+    ):
+        cut = image.reshape(rows, side, columns, 3 * side).swapaxes(1, 2)
+        target.reshape(cut.shape)[:] = cut
+    cells = torch.from_numpy(np.concatenate([_cells(*grid) for grid in grids]))
+    return {"patches": Stream(patches, layout).to(device), "cells": Stream(cells, layout).to(device)}
 
 
 @lru_cache(maxsize=1024)

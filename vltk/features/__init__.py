@@ -4,6 +4,7 @@ A kind of features is one line here and one module whose `plan(...)` returns a `
 The keywords of `plan` are the options that the kind takes. That module leaves torch to `Plan.load`.
 """
 
+from collections.abc import Mapping
 from importlib import import_module
 from inspect import signature
 from os import PathLike
@@ -32,6 +33,7 @@ EXTRACTORS = {
     "codes": Kind("vltk.features.codes", "Discrete tokens from a codebook fitted to the training split"),
     EMBEDDING: Kind("vltk.stages.embedding", "One vector from a trained model, for `vltk search`"),
 }
+MEDIA_OF = dict.fromkeys(["region", "grid", "patch"], "image") | dict.fromkeys(["frame", "audio"], "video")
 # Options that may be paths. The weights' hash stands for them.
 MODEL_NAMES = ("model", "backbone", "codebook")
 IMAGE_SIZES = range(32, 2049)  # from one cell of a backbone's map; memory grows with the square
@@ -58,6 +60,22 @@ def make_plan(features: str, **options: Any) -> "Plan":
     return plan(
         **{name: str(value) if isinstance(value, PathLike) else value for name, value in given.items()}
     )
+
+
+def options_for(media: str, options: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The options of `extract` that give an image or a video features like these, if any can."""
+    key = "over" if options.get("features") == "codes" and "over" in options else "features"
+    kind = options.get(key, "")
+    if ("video" if "fps" in options else MEDIA_OF.get(kind, media)) == media:
+        return dict(options)
+    still = {name: value for name, value in options.items() if name not in ("fps", "decoder")}
+    if (kind, media) == ("region", "image"):
+        return still
+    if kind == "frame" and "window" not in options and not options.get("classes"):
+        return {"grid": "1x1"} | still | {key: "grid"}
+    if (kind, key) == ("grid", "features") and "grid" in options and not options.get("crops"):
+        return {**options, key: "frame"}
+    return None
 
 
 def flag(option: str) -> str:

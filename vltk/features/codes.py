@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vltk.errors import UsageError, unknown
-from vltk.features import EMBEDDING, EXTRACTORS, MODEL_NAMES, flag, make_plan
+from vltk.features import EMBEDDING, EXTRACTORS, MODEL_NAMES, flag, make_plan, options_for
 from vltk.features.checkpoint import joint_hash
 from vltk.features.codebook import PIXELS, Codebook
 from vltk.features.interface import Cost, Extent, Extractor, Plan
@@ -145,6 +145,9 @@ def plan(codebook: str | None = None, **options: Any) -> CodesPlan:
         return unfitted(**options)
     book = Codebook.of(codebook)
     own = book.origin()["options"]
+    if (own["over"], options.get("over")) == ("frame", "grid"):  # an image is a video of one frame
+        own = options_for("image", {"features": "codes", **own}) or own
+        own.pop("features", None)
     found = unfitted(**own | options)
     for name, value in found.fitting_options.items():
         if name not in MODEL_NAMES and value != own.get(name):

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
+from vltk.batches.joined import input_of
 from vltk.batches.mixture import dataset_of
 from vltk.errors import VltkError
 from vltk.media.recipe import Recipe
@@ -17,18 +18,20 @@ FILTERS = ("min_image_size", "max_image_area", "max_aspect_ratio")  # they choos
 
 
 def recipe_options(dataset: Artifact) -> dict[str, Any]:
-    """The options of `fetch` that decided how a dataset's pictures are stored."""
+    """The options of `fetch` that decided how a dataset's pictures or videos are stored."""
     names = {field.name for field in fields(Recipe)} - {*FILTERS}
     fetched = next(
         (one.manifest.options for one in dataset.lineage() if "source" in one.manifest.options), {}
     )
+    if dataset_of(dataset).media == "video":
+        return {"media": "video"} | {name: fetched[name] for name in ("image_size", "fps") if name in fetched}
     return {name: value for name, value in fetched.items() if name in names} or USUAL_RECIPE
 
 
 def own_input(trained: Artifact) -> Artifact | None:
     """The dataset or features that a model was trained on, if they are still there."""
     with suppress(VltkError, IndexError):
-        return trained.input(trained.manifest.inputs[trained.manifest.details.get("scored_input", 0)])
+        return input_of(trained, trained.manifest.details.get("scored_input", 0))
     return None
 
 

@@ -13,6 +13,7 @@ from vltk.store.paths import is_remote
 from vltk.store.remote.stretches import Stretches
 from vltk.store.shards import (
     BORROWED,
+    MEMBERS,
     concat,
     ends_early,
     is_gone,
@@ -22,6 +23,8 @@ from vltk.store.shards import (
     survey_loans,
 )
 
+MEDIA = "media"  # as an extension, it is the image or the video, whichever a dataset holds
+
 
 class Samples:
     """The stored samples of datasets or of features, numbered in the order of artifacts, shards and keys."""
@@ -30,11 +33,11 @@ class Samples:
         self, artifacts: Artifact | Sequence[Artifact], extensions: Sequence[str], columns: Sequence[str] = ()
     ) -> None:
         self.extensions = list(extensions)
-        places = [place_columns(extension) for extension in extensions]
-        wanted = ["key", BORROWED, *columns, *(name for pair in places for name in pair)]
         self._tars: list[Path] = []
         parts, tars, starts, sizes = [], [], [], []
         for artifact in [artifacts] if isinstance(artifacts, Artifact) else artifacts:
+            places = [place_columns(MEMBERS[artifact.media] if one == MEDIA else one) for one in extensions]
+            wanted = ["key", BORROWED, *columns, *(name for pair in places for name in pair)]
             survey_loans(artifact.shards)
             for shard in artifact.shards:
                 if not (part := artifact.stored_in(shard, wanted)):
@@ -58,6 +61,10 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self._tar)
+
+    def place_of(self, number: int) -> tuple[Path, int, int]:
+        """The tar, offset and size of a sample's first member, which may be too large to read at once."""
+        return self._tars[self._tar[number]], int(self._starts[number, 0]), int(self._sizes[number, 0])
 
     def read(self, numbers: np.ndarray) -> list[dict[str, bytes]]:
         """Each sample's members by extension."""
@@ -95,14 +102,35 @@ class Samples:
             if os.preadv(tar.fileno(), pieces, first) < reached - first:
                 raise ends_early(tar.name)
 
-    def _from_stores(self, numbers: np.ndarray) -> Iterable[tuple[int, int, memoryview]]:
-        """Each place in `numbers` whose sample is on a store, with where that starts, and its bytes."""
+    def read_rows(
+        self, numbers: np.ndarray, extension: str, target: np.ndarray, rows: np.ndarray, from_end: np.ndarray
+    ) -> None:
+        """Fill `target` with `rows` rows of each sample's member, which begin `from_end` rows before its end.
+
+        Nothing else is read, however long the member is.
+        """
+        member, view = self.extensions.index(extension), target.data.cast("B")
+        starts = self._starts[numbers, member] + self._sizes[numbers, member] - from_end * target.strides[0]
+        sizes = rows * target.strides[0]
+        ends = sizes.cumsum()
+        for at, _, data in self._from_stores(numbers, (starts, starts + sizes)):
+            view[ends[at] - sizes[at] : ends[at]] = data
+        for at, tar in self._in_disk_order(numbers):
+            view[ends[at] - sizes[at] : ends[at]] = read_range(tar, int(starts[at]), int(sizes[at]))
+
+    def _from_stores(
+        self, numbers: np.ndarray, bounds: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> Iterable[tuple[int, int, memoryview]]:
+        """Each place in `numbers` whose sample is on a store, with where that starts, and its bytes.
+
+        `bounds` are the starts and ends in the tars, if less than whole samples is wanted.
+        """
         if not self.is_remote:
             return ()
         places = np.flatnonzero(self._is_far[self._tar[numbers]])
-        chosen = numbers[places]
-        firsts = self._starts[chosen].min(1)
-        sizes = (self._starts[chosen] + self._sizes[chosen]).max(1) - firsts
+        chosen, starts = numbers[places], self._starts[numbers]
+        bounds = bounds or (starts.min(1), (starts + self._sizes[numbers]).max(1))
+        firsts, sizes = bounds[0][places], (bounds[1] - bounds[0])[places]
         urls = [str(self._tars[tar]) for tar in self._tar[chosen]]
         stretches = self._stretches.get(os.getpid()) or self._stretches.setdefault(os.getpid(), Stretches())
         try:

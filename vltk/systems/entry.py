@@ -19,6 +19,8 @@ class Entry:
     task: str  # one that the paper reports
     parameters: float | None = None  # in millions at `base`, without heads, where the count is known
     extraction: Mapping[str, Any] = field(default_factory=dict)  # of its features, if it is given a dataset
+    video: bool = False  # whether it reads frames in time, and any other features that are joined to them
+    joins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # streams, with any extraction
 
     def load(self) -> ModuleType:
         return import_module(f"vltk.systems.{self.module}")

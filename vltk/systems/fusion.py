@@ -1,6 +1,6 @@
 """Pretraining for every system in which words and pictures meet. Each objective is written once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -65,6 +65,7 @@ class Fusion(System):
     standardise: Standardiser
     answer_rows = ("answer_head.1.",)
     masked_stream = "features"
+    region_targets: Mapping[str, str] = REGION_TARGETS
     match_classes = 2  # of which 1 is a match
 
     def build_heads(self, shape: Shape, text: TextDesign, region_shape: Shape | None = None) -> None:
@@ -83,7 +84,7 @@ class Fusion(System):
         self.pooled_width = self.match_head.width
         widths = {
             name: width
-            for name, stream in REGION_TARGETS.items()
+            for name, stream in self.region_targets.items()
             if self.weight(name) and (width := self.target_widths.get(stream))
         }
         self.region_transform, self.region_heads = self.build_region_heads(region_shape, widths)
@@ -115,7 +116,7 @@ class Fusion(System):
 
     @property
     def objectives(self) -> list[str]:
-        headless = {*REGION_TARGETS} - {*self.region_heads} | (set() if self.answer_head else {"qa"})
+        headless = {*self.region_targets} - {*self.region_heads} | (set() if self.answer_head else {"qa"})
         return [name for name in super().objectives if name not in headless]
 
     # Encoding
@@ -251,10 +252,13 @@ class Fusion(System):
 
     # Learning
 
+    def shown(self, batch: Batch) -> Visual:
+        """What pretraining sees of the batch's images."""
+        visual, most = self.look(batch.visual), self.preset.most_regions
+        return masking.sample_regions(batch, visual, most) if self.training and most else visual
+
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        visual = self.look(batch.visual)
-        if self.training and self.preset.most_regions:
-            visual = masking.sample_regions(batch, visual, self.preset.most_regions)
+        visual = self.shown(batch)
         unmasked = cache(lambda: self.encode_regions(visual))
         losses: dict[str, Loss] = {}
         for part in self.passes(batch):
@@ -346,7 +350,7 @@ class Fusion(System):
             masked = corrupted.regions.chosen[sources]
             targets = take(corrupted.regions.original, sources[masked]).detach()
             return regression(head(_some(hidden, masked)), targets, count, preset.feature_loss)
-        scores = take(corrupted.visual[REGION_TARGETS[name]].values, sources)
+        scores = take(corrupted.visual[self.region_targets[name]].values, sources)
         if name == "region_distribution":
             return distribution(head(hidden), scores, count)
         return region_labels(head(hidden), scores, count, by_confidence=preset.label_every_region)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
+from vltk.batches.videos import Framing
 from vltk.errors import UsageError, unknown
 
 OWN_TOKENIZER = "own"  # built from the training text
@@ -95,6 +96,16 @@ class Preset:
     def sockets(self) -> dict[str, Socket]:
         """By the setting that names the tower."""
         return {}
+
+    @property
+    def framing(self) -> Framing | None:
+        """What it takes of a video, if it knows of time."""
+        return None
+
+    @property
+    def reads_questions(self) -> bool:
+        """Whether they are pretrained on as texts, where there are others."""
+        return True
 
     @property
     def towers(self) -> dict[str, str]:

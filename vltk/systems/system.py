@@ -27,6 +27,7 @@ class DataShape:
     answers: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)  # the names of the stored regions' classes
     phrases: list[list[str]] = field(default_factory=list)  # common nodes of the captions' scene graphs
+    codes: int = 0  # in the codebook of a stream of codes
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,10 @@ class System(nn.Module):
         for module in self.modules():
             if isinstance(module, Standardiser):
                 module.fit(sample)
+
+    def fit_videos(self, sample: Visual, code_vectors: Tensor | None) -> None:
+        """The same, where frames or joined streams are read. `code_vectors` are what any codes stand for."""
+        self.fit_features(sample["features"].values)
 
     def fit_pixels(self, sample: Callable[[], Visual]) -> None:
         """Learn what it must of the training images, before training."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from vltk.batches.streams import Layout, Stream
+from vltk.batches.streams import Stream, end_to_end
 from vltk.batches.visuals import VisualSource
 from vltk.errors import VltkError
 from vltk.metrics.retrieval import blocks
@@ -25,6 +25,18 @@ Progress = Callable[[int], None]  # counts pairs
 
 def no_progress(count: int) -> None:
     pass
+
+
+def in_shares(on_progress: Progress, examples: int, pairs: int) -> Progress:
+    """It is told of pairs, and tells of as large a share of the examples."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        before, done = done, done + count
+        on_progress(examples * done // pairs - examples * before // pairs)
+
+    return advance
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ class Ranker:
         """The score of each of `chosen`, [pairs, 2]: a place in `texts`, and one in `samples`."""
         distinct, places = _distinct(texts)
         numbers, parts = zip(*self._texts(distinct), strict=True)
-        encoded, places = _end_to_end(parts), np.concatenate(numbers).argsort()[places]
+        encoded, places = end_to_end(*parts), np.concatenate(numbers).argsort()[places]
         codes, inverse, copies = np.unique(
             chosen[:, 1] * len(distinct) + places[chosen[:, 0]], return_inverse=True, return_counts=True
         )
@@ -146,13 +158,3 @@ def _distinct(texts: Sequence[str]) -> tuple[list[str], np.ndarray]:
     numbers: dict[str, int] = {}
     places = np.array([numbers.setdefault(text, len(numbers)) for text in texts])
     return list(numbers), places
-
-
-def _end_to_end(streams: Sequence[Stream]) -> Stream:
-    layouts = [stream.layout for stream in streams]
-    layout = Layout(
-        np.concatenate([one.lengths for one in layouts]),
-        np.concatenate([one.spans for one in layouts]),
-        {name: np.concatenate([one.marks[name] for one in layouts]) for name in layouts[0].marks},
-    )
-    return Stream(torch.cat([stream.values for stream in streams]), layout)

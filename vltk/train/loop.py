@@ -32,7 +32,7 @@ class Trainer:
     varies: bool = False  # whether steps differ in the weights that they use
 
     def __post_init__(self) -> None:
-        varies = bool(self.varies or self.model.preset.one_objective or self.model.preset.starts)
+        varies = bool(self.varies or self.model.preset.one_objective or self.model.preset.objective_starts)
         self.gradients = Gradients(self.model, self.optimiser, self.team, self.micro_batch, varies)
 
     def update(self, batch: Batch, rate: float) -> dict[str, Tensor]:

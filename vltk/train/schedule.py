@@ -9,7 +9,7 @@ from vltk.systems.presets import Preset
 from vltk.systems.system import System
 
 # How the names begin of the objectives that a batch of each modality can teach.
-TAUGHT_BY = {"pairs": "", "texts": "mlm", "images": "region_"}
+TAUGHT_BY = {"pairs": ("",), "texts": ("mlm", "prefix_lm"), "images": ("region_", "frame_", "tag_set")}
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class ObjectivesExam:
         model.idle |= {name for name in model.objectives if name.startswith("region_")}
         if not model.objectives:
             raise UsageError("This model has no head that gives a score: train one with `pretrain --init`.")
+        examples = examples if model.preset.reads_questions else examples.without_questions()
         self.examples, self._model = examples, model
         self._loader = Loader(
             examples, visuals, model.tokenizer, model.preset.max_tokens, model.data.answers, device

@@ -2,24 +2,26 @@
 
 from typing import Any
 
+from vltk.batches.joined import JOINED, input_of
 from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError
+from vltk.features import options_for
 from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
 from vltk.stages.import_model import check_features, is_imported
+from vltk.stages.joining import wanted_streams, with_streams
 from vltk.stages.model_inputs import (
     artifact_for,
     cure_for_differences,
     extractor_differences,
     extractor_of,
 )
+from vltk.stages.own_data import own_input
 from vltk.stages.task_data import open_task_data, table_of
 from vltk.store.artifact import Artifact, PathLike
 from vltk.systems import find_system
 from vltk.tasks import find_task
 from vltk.train.saved import Config
-
-MEDIA_OF = dict.fromkeys(["region", "grid", "patch"], "image") | dict.fromkeys(["frame", "audio"], "video")
 
 
 def own_choice(trained: Artifact, task: str | None) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def source_for(
     """`data` as the model reads it, or else its own. None if a dry run stopped short of extracting it."""
 
     def own_data() -> Artifact:
-        return trained.input(trained.manifest.inputs[own_choice(trained, task).get("scored_input", 0)])
+        return input_of(trained, own_choice(trained, task).get("scored_input", 0))
 
     if data is None and is_imported(trained):
         raise UsageError("An imported model has no data of its own: name what to score it on with --data.")
@@ -50,12 +52,12 @@ def source_for(
         given = open_task_data(data, task, hardware.get("workers"), as_split=split or "val")
     else:
         given = open_data(data, "features", "dataset")
-    if task and table_of(task, given, required=True) and find_task(task).images == 0:
+    if task and table_of(task, given, required=bool(find_task(task).inputs)) and find_task(task).images == 0:
         return given
     if data is None and (given.kind == "features" or not config.data.widths):
         return given
     own = config.extractor or {"options": {}}
-    _check_media(own["options"].get("over") or own["options"].get("features"), given)
+    _check_media(own["options"], given)
     check_features(config, given)
     kind = own["options"].get("features") if given.kind == "dataset" else None
     if kind == "imported":
@@ -63,7 +65,10 @@ def source_for(
     if kind == "codes" and is_imported(trained):
         raise UsageError("An imported model does not have its codebook: give --data the codes themselves.")
     alike = options_like(own_data()) if kind == "codes" else own["options"]  # which names their codebook
-    source = artifact_for(find_system(config.arch), given, dry_run, **alike, **hardware)
+    system, at_hand = find_system(config.arch), [one for one in [JOINED in own and own_input(trained)] if one]
+    source = artifact_for(system, given, dry_run, **alike, **hardware)
+    streams = wanted_streams(system, own, at_hand)
+    source = source and with_streams(source, streams, at_hand, dry_run, **hardware)
     other = source and config.extractor and extractor_of(source)
     if source and other and (differing := extractor_differences(own, other)):
         raise UsageError(
@@ -73,12 +78,16 @@ def source_for(
     return source
 
 
-def _check_media(features: str | None, given: Artifact) -> None:
+def _check_media(options: dict[str, Any], given: Artifact) -> None:
     """Before `extract` would, in terms of an option that the user has not given."""
     media = dataset_of(given).media
     if media == "text":
         raise UsageError(f"{given.path} holds text alone: give --data a dataset with images or videos.")
-    if given.kind == "dataset" and features and (other := MEDIA_OF.get(features, media)) != media:
+    if given.kind == "dataset" and options_for(media, options) is None:
+        features, other = (
+            options.get("over") or options["features"],
+            {"image": "video", "video": "image"}[media],
+        )
         raise UsageError(
             f"This model reads the {features} features of {other}s, and {given.path} holds {media}s: "
             f"give --data a dataset of {other}s."

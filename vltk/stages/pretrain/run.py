@@ -44,6 +44,15 @@ class Pretraining(Training):
         inherits = bool(request.init) and out.manifest.details.get(INHERITS, not out.manifest.details)
         earlier = earlier_stages(request.init) if request.init and inherits else []
         mixture = read_mixture(inputs, request.train_split, request.val_split, earlier=earlier)
+        if not request.preset.reads_questions:
+            mixture = [
+                replace(
+                    part,
+                    training=part.training.without_questions(),
+                    validation=part.validation.without_questions(),
+                )
+                for part in mixture
+            ]
         order = order_of(mixture, request, team)
         request = replace(request, preset=replace(request.preset, batch_size=order.batch_size))
         training, (held_out, details) = Examples.concat(part.training for part in mixture), _held_out(mixture)

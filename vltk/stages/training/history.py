@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vltk.batches.joined import JOINED, input_of
 from vltk.batches.mixture import Ingredient, Stage, read_mixture
 from vltk.errors import VltkError
 from vltk.progress import say
@@ -20,7 +21,10 @@ def models_behind(model: Artifact) -> Iterator[Artifact]:
 
 
 def data_of(model: Artifact) -> list[Artifact]:
-    return [model.input(record) for record in model.manifest.inputs if record.kind != "model"]
+    mains = model.manifest.details.get(JOINED) or [
+        one for one in model.manifest.inputs if one.kind != "model"
+    ]
+    return [input_of(model, number) for number in range(len(mains))]
 
 
 def earlier_stages(start: Artifact) -> list[Stage]:

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from vltk.batches.joined import apart, joined
 from vltk.batches.mixture import Ingredient, dataset_of, with_images
 from vltk.batches.order import Order
 from vltk.errors import UsageError
 from vltk.progress import say, show_table
 from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
+from vltk.stages.joining import one_for_each_dataset, wanted_streams, with_streams
 from vltk.stages.model_inputs import artifact_for, cure_for_differences, extractor_differences, extractor_of
+from vltk.stages.own_data import own_input
 from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
@@ -30,7 +34,7 @@ def open_given(paths: Sequence[PathLike], request: Request) -> list[Artifact]:
         raise UsageError("There is nothing to train on: name a dataset or its features.")
     are_one_set = len(paths) > 1 and all(os.fspath(path).endswith(".tar") for path in paths)
     opened = [open_data(one, "features", "dataset") for one in ([paths] if are_one_set else paths)]
-    given = _one_for_each_dataset(opened)
+    given = one_for_each_dataset(opened, find_system(request.arch), _earlier_extractor(request))
     if request.mix and len(request.mix) != len(given):
         raise UsageError(
             f"--mix needs a weight for each of the {len(given)} datasets, not {len(request.mix)}."
@@ -43,45 +47,42 @@ def as_read_by_system(
 ) -> list[Artifact] | None:
     """Datasets or their features. None if a dry run stopped short of extracting them."""
     hardware = {"workers": execution.workers, "device": execution.device}
-    system = find_system(request.arch)
-    wanted = Config.read(request.init.path).extractor if request.init else None
-    example = next((one for one in given if one.kind == "features"), None)
-    alike = options_like(example) if example else wanted["options"] if wanted else {}
-    inputs = []
-    for one in given:
-        if one.kind == "dataset" and system.reads == "features" and alike.get("features") == "imported":
-            _refuse_to_extract(one)
-        if (found := artifact_for(system, one, dry_run, **alike, **hardware)) is None:
+    system, wanted = find_system(request.arch), _earlier_extractor(request)
+    own = [one for one in [request.init and own_input(request.init)] if one]
+    videos_first = sorted(range(len(given)), key=lambda at: dataset_of(given[at]).media != "video")
+    inputs = list(given)
+    for at in videos_first:
+        # What is extracted is like the features so far, and so shares any codebook.
+        examples = [*(inputs[number] for number in videos_first), *own]
+        example = next((one for one in examples if one.kind == "features"), None)
+        alike = options_like(example) if example else wanted["options"] if wanted else {}
+        if (one := given[at]).kind == "dataset" and system.reads == "features":
+            _refuse_to_extract(one, alike)
+        found = artifact_for(system, one, dry_run, **alike, **hardware)
+        streams = wanted_streams(system, wanted, examples)
+        if not (found := found and with_streams(found, streams, [one, *own], dry_run, **hardware)):
             return None
-        inputs.append(found)
-    for features in (one for one in inputs if one.kind == "features"):
-        wanted = wanted or extractor_of(features)
-        if differing := extractor_differences(wanted or {}, extractor_of(features) or {}):
+        inputs[at] = found
+    for features in (inputs[at] for at in videos_first):
+        if not (extractor := extractor_of(features)):
+            continue
+        wanted = wanted or extractor
+        if differing := extractor_differences(wanted, extractor):
             raise UsageError(
                 f"{features.path} differs in {', '.join(differing)} from the features that "
                 f"{'the model was trained on' if request.init else 'come first'}: "
-                f"{cure_for_differences(wanted or {}, differing)}."
+                f"{cure_for_differences(wanted, differing)}."
             )
     return inputs
 
 
-def _refuse_to_extract(dataset: Artifact) -> None:
-    if with_images([dataset]):
+def _earlier_extractor(request: Request) -> dict[str, Any] | None:
+    return Config.read(request.init.path).extractor if request.init else None
+
+
+def _refuse_to_extract(dataset: Artifact, options: dict[str, Any]) -> None:
+    if options.get("features") == "imported" and with_images([dataset]):
         raise UsageError(f"Imported features cannot be extracted: `vltk import` those of {dataset.path} too.")
-
-
-def _one_for_each_dataset(opened: Sequence[Artifact]) -> list[Artifact]:
-    """A dataset beside its own features adds nothing."""
-    chosen: dict[object, Artifact] = {}
-    for artifact in opened:
-        other = chosen.setdefault(dataset := dataset_of(artifact).path, artifact)
-        if artifact.kind == other.kind == "features" and artifact.path != other.path:
-            raise UsageError(
-                f"{other.path} and {artifact.path} are of one dataset, and a system reads one kind."
-            )
-        if artifact.kind == "features":
-            chosen[dataset] = artifact
-    return list(chosen.values())
 
 
 def find_output(
@@ -90,11 +91,13 @@ def find_output(
     """The model's folder, and the inputs at the revisions with which an unfinished run there began."""
     name = f"{'+'.join(map(stem, inputs[:2]))}-{request.name}"
     starts = [request.init] if request.init else []
-    out, pinned = Output.continuing("model", name, request.options, inputs + starts, folder)
-    for now, then in zip(inputs, pinned, strict=False):
+    flat, places = apart(inputs)
+    out, pinned = Output.continuing("model", name, request.options, flat + starts, folder)
+    for now, then in zip(flat, pinned, strict=False):
         if then.revision < now.revision:
             say(f"{request.stage}: {now.path} has grown, but this run keeps the revision that it began with.")
-    return out, pinned[: len(inputs)]
+    beside = ({name: pinned[at] for name, at in own.items()} for own in places)
+    return out, list(map(joined, pinned, beside))
 
 
 def order_of(mixture: Sequence[Ingredient], request: Request, team: Team) -> Order:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.distributed import Store
 
+from vltk.batches.joined import JOINED, apart
 from vltk.batches.loader import Batch
+from vltk.batches.raw_frames import RawFrames
 from vltk.batches.task_loader import TaskBatch
 from vltk.batches.visuals import VisualSource
 from vltk.devices import PRECISIONS
@@ -38,7 +40,7 @@ from vltk.train.validation import Validation
 
 # A CPU has no core to spare, and MPS must be used from one thread.
 LOADER_WORKERS = {"cpu": 0, "mps": 0, "cuda": 3}
-STORE_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait
+WAITING_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait, for a store or for video decoders
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Training:
                     made_with = {"precision": hardware.precision, "torch": torch.__version__}
                     recipe = recipe_options(inputs[course.details["scored_input"]])  # for `predict`
                     out.manifest.details |= course.details | made_with | {"recipe": recipe}
+                    if any(places := apart(inputs)[1]):
+                        out.manifest.details[JOINED] = places
                     out.save()
                     course.config.write(out.path, model.tokenizer)
             run = Run(out.path, optimiser, team)
@@ -159,6 +163,7 @@ class Training:
         """On the leader, once the model is complete."""
 
     def _workers(self, course: Course, hardware: Hardware) -> int:
-        is_remote = course.visuals and course.visuals.samples.is_remote
-        usual = (STORE_LOADER_WORKERS if is_remote else LOADER_WORKERS)[hardware.device.type]
+        visuals = course.visuals
+        waits = visuals and (visuals.samples.is_remote or isinstance(visuals, RawFrames))
+        usual = (WAITING_LOADER_WORKERS if waits else LOADER_WORKERS)[hardware.device.type]
         return usual if self.execution.loader_workers is None else self.execution.loader_workers

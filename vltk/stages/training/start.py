@@ -1,7 +1,7 @@
 """A model as it is before its first step: random, on pretrained towers, or an earlier model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from vltk.batches.mixture import with_images
+from vltk.batches.stored_videos import StoredVideos
+from vltk.batches.subtitles import Subtitles
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import StoredFeatures, VisualSource
 from vltk.convert.towers import Towers
@@ -17,7 +19,7 @@ from vltk.errors import UsageError
 from vltk.nn.layers import copy_rows, initial_scale, initialise
 from vltk.progress import say
 from vltk.stages.import_model import require_feature_width
-from vltk.stages.model_inputs import extractor_of, visual_source
+from vltk.stages.model_inputs import extractor_of, leading_input, read_by, stored_source, visual_source
 from vltk.stages.training.request import Request
 from vltk.store.artifact import Artifact
 from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
@@ -47,13 +49,22 @@ class Material:
         spread = np.linspace(0, len(samples) - 1, min(SCALE_IMAGES, len(samples))).astype(np.int64)
         return np.unique(samples[spread])
 
+    def with_subtitles(self, inputs: list[Artifact]) -> "Material":
+        def texts() -> list[str]:
+            lines = Subtitles(inputs).texts_of(np.unique(self.samples)) if inputs else []
+            return self.texts() + lines[:: len(lines) // VOCABULARY_TEXTS + 1]
+
+        return replace(self, texts=texts)
+
 
 def start_model(
     request: Request, inputs: list[Artifact], material: Material, folder: Path, cores: int
 ) -> tuple[System, Config, VisualSource | None]:
     """With the source of its images, if `inputs` have any."""
     pictured = with_images(inputs)
-    features = StoredFeatures(pictured) if pictured and pictured[0].kind == "features" else None
+    features = (
+        stored_source(pictured, request.preset) if pictured and pictured[0].kind == "features" else None
+    )
     if (folder / CHECKPOINT).exists():  # which has all the weights, so a resumed run needs no network
         config = Config.read(folder)
         model = config.build(Tokenizer.load(str(folder / TOKENIZER)))
@@ -62,13 +73,15 @@ def start_model(
         model, config = _new_model(request, pictured, features, material, folder)
         if pictured and not features:
             model.fit_pixels(lambda: visual_source(pictured, model, cores).load(material.some_samples))
-    return model, config, features or (visual_source(pictured, model, cores) if pictured else None)
+    if features:
+        return model, config, read_by(model, features)
+    return model, config, visual_source(pictured, model, cores) if pictured else None
 
 
 def _new_model(
     request: Request,
     pictured: list[Artifact],
-    features: StoredFeatures | None,
+    features: StoredFeatures | StoredVideos | None,
     material: Material,
     folder: Path,
 ) -> tuple[System, Config]:
@@ -76,10 +89,12 @@ def _new_model(
     towers = Towers({}, request.preset) if earlier else Towers.open(request.preset, request.towers.chosen)
     answers = material.answers or (earlier.data.answers if earlier else [])
     if pictured:
-        extractor = extractor_of(pictured[0])
+        extractor = extractor_of(leading_input(pictured))
         classes = (extractor or {}).get("classes") or []
         phrases = earlier.data.phrases if earlier else material.phrases()
         shape = DataShape(features.widths if features else {}, answers, classes, phrases)
+        if features and features.code_vectors is not None:
+            shape = replace(shape, codes=len(features.code_vectors))
     elif earlier:
         shape, extractor = earlier.data, earlier.extractor
     else:
@@ -91,6 +106,8 @@ def _new_model(
     untrained = earlier.untrained if earlier and tasks else ()
     settings = towers.preset.settings()
     config = Config(request.arch, request.size, settings, shape, extractor, design, untrained, tasks)
+    if request.preset.framing and request.preset.framing.subtitles:
+        material = material.with_subtitles(pictured)
     tokenizer = towers.tokenizer or _tokenizer(
         request, material, folder, can_grow=bool(tasks) and not design.text
     )
@@ -107,6 +124,8 @@ def _new_model(
             weights = _without_other_labels(weights, earlier.data.widths, features.widths)
         known = Tokenizer.load(str(request.init.file(TOKENIZER))).size
         _inherit(model, weights, earlier, known, request.stage)
+    elif isinstance(features, StoredVideos):
+        model.fit_videos(features.some(material.some_samples), features.code_vectors)
     elif features:
         model.fit_features(features.some_rows(material.some_samples))
     for name in tasks:
