@@ -1,10 +1,12 @@
 """Every system at `tiny`, trained through the command line and scored on held-out pictures.
 
     python benchmarks/systems.py shapes [ARCH...]
+    python benchmarks/systems.py shapes-video [ARCH...]
     python benchmarks/systems.py flickr8k [ARCH...] --from FLICKR8K_FOLDER
 
 The score is text-to-image recall in galleries of 100. On `shapes`, a system that cannot rank is asked
 instead for each masked colour and kind of shape. Either way it is scored again with the pictures shuffled.
+The video systems are scored likewise on `shapes-video`, and only there unless they are named.
 On Flickr8k every system gets the same number of pairs: two thirds to pretrain, a third to learn retrieval.
 Pairs a second and peak memory are those of the whole `pretrain` command on one core, by its CPU time.
 
@@ -27,6 +29,7 @@ import torch
 
 import vltk
 from vltk.batches.examples import Examples
+from vltk.batches.joined import stream_name
 from vltk.batches.mixture import dataset_of
 from vltk.batches.streams import on_device_of
 from vltk.cli import main as command_line
@@ -35,13 +38,15 @@ from vltk.nn.layers import set_precision
 from vltk.sources.scenes import COLOURS
 from vltk.sources.shapes import OUTLINES
 from vltk.stages.model_inputs import visual_source
+from vltk.stages.own_data import own_input
 from vltk.store.artifact import Artifact
 from vltk.systems import SYSTEMS
 
 GALLERY, TEXTS_AT_ONCE = 100, 5
-HELD_OUT = {"shapes": ("val", 200), "flickr8k": ("dev", 300)}  # the split, and how many of its pictures
-BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "flickr8k": 300}
-# Systems that need longer on `shapes`.
+# The split, and how many of its pictures.
+HELD_OUT = {"shapes": ("val", 200), "shapes-video": ("val", 100), "flickr8k": ("dev", 300)}
+BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "shapes-video": 300, "flickr8k": 300}
+# Systems that need longer on `shapes` or `shapes-video`.
 SHAPES_STEPS = {
     "soho": 600,
     "vilt": 600,
@@ -60,6 +65,9 @@ def prepare(arguments):
     if arguments.data == "shapes":
         dataset = vltk.fetch("shapes", output=home / "shapes")
         kind = {"features": "region", "boxes": True, "backbone": "timm/resnet18.a1_in1k", "image_size": 128}
+    elif arguments.data == "shapes-video":
+        dataset = vltk.fetch("shapes-video", limit=1000, output=home / "shapes-video")
+        kind = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64}
     else:
         dataset = vltk.fetch("flickr8k", from_=arguments.folder, output=home / "flickr8k")
         kind = {"features": "grid", "model": "facebook/dinov2-small", "image_size": 224, "grid": "3"}
@@ -83,7 +91,11 @@ def measure(arch, features, steps, arguments):
     with tempfile.TemporaryDirectory() as folder:
         model, batch = Path(folder, "model"), f"--batch-size={BATCH_SIZE}"
         budget = batch, f"--steps={steps - tuning}"
-        run("pretrain", features, f"--arch={arch}", "--size=tiny", *budget, *settings, "-o", model)
+        joins = SYSTEMS[arch].joins
+        beside = [
+            one for one in arguments.beside if stream_name(Artifact.open(one).manifest.options) in joins
+        ]
+        run("pretrain", features, *beside, f"--arch={arch}", "--size=tiny", *budget, *settings, "-o", model)
         seconds = time.process_time() - started
         # Linux counts in kilobytes.
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
@@ -91,19 +103,18 @@ def measure(arch, features, steps, arguments):
             budget, tuned = (batch, f"--steps={tuning}"), Path(folder, "tuned")
             run("finetune", model, "--task=retrieval", "--set=gallery=10", *budget, "-o", tuned)
             model = tuned
-        scores = score(vltk.load_model(model), arch, Artifact.open(features), *HELD_OUT[arguments.data])
+        scores = score(vltk.load_model(model), own_input(Artifact.open(model)), *HELD_OUT[arguments.data])
     speed = {"steps": steps, "pairs": (steps - tuning) * BATCH_SIZE / seconds, "memory": memory}
     return scores | speed | {"settings": changes, "cpu": time.process_time() - started}
 
 
 @torch.no_grad()
-def score(model, arch, features, split, pictures):
-    dataset = dataset_of(features)
-    source = features if SYSTEMS[arch].reads == "features" else dataset
-    examples = Examples.read(dataset, source).in_splits(split).captions()
-    samples, firsts = (one[:pictures] for one in np.unique(examples["sample"], return_index=True))
-    # A caption for each picture, taking the five kinds in turn.
-    captions = examples.take(firsts + np.arange(len(firsts)) % 5).texts()
+def score(model, source, split, pictures):
+    examples = Examples.read(dataset_of(source), source).in_splits(split).captions()
+    found = np.unique(examples["sample"], return_index=True, return_counts=True)
+    samples, firsts, counts = (one[:pictures] for one in found)
+    # A caption for each picture, taking the kinds in turn.
+    captions = examples.take(firsts + np.arange(len(firsts)) % counts).texts()
     visuals, text = (
         visual_source([source], model, 1),
         model.tokenizer.encode(captions, model.preset.max_tokens),
@@ -153,14 +164,14 @@ def masked_words(model, text, images):
 
 
 def show(results, data):
-    if data == "shapes":
+    if data != "flickr8k":
         columns = ["Steps", "Measure", "Score", "Shuffled", "Far above"]
     else:
         columns = ["R@1", "R@5", "R@10", "Shuffled", "Pairs a second", "Peak GB"]
     print(f"| System | {' | '.join(columns)} |\n{'|---' * (1 + len(columns))}|")
     for arch, row in results.items():
         name = " ".join([arch, *row["settings"]])
-        if data == "shapes":
+        if data != "flickr8k":
             main = "R@10" if "R@10" in row else "words"
             is_far = "yes" if row[main] >= (row["shuffled"] + 100) / 2 else "NO"
             cells = [row["steps"], main, f"{row[main]:.0f}", f"{row['shuffled']:.0f}", is_far]
@@ -176,6 +187,7 @@ def main():
     parser.add_argument("systems", nargs="*", metavar="ARCH")
     parser.add_argument("--from", dest="folder", type=Path)
     parser.add_argument("--features", type=Path, help="features that are already extracted")
+    parser.add_argument("--beside", action="append", default=[], help="others, for systems that join them")
     parser.add_argument("--home", type=Path, default=Path("vltk-out/systems"))
     parser.add_argument("--steps", type=int)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
@@ -183,11 +195,12 @@ def main():
 
     features = arguments.features or prepare(arguments)
     (folder := arguments.home / f"{arguments.data}-results").mkdir(parents=True, exist_ok=True)
-    files = {arch: folder / f"{arch}.json" for arch in arguments.systems or SYSTEMS}
+    usual = [arch for arch, entry in SYSTEMS.items() if entry.video == (arguments.data == "shapes-video")]
+    files = {arch: folder / f"{arch}.json" for arch in arguments.systems or usual}
     context = get_context("forkserver")
     context.set_forkserver_preload(["__main__", "vltk.stages.pretrain", "torch._dynamo"])
     for arch in arguments.systems or [arch for arch, file in files.items() if not file.exists()]:
-        longer = SHAPES_STEPS.get(arch) if arguments.data == "shapes" else None
+        longer = SHAPES_STEPS.get(arch) if arguments.data != "flickr8k" else None
         with ProcessPoolExecutor(1, context) as process:  # its own, so that its peak memory is its own
             steps = arguments.steps or longer or USUAL_STEPS[arguments.data]
             row = process.submit(measure, arch, features, steps, arguments).result()

@@ -68,6 +68,25 @@ def shapes(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    """A few of `shapes-video`, with frame features and codes. `given(arch)` are those that a system needs."""
+    from vltk.stages.extract import extract
+    from vltk.stages.fetch import fetch
+    from vltk.systems import SYSTEMS
+
+    folder = tmp_path_factory.mktemp("videos")
+    dataset = fetch("shapes-video", limit=20, output=folder / "dataset", workers=1)
+    backbone = {"model": "timm/resnet18.a1_in1k", "image_size": 32, "workers": 1}
+    features = extract(dataset, features="frame", output=folder / "frames", **backbone)
+    codes = extract(dataset, features="codes", vocabulary=16, output=folder / "codes", **backbone)
+
+    def given(arch):
+        return [features, codes] if "codes" in SYSTEMS[arch].joins else [features]
+
+    return SimpleNamespace(dataset=dataset, features=features, codes=codes, backbone=backbone, given=given)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

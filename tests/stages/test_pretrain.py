@@ -59,13 +59,14 @@ def photo_folder(shapes, folder, count):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 @pytest.mark.parametrize("arch", SYSTEMS)
-def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch, request):
+    data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else shapes.features
     options = QUICK | {"arch": arch, "steps": 6, "precision": precision}
-    whole = pretrain(shapes.features, output=tmp_path / "whole", **options)
+    whole = pretrain(data, output=tmp_path / "whole", **options)
     steps = interrupt_the_third_step(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
-        pretrain(shapes.features, **options)
-    assert_same_run(pretrain(shapes.features, **options), whole)
+        pretrain(data, **options)
+    assert_same_run(pretrain(data, **options), whole)
     assert steps == list(range(6))
 
 

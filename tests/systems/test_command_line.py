@@ -34,7 +34,8 @@ def test_it_resumes_to_the_same_bits_and_fine_tunes_on_a_task_of_its_paper(arch,
     small = made_up.small_settings(arch) | {"dropout": 0.1}
     if "image_size" in small:
         small |= {"image_size": 32, "patch_size": 8}
-    command = ["pretrain", regions, f"--arch={arch}", "--size=tiny", "--steps=4", "--batch-size=8"]
+    data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else [regions]
+    command = ["pretrain", *data, f"--arch={arch}", "--size=tiny", "--steps=4", "--batch-size=8"]
     command += [f"--set={name}={value}" for name, value in small.items()]
     vltk(*command, "-o", tmp_path / "whole")
     vltk(*command, "-o", tmp_path / "parts", "--stop-after=2steps", status=Stopped.exit_status)
