@@ -20,6 +20,7 @@ from vltk.nn.layers import Dropout, Linear, Shape
 
 UNREAD = np.empty(0, np.int64)  # as `keep`, for a stream that no batch will ever read
 MOST_VARIANTS = 64  # of a compiled layer: by its width, its input's type, and what needs a gradient
+FIRST_UPDATE_GAIN = 0.1  # of a sandwich norm: at 1, the first update would drown the embeddings
 
 Origin = tuple[Tensor, np.ndarray] | None  # see `Stream.copies_of`
 
@@ -45,15 +46,18 @@ class Residual(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.norm_first = shape.norm == "pre"
+        self.norm_first = shape.norm != "post"
         self.norm = shape.layer_norm()
+        self.update_norm = shape.layer_norm() if shape.norm == "sandwich" else None
+        if self.update_norm is not None:
+            nn.init.constant_(self.update_norm.weight, FIRST_UPDATE_GAIN)
         self.dropout = Dropout(shape.dropout)
 
     def enter(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.norm_first else states
 
     def leave(self, states: Tensor, update: Tensor) -> Tensor:
-        states = self.dropout(update, onto=states)
+        states = self.dropout(update if self.update_norm is None else self.update_norm(update), onto=states)
         return states if self.norm_first else self.norm(states)
 
 
@@ -120,7 +124,7 @@ class Stack(Stage):
         super().__init__()
         self.heads = shape.heads
         self.layers = nn.ModuleList(Layer(shape) for _ in range(depth))
-        self.final_norm = shape.layer_norm() if shape.norm == "pre" else nn.Identity()
+        self.final_norm = nn.Identity() if shape.norm == "post" else shape.layer_norm()
 
     def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
         """The states of the tokens in `keep`, or of all."""

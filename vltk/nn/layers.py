@@ -22,7 +22,7 @@ class Shape:
     width: int
     heads: int
     dropout: float = 0.0
-    norm: Literal["post", "pre"] = "post"
+    norm: Literal["post", "pre", "sandwich"] = "post"  # after a sublayer, before it, or at both its ends
     eps: float = 1e-12
     activation: str = "gelu"  # one of ACTIVATIONS
     widened: int | None = None  # the feed-forward width, if it is not four times `width`

@@ -38,10 +38,10 @@ class Keys:
         projected, size = attention.qkv(states), states.shape[1] // self.heads
         return projected.view(len(self.hidden), -1, 3, self.heads, size).permute(2, 0, 3, 1, 4)
 
-    def _read(self, attention: Attention, query: Tensor) -> Tensor:
+    def _read(self, attention: Attention, query: Tensor, bias: Tensor | None = None) -> Tensor:
         key, value = self.stored[attention].unbind()
         self.bias = self.bias.to(query.dtype)
-        mixed = attention.weigh(query, key, value, self.bias)
+        mixed = attention.weigh(query, key, value, self.bias if bias is None else self.bias + bias)
         return mixed.transpose(1, 2).reshape(-1, self.heads * query.shape[3])
 
 
@@ -82,17 +82,19 @@ class Cache(Keys):
         self.hidden = hidden[:, -beams:, : filled + (tokens - unseen) * beams]
         return self
 
-    def attend(self, attention: Attention, states: Tensor) -> Tensor:
+    def attend(self, attention: Attention, states: Tensor, pattern: Tensor | None = None) -> Tensor:
+        """With a `pattern`, a key's slot must be its position: prompts are equally long, with one beam."""
         if self._writing is None:
             projected = attention.project(states, self.grid)
             self.stored[attention] = torch.stack(projected.padded[1:])
-            return attention.mix(projected, projected)
+            return attention.mix(projected, projected, self.grid.cut(pattern))
         new, room = self._project(attention, states), self.bias.shape[3]
         stored = self.stored[attention] if attention in self.stored else new[1:, :, :, :0]
         if stored.shape[3] < room:
             self.stored[attention] = stored = F.pad(stored, (0, 0, 0, room - stored.shape[3]))
         stored[:, :, :, self._writing] = new[1:]
-        return self._read(attention, new[0])
+        bias = None if pattern is None else F.pad(pattern[self._writing], (0, room - len(pattern)))
+        return self._read(attention, new[0], bias)
 
     def follow(self, parents: Tensor) -> None:
         """Beam j of row i now continues what beam `parents[i, j]` had."""
