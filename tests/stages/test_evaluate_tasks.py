@@ -16,7 +16,8 @@ TINY = {"arch": "vilt", "size": "tiny", "steps": 2, "batch_size": 4, "settings":
 
 @pytest.fixture(scope="module")
 def model(shapes):
-    return finetune(task="nlvr2+captioning+gqa", data=shapes.dataset, **TINY | {"steps": 3})
+    """It does VCR, dialogue and choices zero-shot."""
+    return finetune(task="nlvr2+captioning+gqa+vqa+referring+grounding", data=shapes.dataset, **TINY)
 
 
 def report(model, **options):
@@ -91,3 +92,31 @@ def test_naming_a_models_own_data_scores_the_split_that_it_held_out(tmp_path):
     dataset = fetch("flickr30k", from_=own, workers=1)
     model = pretrain(dataset, val_split="test", **TINY)
     assert report(model, data=dataset)["protocol"]["split"] == "test"
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "split", "has_scores"),
+    [
+        ("vqa-v2", "vqa", "test", False),
+        ("gqa", "gqa", "test", False),
+        ("gqa", "gqa", "testdev", True),
+        ("vcr", "vcr", "val", True),
+        ("visdial", "dialogue", "test", False),
+        ("visdial", "dialogue", "val", True),
+        ("visual7w", "choices", "test", True),
+        ("visual7w-pointing", "referring", "test", True),
+        ("refcoco", "referring", "testA", True),
+        ("flickr30k-entities", "grounding", "val", True),
+    ],
+)
+def test_a_published_layout_is_scored_or_submitted(model, name, task, split, has_scores, tmp_path):
+    own = published.write(tmp_path / "own", published.BUILDERS[name]())
+    dataset = fetch(name, from_=own, split=split, workers=1)
+    scores = evaluate(model, task=task, data=dataset, split=split, **QUICK)
+    found = json.loads((scores / "scores.json").read_text())["scores"]
+    if has_scores:
+        assert score(predictions=scores)["scores"] == found != {}
+    else:
+        [file] = export(scores, partial=True).iterdir()
+        ids = pq.read_table(scores / "predictions.parquet")["id"].to_pylist()
+        assert not found and ids and all(id_ in file.read_text() for id_ in ids)

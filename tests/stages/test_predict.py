@@ -63,7 +63,8 @@ def bordered(tmp_path_factory):
 def evaluated(model, dataset, task, table):
     """A few held-out rows, each with what `eval` predicted for it."""
     scores = toolkit.evaluate(model, task=task, limit=2, **EXACT)
-    found = {row.pop("id"): row for row in pq.read_table(scores / "predictions.parquet").to_pylist()}
+    predictions = pq.read_table(scores / "predictions.parquet").drop_columns("paths")
+    found = {row.pop("id"): row for row in predictions.to_pylist()}
     rows = Artifact.open(dataset).table(table).to_pylist()
     keyed = {row["media"][0] if task == "captioning" else row["id"]: row for row in rows}
     return [(keyed[name], prediction) for name, prediction in found.items()][:2]

@@ -13,6 +13,7 @@ from vltk.batches.examples import HELD_OUT_SEED, Examples
 from vltk.batches.task_loader import TaskLoader
 from vltk.batches.visuals import VisualSource
 from vltk.errors import UsageError
+from vltk.metrics.scoring import SCORERS, is_labelled
 from vltk.progress import ProgressBar, say
 from vltk.stages.hardware import forward_flops
 from vltk.stages.task_data import chosen
@@ -58,7 +59,10 @@ class TaskExam:
         task.cut_texts = set()
         with ProgressBar(task.name, len(rows), "examples") as bar, torch.no_grad():
             predictions = task.predict_all(self._loader, bar.advance)
-        if self.examples.have(task.targets).any():
+        # VisDial's test has a list of targets, in which each is null.
+        if self.examples.have(task.targets).any() and (
+            task.name not in SCORERS or is_labelled(task.name, rows)
+        ):
             report = task.score(rows, predictions).report(task.name)
         else:
             say(f"eval: this split has no {' and '.join(task.targets)}, so there are only predictions.")

@@ -44,7 +44,7 @@ def _vcr(examples: Paired, origin: Origin) -> File:
         len(row) == len(VCR_COLUMNS) and all(any(row[at : at + 4]) for at in range(0, 20, 4))
         for row in examples.predicted
     )
-    examples.require(whole, "score 4 answers, and 4 rationales under each, as on a split without answers")
+    examples.require(whole, "score 4 answers, and 4 rationales under each")
     rows = ([id_, *row] for row, id_ in examples.having("id"))
     return f"vcr_{origin.split}.csv", _cells([["annot_id", *VCR_COLUMNS], *rows])
 
