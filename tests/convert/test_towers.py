@@ -265,6 +265,8 @@ def test_a_changed_folder_is_another_run(shapes, tmp_path):
         ("lxmert", {"text_tower": "electra"}, "must therefore be a BERT"),
         ("vilt", {"vision_tower": "resnet"}, "must therefore be a ViT"),
         ("vilt", {"vision_tower": "vit", "text_tower": MINILM}, r"differ in width \(384 and 32\)"),
+        ("cookie", {"text_tower": "clip"}, "no mask token"),
+        ("vlmo", {"vision_tower": "vit"}, "no place for a vision_tower"),
         ("clip", {"text_tower": "vit"}, "not a text encoder"),
         ("clip", {"vision_tower": "bert"}, "not an image encoder"),
         ("clip", {"text_tower": "./nowhere"}, "is neither"),

@@ -58,7 +58,7 @@ def photo_folder(shapes, folder, count):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
-@pytest.mark.parametrize("arch", SYSTEMS)
+@pytest.mark.parametrize("arch", ["lxmert", "unified-vlp", "vilt", "clip"])  # test_command_line has them all
 def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch, request):
     data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else shapes.features
     options = QUICK | {"arch": arch, "steps": 6, "precision": precision}

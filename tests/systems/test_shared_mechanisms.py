@@ -17,7 +17,8 @@ from vltk.objectives.masking import choose_words, with_overlapping
 from vltk.objectives.transport import alignment, plan
 from vltk.systems import SYSTEMS
 from vltk.systems.fusion_presets import FusionPreset, RegionPreset
-from vltk.train.schedule import objectives_for
+from vltk.systems.system import DataShape
+from vltk.train.schedule import check_objectives, objectives_for
 
 
 def having(kind):
@@ -84,6 +85,14 @@ def test_nothing_of_a_masked_region_reaches_its_prediction(arch, replaced):
 def test_a_setting_that_a_system_would_overrule_is_refused(arch, name, value):
     with pytest.raises(UsageError, match=f"takes no {name}"):
         made_up.model(arch, **{name: value})
+
+
+def test_a_loss_that_has_no_targets_is_named(capsys):
+    lxmert = made_up.model("lxmert")
+    check_objectives(lxmert, ["pairs"])
+    assert not capsys.readouterr().err
+    check_objectives(type(lxmert)(lxmert.preset, TOKENIZER, DataShape({"features": 24, "classes": 7})), [])
+    assert "no targets: region_attribute, qa." in " ".join(capsys.readouterr().err.split())
 
 
 def test_streams_of_unequal_width_can_be_pooled_by_their_product():

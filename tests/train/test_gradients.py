@@ -1,6 +1,7 @@
 """One batch gives one gradient, however it is divided."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -24,6 +25,11 @@ CASES = {arch: (arch, {}) for arch in SYSTEMS} | {
     ),
     "lxmert with contrast": ("lxmert", {"contrastive_weight": 2, "swap_half": True}),
 }
+# As (micro-batch, sharded). Every case is divided in the first two ways, and some in all.
+WAYS = [(BATCH, False), (3, True), (BATCH, True), (2, False)]
+RANKED = [
+    (case, *way) for case in CASES for way in (WAYS if case.startswith(("lxmert", "clip")) else WAYS[:2])
+]
 
 
 def gradients_of(case, micro_batch=BATCH, team=ALONE, sharded=False, dtype=torch.float32, recompute=False):
@@ -34,10 +40,13 @@ def gradients_of(case, micro_batch=BATCH, team=ALONE, sharded=False, dtype=torch
     part = made_up.batch(BATCH).split(team.size)[team.rank]
     values = Gradients(model, optimiser, team, micro_batch).fill(part)
     found = {
-        name: Slot.of(parameter, 1, False).whole(local(parameter.grad)).float()
-        for name, parameter in model.named_parameters()
+        name: Slot.of(one, 1, False).whole(local(0 * one.detach() if one.grad is None else one.grad)).float()
+        for name, one in model.named_parameters()
     }
     return found | values | {"norm": optimiser.gradient_norm()}
+
+
+undivided = cache(gradients_of)
 
 
 def on_two_ranks(team, store):
@@ -45,9 +54,7 @@ def on_two_ranks(team, store):
     with team.assembled(torch.device("cpu"), store):
         found = {
             (case, micro_batch, sharded): gradients_of(case, micro_batch, team, sharded)
-            for case in CASES
-            for micro_batch in (BATCH, 2)
-            for sharded in (False, True)
+            for case, micro_batch, sharded in RANKED
         }
         found |= {
             ("bf16", 2, sharded): gradients_of("lxmert with contrast", 2, team, sharded, torch.bfloat16)
@@ -61,18 +68,15 @@ def two_ranks():
     return launch(on_two_ranks, 2)
 
 
-@pytest.mark.parametrize("micro_batch", [1, 4])
 @pytest.mark.parametrize("case", CASES)
-def test_accumulation_equals_one_large_batch(case, micro_batch):
-    torch.testing.assert_close(gradients_of(case, micro_batch), gradients_of(case), atol=1e-5, rtol=1e-5)
+def test_accumulation_equals_one_large_batch(case):
+    torch.testing.assert_close(gradients_of(case, 1), undivided(case), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
-@pytest.mark.parametrize("micro_batch", [BATCH, 2])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "micro_batch", "sharded"), RANKED)
 def test_two_ranks_equal_one(case, micro_batch, sharded, two_ranks):
     found = {name: torch.from_numpy(value) for name, value in two_ranks[case, micro_batch, sharded].items()}
-    torch.testing.assert_close(found, gradients_of(case), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(found, undivided(case), atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])

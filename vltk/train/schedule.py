@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from vltk.batches.loader import Batch
 from vltk.errors import UsageError, unknown
+from vltk.progress import say
 from vltk.systems.presets import Preset
 from vltk.systems.system import System
 
@@ -45,6 +46,8 @@ def check_objectives(model: System, modalities: Iterable[str]) -> None:
     for name in model.preset.objective_starts.keys() - model.objectives:
         raise unknown("objective in starts", name, model.objectives)
     weighted = [name[:-7] for name in vars(model.preset) if name.endswith("_weight")]
+    if idle := [name for name in weighted if model.weight(name) and name not in model.objectives]:
+        say(f"pretrain: losses that are left out, since they have no targets: {', '.join(idle)}.")
     for name in model.preset.odds.keys() - weighted:
         raise unknown("objective in objective_odds", name, weighted)
     for modality in modalities:
