@@ -5,7 +5,8 @@
     python benchmarks/systems.py flickr8k [ARCH...] --from FLICKR8K_FOLDER
 
 The score is text-to-image recall in galleries of 100. On `shapes`, a system that cannot rank is asked
-instead for each masked colour and kind of shape. Either way it is scored again with the pictures shuffled.
+instead for each masked colour and kind of shape, and VIVO for its tags.
+Either way it is scored again with the pictures shuffled.
 The video systems are scored likewise on `shapes-video`, and only there unless they are named.
 On Flickr8k every system gets the same number of pairs: two thirds to pretrain, a third to learn retrieval.
 Pairs a second and peak memory are those of the whole `pretrain` command on one core, by its CPU time.
@@ -86,6 +87,7 @@ def measure(arch, features, steps, arguments):
     started, changes = time.process_time(), [*SETTINGS.get(arch, ()), *arguments.set]
     if arguments.data == "flickr8k" and hasattr(SYSTEMS[arch].load().PRESETS["tiny"], "tags"):
         changes.append("tags=false")  # a grid has no classes
+        changes += ["tag_set_weight=0", "caption_weight=1"] * (arch == "vivo")
     settings = [f"--set={one}" for one in changes]
     tuning = steps // 3 * (arguments.data == "flickr8k")
     with tempfile.TemporaryDirectory() as folder:
@@ -121,6 +123,8 @@ def score(model, source, split, pictures):
     )
     set_precision(model, torch.bfloat16)
     judge = recalls if model.ranks_by or hasattr(model, "tasks") else masked_words
+    if judge is masked_words and hasattr(model, "tag_loss"):
+        judge = masked_tags
     galleries = np.arange(len(samples)).reshape(-1, GALLERY)
     found = [
         judge(model, text.select(one), model.encode_images(visuals.load(samples[one]))) for one in galleries
@@ -161,6 +165,17 @@ def masked_words(model, text, images):
         )
 
     return {"words": accuracy(owners), "shuffled": accuracy((owners + 1) % GALLERY)}
+
+
+def masked_tags(model, text, images):
+    """All of a picture's tags at once, as a set."""
+    tags = model.tags_of(images)
+
+    def accuracy(shown):
+        loss = model.tag_loss(images.select(shown), tags, tags.layout.marks["tag"] >= 0)
+        return loss.correct / loss.count
+
+    return {"words": accuracy(np.arange(GALLERY)), "shuffled": accuracy(np.roll(np.arange(GALLERY), 1))}
 
 
 def show(results, data):

@@ -17,6 +17,7 @@ from vltk.train.ranks import ALONE
 
 # The published counts assume these, where they are not BERT's vocabulary and bottom-up features.
 VOCABULARIES = {"meter": 50265, "unimo": 50265, "uniter": 28996, "villa": 28996, "clip": 49408}
+VOCABULARIES |= {"m6": 21128}
 FEATURE_WIDTHS = {}
 HEADS = (
     "text_head",

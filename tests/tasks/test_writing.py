@@ -18,11 +18,11 @@ from vltk.batches.streams import Layout, Stream
 from vltk.batches.task_loader import TaskBatch
 from vltk.errors import UsageError
 from vltk.nn.decoding.search import Strategy, search
+from vltk.nn.decoding.writers import following
 from vltk.nn.layers import initialise
 from vltk.systems import SYSTEMS
 from vltk.tasks.captioning import Captioning
 from vltk.tasks.translation import Translation
-from vltk.tasks.writing import following
 
 CAPTIONS = ["a red dog runs", "the cat sits on grass", "dogs under water", "a blue cat"]
 GERMAN = ["Ein roter Hund läuft.", "Die Katze sitzt, „müde“.", "Hunde unter Wasser!", "Öko-Katze (blau)"]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vltk.batches.examples import Examples, Modality, modality_of, no_pairs
+from vltk.batches.examples import Examples, Modality, modality_of
 from vltk.batches.identity import COLUMNS, image_ids
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.sources.source import TRAIN
@@ -84,8 +84,6 @@ def read_mixture(
 
     A split's name need only be known to one input. An input with none of `val_split` uses its own.
     """
-    if not tables and all(modality_of(dataset_of(one)) == "images" for one in inputs):
-        raise no_pairs(dataset_of(inputs[0]))
     if not tables and not with_images(inputs):
         raise UsageError("Text alone cannot train a vision-language model: add an input that has images.")
     # What a dataset that is trained on again holds out is for this run's options to say.

@@ -20,6 +20,7 @@ from vltk.nn.library import Wrapper, build_network
 IMAGENET = Preprocessing(224, None, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop=(224, 224))
 PLAIN = {"plain8": (32, 64), "plain16": (32, 64, 128)}  # the channels of vltk's own, named for their strides
 GROUP_CHANNELS = 8
+THREE_STAGES = "-c4"  # after a ResNet's name, it leaves out the last stage
 
 
 class Convolutions(Wrapper):
@@ -115,12 +116,19 @@ def _random(name: str) -> nn.Module:
         return _Plain(PLAIN[name])
     import timm
 
+    name, is_cut = name.removesuffix(THREE_STAGES), name.endswith(THREE_STAGES)
     if not timm.is_model(name) or "." in name or ":" in name:
         raise UsageError(
             f"The network must be {', '.join(PLAIN)} or one of timm's architectures, such as resnet50, not "
             f"{name!r}. For pretrained weights, --set vision_tower=NAME."
         )
     network = timm.create_model(name, num_classes=0)
+    if is_cut:
+        if not isinstance(network, timm.models.ResNet):
+            raise UsageError(
+                f"Only a ResNet can be cut by {THREE_STAGES}, and {name} is none: leave that out."
+            )
+        network.layer4, network.num_features = nn.Identity(), network.feature_info[-2]["num_chs"]
     for parent in list(network.modules()):
         for key, child in parent.named_children():
             if isinstance(child, nn.BatchNorm2d):  # timm's own kind holds the activation too

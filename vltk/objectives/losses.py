@@ -49,10 +49,10 @@ for _container in (Coupling, Loss):
     torch.export.register_dataclass(_container)
 
 
-def classification(logits: Tensor, targets: Tensor | np.ndarray) -> Loss:
+def classification(logits: Tensor, targets: Tensor | np.ndarray, smoothing: float = 0) -> Loss:
     if isinstance(targets, np.ndarray):
         targets = on_device_of(logits, targets.astype(np.int64))
-    total = F.cross_entropy(logits.float(), targets, reduction="sum")
+    total = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=smoothing)
     # Only held-out runs report accuracy, and a search through the vocabulary is not free.
     correct = 0 if torch.is_grad_enabled() else (logits.argmax(1) == targets).sum()
     return Loss(total, len(targets), correct, len(targets) / logits.shape[1], logits=logits)

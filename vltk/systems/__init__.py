@@ -1,13 +1,20 @@
 """The published systems. Each family's package lists its own."""
 
 from vltk.errors import unknown
-from vltk.systems import dual, grids, one_stream, two_streams, video
+from vltk.systems import dual, generative, grids, one_stream, two_streams, video
 from vltk.systems.entry import Entry
 
 __all__ = ["SIZES", "SYSTEMS", "Entry", "find_system"]
 
 SIZES = ("tiny", "small", "base")
-SYSTEMS = two_streams.SYSTEMS | one_stream.SYSTEMS | grids.SYSTEMS | dual.SYSTEMS | video.SYSTEMS
+SYSTEMS = (
+    two_streams.SYSTEMS
+    | one_stream.SYSTEMS
+    | grids.SYSTEMS
+    | dual.SYSTEMS
+    | generative.SYSTEMS
+    | video.SYSTEMS
+)
 
 
 def find_system(name: str) -> Entry:

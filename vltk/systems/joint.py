@@ -30,11 +30,7 @@ class OneStream(Fusion):
     def meet(
         self, texts: Stream, images: Stream, word_rows: np.ndarray, region_rows: np.ndarray
     ) -> list[Tensor]:
-        joined = self.embed(texts, images)
-        words = joined.layout.tails(texts.layout.lengths)[word_rows]
-        regions = joined.layout.heads(images.layout.lengths)[region_rows]
-        states = self.stack(joined, keep=np.concatenate([words, regions]))
-        return list(torch.split(states, [len(words), len(regions)]))
+        return states_of(self.stack, self.embed(texts, images), texts, images, word_rows, region_rows)
 
     def writer(self) -> Writer | None:
         return StackWriter(self, self.writes_by_masks)
@@ -46,3 +42,18 @@ class OneStream(Fusion):
     def summary(self, encoded: Stream, is_text: bool) -> Tensor:
         stream = self.alone(encoded, is_text)
         return stream.with_values(self.stack(stream)).mean()
+
+
+def states_of(
+    stack: Stack,
+    joined: Stream,
+    texts: Stream,
+    images: Stream,
+    word_rows: np.ndarray,
+    region_rows: np.ndarray,
+) -> list[Tensor]:
+    """As `Fusion.meet`, for sequences that begin with their image's rows and end with their text's."""
+    words = joined.layout.tails(texts.layout.lengths)[word_rows]
+    regions = joined.layout.heads(images.layout.lengths)[region_rows]
+    states = stack(joined, keep=np.concatenate([words, regions]))
+    return list(torch.split(states, [len(words), len(regions)]))

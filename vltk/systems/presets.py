@@ -108,6 +108,11 @@ class Preset:
         return True
 
     @property
+    def needs_captions(self) -> bool:
+        """If not, it learns its words from the names of the regions' classes."""
+        return True
+
+    @property
     def towers(self) -> dict[str, str]:
         return {setting: name for setting in TOWERS if (name := getattr(self, setting))}
 

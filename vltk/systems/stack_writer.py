@@ -1,6 +1,6 @@
 """A one-stream system writes with its own stack: a causal text follows the image and the start token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,14 +9,14 @@ from torch import Tensor
 from vltk.batches.streams import CAUSAL, OPEN, UNSEEN, Layout, Stream, join, on_device_of, one_each, take
 from vltk.nn.decoding.generators import StackGenerator
 from vltk.nn.decoding.search import Generator
-from vltk.nn.decoding.writers import Writer
+from vltk.nn.decoding.writers import Continuer, Writer
 
 if TYPE_CHECKING:
     from vltk.systems.joint import OneStream
 
 
 @dataclass
-class StackWriter(Writer):
+class StackWriter(Continuer):
     """`by_masks`, it predicts a mask that is appended to the text, and otherwise each token's successor.
 
     Training then puts an unseen mask before every word, so one pass gives all the steps of decoding.
@@ -24,9 +24,13 @@ class StackWriter(Writer):
 
     system: "OneStream"
     by_masks: bool
+    prompts: Stream | None = None  # which stand in place of the start token
 
     def __post_init__(self) -> None:
         self.tokenizer = self.system.tokenizer
+
+    def after(self, prompts: Stream) -> Writer:
+        return replace(self, prompts=prompts)
 
     def states(self, context: Stream, text: Stream) -> Tensor:
         layout = text.layout
@@ -37,7 +41,8 @@ class StackWriter(Writer):
         is_mask = on_device_of(text.values, is_itself == 0)
         tokens = take(text.values, rows).masked_fill(is_mask, self.tokenizer.mask_id)
         lengths = np.bincount(layout.owners[rows], minlength=len(layout))
-        words = self._words(context, Stream(tokens, Layout(lengths)), layout.positions[rows])
+        places = self._places(layout.positions[rows], layout.owners[rows])
+        words = self._words(context, Stream(tokens, Layout(lengths)), places)
         spans = np.where(is_itself, CAUSAL, UNSEEN)
         joined = join(self._prompts(context), Stream(words, Layout(lengths, spans)))
         if self.by_masks:
@@ -50,15 +55,20 @@ class StackWriter(Writer):
     def generator(self, context: Stream) -> Generator:
         def embed(tokens: Tensor, places: np.ndarray, owners: np.ndarray) -> Tensor:
             images, lengths = np.unique(owners, return_counts=True)
-            return self._words(context.select(images), Stream(tokens, Layout(lengths)), places + 1)
+            words = Stream(tokens, Layout(lengths))
+            return self._words(context.select(images), words, self._places(places + 1, owners))
 
         mask_id = self.tokenizer.mask_id if self.by_masks else None
         return StackGenerator(self.system.stack, self._prompts(context), embed, self.writable_logits, mask_id)
 
     def _prompts(self, images: Stream) -> Stream:
         """Made without the text, so that they cannot give away its length."""
-        prompts = self._embed(self._starts(images), images)
+        prompts = self._embed(self.prompts or self._starts(images), images)
         return prompts.with_spans(np.full(len(prompts.values), OPEN))
+
+    def _places(self, positions: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """Where the words at these positions of what is written stand, after their prompts."""
+        return positions + self.prompts.layout.lengths[owners] - 1 if self.prompts else positions
 
     def _words(self, images: Stream, words: Stream, places: np.ndarray) -> Tensor:
         """The stack's input for `words`, which stand at these places of their images' texts."""

@@ -15,12 +15,13 @@ from vltk.batches.streams import Stream, on_device_of
 from vltk.errors import UsageError
 from vltk.metrics.cider import CiderReward
 from vltk.nn.decoding.search import Strategy, search
+from vltk.nn.decoding.writers import following
 from vltk.nn.encoders import are_layers_skipped
 from vltk.nn.packing import fixed_weights
 from vltk.objectives.losses import Loss
 from vltk.systems.system import System
 from vltk.tasks.task import TaskBatch, TaskLoader
-from vltk.tasks.writing import WritingSettings, WritingTask, following
+from vltk.tasks.writing import WritingSettings, WritingTask
 
 # The reward counts the end as a word. If it did not, captions would learn to trail off in "with a".
 ENDING = " endofcaption"
@@ -47,7 +48,7 @@ class Captioning(WritingTask):
     table, inputs, targets = "captions", (), ("caption",)
     defaults = CaptionSettings()
     official: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        name: {"split": "test"} for name in ("coco-karpathy", "flickr30k", "flickr8k")
+        name: {"split": "test"} for name in ("coco-karpathy", "flickr30k", "flickr8k", "msrvtt")
     }
 
     def __init__(

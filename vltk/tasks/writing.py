@@ -6,16 +6,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import torch.nn.functional as F
-from torch import Tensor
 
 from vltk.batches.examples import Examples
 from vltk.batches.spelling import choose_pieces, spell, tokenizer_of
-from vltk.batches.streams import Stream, take
+from vltk.batches.streams import Stream
 from vltk.errors import UsageError, VltkError
-from vltk.nn.decoding.search import Strategy, search
+from vltk.nn.decoding.search import Strategy, Written, search
 from vltk.nn.decoding.writers import POSITIONS, DecoderWriter, Writer
 from vltk.nn.packing import fixed_weights
+from vltk.objectives.likelihood import next_tokens
 from vltk.objectives.losses import Loss
 from vltk.tasks.task import Row, Settings, Task, TaskBatch, TaskLoader
 
@@ -65,25 +64,23 @@ class WritingTask(Task):
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         text = self.writer.tokenizer.encode(batch[self.targets[0]], self.most_written).to(self.device)
-        logits, targets = self.writer.logits(self.writer.states(self.context(batch), text)), following(text)
         smoothing = self.settings.label_smoothing * self.training
-        total = F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=smoothing)
-        return {"words": Loss(total, len(targets), logits=logits)}
+        return {"words": next_tokens(self.writer, self.context(batch), text, smoothing)}
 
     def predict(self, batch: TaskBatch) -> list[Row]:
-        strategy, writer = Strategy(self.settings.beams, self.settings.length_penalty), self.writer
+        strategy = Strategy(self.settings.beams, self.settings.length_penalty)
         with fixed_weights():
-            generator = writer.generator(self.context(batch))
-            written = search(generator, self.most_written - 1, writer.tokenizer.end_id, strategy)
-        if any(np.isnan(one.log_probability) for one in written):
-            raise VltkError("The model's scores are not numbers: train it again at a lower learning_rate.")
-        return [{"prediction": spell(writer.tokenizer, one.tokens)} for one in written]
+            written = write(self.writer, self.context(batch), self.most_written - 1, strategy)
+        return [{"prediction": spell(self.writer.tokenizer, one.tokens)} for one in written]
 
     def predict_all(self, loader: TaskLoader, on_progress: Callable[[int], None]) -> pa.Table:
         with fixed_weights():
             return super().predict_all(loader, on_progress)
 
 
-def following(text: Stream) -> Tensor:
-    """The tokens that `Writer.states` predict."""
-    return take(text.values, text.layout.tails(text.layout.lengths - 1))
+def write(writer: Writer, context: Stream, most_tokens: int, strategy: Strategy) -> list[Written]:
+    with fixed_weights():
+        written = search(writer.generator(context), most_tokens, writer.tokenizer.end_id, strategy)
+    if any(np.isnan(one.log_probability) for one in written):
+        raise VltkError("The model's scores are not numbers: train it again at a lower learning_rate.")
+    return written

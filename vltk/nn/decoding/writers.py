@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vltk.batches.spelling import writable
-from vltk.batches.streams import Layout, Stream, on_device_of, send, take
+from vltk.batches.streams import Stream, on_device_of, send, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.nn.decoding.decoder import Decoder
 from vltk.nn.decoding.generators import DecoderGenerator
@@ -46,6 +46,24 @@ class Writer:
         return torch.from_numpy(bans)
 
 
+class Continuer(Writer):
+    """A writer that can also be given a text to go on from, such as a question."""
+
+    def after(self, prompts: Stream) -> Writer:
+        """It reads each of these token sequences whole, beside the context in its place."""
+        raise NotImplementedError
+
+
+def following(text: Stream) -> Tensor:
+    """The tokens that `Writer.states` predict."""
+    return take(text.values, text.layout.tails(text.layout.lengths - 1))
+
+
+def preceding(text: Stream) -> Stream:
+    """The tokens that a decoder reads to predict those."""
+    return text.where(text.layout.positions < text.layout.lengths[text.layout.owners] - 1)
+
+
 class DecoderWriter(Writer, nn.Module):
     def __init__(self, shape: Shape, depth: int, tokenizer: Tokenizer, context_width: int) -> None:
         super().__init__()
@@ -56,8 +74,7 @@ class DecoderWriter(Writer, nn.Module):
         self.word_head = WordHead(shape, tokenizer.size)
 
     def states(self, context: Stream, text: Stream) -> Tensor:
-        lengths = text.layout.lengths - 1
-        read = Stream(take(text.values, text.layout.heads(lengths)), Layout(lengths))
+        read = preceding(text)
         return self.decoder(
             read.with_values(self._embed(read.values, read.layout.positions)), self._memory(context)
         )

@@ -33,7 +33,9 @@ class Pretraining(Training):
     def open_inputs(self) -> list[Artifact] | None:
         given = open_given(self.paths, self.request)
         # Refused before hours go into its features.
-        if all(modality_of(dataset_of(one)) == "images" for one in given):
+        if self.request.preset.needs_captions and all(
+            modality_of(dataset_of(one)) == "images" for one in given
+        ):
             raise no_pairs(dataset_of(given[0]))
         return as_read_by_system(given, self.request, self.execution, self.dry_run)
 

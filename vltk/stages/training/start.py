@@ -108,6 +108,9 @@ def _new_model(
     config = Config(request.arch, request.size, settings, shape, extractor, design, untrained, tasks)
     if request.preset.framing and request.preset.framing.subtitles:
         material = material.with_subtitles(pictured)
+    if not request.preset.needs_captions:  # twice, since a word that is seen once gets no token
+        told = material.texts
+        material = replace(material, texts=lambda: told() + 2 * shape.classes)
     tokenizer = towers.tokenizer or _tokenizer(
         request, material, folder, can_grow=bool(tasks) and not design.text
     )

@@ -84,10 +84,12 @@ class Oscar(RegionBert):
         if not self.preset.tags or "tagged" in texts.layout.marks:
             return super().embed(texts, images)
         tags = self.tags(images.layout.marks["class"], images.layout).to(texts.values.device)
-        positions = self.positions_after(texts.layout, tags.layout, tags.layout.positions)
+        return join(images, self.embed_tags(tags, texts.layout), texts)
+
+    def embed_tags(self, tags: Stream, texts: Layout) -> Stream:
+        positions = self.positions_after(texts, tags.layout, tags.layout.positions)
         vectors = self.text_embedder.words(tags.values) + positions
-        vectors = self.text_embedder.finish(vectors, torch.full_like(tags.values, TAG_SEGMENT))
-        return join(images, tags.with_values(vectors), texts)
+        return tags.with_values(self.text_embedder.finish(vectors, torch.full_like(tags.values, TAG_SEGMENT)))
 
     def corrupt(self, batch: Batch, visual: Visual | None = None) -> Corrupted:
         """Each pair gets a text of its own, with the tags in it. These follow the batch's plain captions."""
