@@ -92,7 +92,7 @@ def main():
         features, arch=arguments.arch, size="tiny", steps=PRETRAINING_STEPS, settings=PRETRAINING, **cores
     )
     print("| Task | Steps | Measure | Score | Chance | Half-way | Far above |\n|---|---|---|---|---|---|---|")
-    for task in arguments.tasks or TASKS:
+    for task in arguments.tasks or [name for name, entry in TASKS.items() if not entry.needs_video]:
         if task in ZERO_SHOT:
             options = {"data": features, "settings": ZERO_SHOT[task], **cores}
             print(*lines(pretrained, task, "zero-shot", dataset, **options), sep="\n", flush=True)

@@ -76,7 +76,7 @@ def test_the_tables_tell_what_the_stored_videos_show(monkeypatch, tmp_path):
     path = fetch("shapes-video", limit=6, workers=1)
     dataset, stored = Artifact.open(path), samples(path)
     assert dataset.table_names() == sorted(
-        ["captions", "qa", "choices", "statements", "subtitles", "moments", "steps"]
+        ["captions", "qa", "choices", "statements", "subtitles", "moments", "steps", "sentiment"]
     )
     for row in stored:
         own = {

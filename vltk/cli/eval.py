@@ -30,6 +30,7 @@ from vltk.tasks import PRETRAINING, TASKS
 )
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a task's setting.")
 @click.option("--shuffle-images", is_flag=True, help="Show each example another's image, as a baseline.")
+@click.option("--shuffle-frames", is_flag=True, help="Show a video's frames in random order, as a baseline.")
 @click.option(
     "--best", is_flag=True, help="Use the weights that did best on the held-out split, not the last."
 )

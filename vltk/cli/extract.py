@@ -29,7 +29,7 @@ STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "
 @click.option("--grid", metavar="N|RxC", help="grid, patch, frame: pool the map to these cells, such as 1.")
 @click.option("--crops", is_flag=True, help="region, grid: run the backbone on each box's own pixels.")
 @click.option("--patch-size", type=int, metavar="N", help="patch, codes: pixels a side. Default: 32, and 8.")
-@click.option("--fps", type=float, metavar="R", help="frame, region: frames a second. audio: rows a second.")
+@click.option("--fps", type=float, metavar="R", help="frame, region: frames a second. Or rows a second.")
 @click.option("--classes", is_flag=True, help="frame: also keep the scores of the model's own classifier.")
 @click.option("--window", type=int, metavar="N", help="frame: frames in each window of a video model.")
 @click.option("--decoder", metavar="NAME", help="frame: pyav (the default) or decord.")
@@ -37,6 +37,7 @@ STAGE_OPTIONS = ("output", "workers", "part", "runner", "device", "precision", "
 @click.option("--vocabulary", type=int, metavar="N", help="codes: how many there are. Default: 1024.")
 @click.option("--levels", type=int, metavar="N", help="codes: the depth of the k-means tree. Default: 2.")
 @click.option("--steps", type=int, metavar="N", help="codes: the autoencoder's training. Default: 2000.")
+@click.option("--dvae", is_flag=True, help="codes: train the autoencoder as DALL-E's was.")
 @click.option("--seed", type=int, metavar="S", help="codes: for the fitting. Default: 0.")
 @click.option("--codebook", metavar="DIR", help="codes: use the codebook of these codes, and fit none.")
 @conventions.output_option

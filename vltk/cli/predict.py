@@ -10,9 +10,11 @@ from vltk.errors import UsageError
 
 @click.command("predict")
 @click.argument("model")
-@click.argument("photos", metavar="[PHOTO]...", nargs=-1)
+@click.argument("photos", metavar="[PHOTO|VIDEO]...", nargs=-1)
 @click.option("--text", multiple=True, help="A question, a phrase or a caption. Each meets every photo.")
-@click.option("--choice", "choices", multiple=True, metavar="TEXT", help="One possible answer, or class.")
+@click.option(
+    "--choice", "choices", multiple=True, metavar="TEXT", help="One possible answer, class or step."
+)
 @click.option("--box", "boxes", multiple=True, metavar="X0,Y0,X1,Y1", help="One region, in pixels.")
 @click.option("--task", metavar="NAME", help="Default: the model's own.")
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a task's setting.")
@@ -23,7 +25,7 @@ from vltk.errors import UsageError
 @conventions.device_option
 @conventions.precision_option
 def command(boxes: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Answer, caption, point, classify or score a match, straight from photos."""
+    """Answer, caption, point, classify or score a match, straight from photos or videos."""
     options |= {"boxes": list(map(_box, boxes)), "settings": settings_of(assignments)}
     from vltk.stages.predict import predict
 
@@ -34,7 +36,21 @@ def command(boxes: tuple[str, ...], assignments: tuple[str, ...], as_json: bool,
     has_photos = len({tuple(row["photos"]) for row in rows}) > 1
     for row in rows:
         asked = [*row["photos"] * has_photos, *[row["text"]] * (len(options["text"]) > 1)]
-        click.echo("\t".join([*asked, _shown(row.get("choice", row["prediction"]))]))
+        for cells in _lines(row, options["choices"]):
+            click.echo("\t".join([*asked, *cells]))
+
+
+def _lines(row: dict[str, Any], choices: tuple[str, ...]) -> list[list[str]]:
+    match row["task"], row["prediction"]:
+        case "moments", [[start, end, _], *_]:
+            return [[_shown([start, end])]]
+        case "corpus-moments", [best, *_]:
+            return [[best["video"], _shown([best["start"], best["end"]])]]
+        case "steps", times:
+            return [[f"{time:g}", step] for time, step in zip(times, choices, strict=True)]
+        case "segmentation", _:
+            return [[_shown([one["start"], one["end"]]), one["label"]] for one in row["segments"]]
+    return [[_shown(row.get("choice", row["prediction"]))]]
 
 
 def _box(text: str) -> list[float]:

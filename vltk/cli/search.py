@@ -20,7 +20,7 @@ from vltk.errors import UsageError
 @conventions.device_option
 @conventions.precision_option
 def command(embeddings: str | None, as_json: bool, **options: Any) -> None:
-    """Find the images that match a text or a photo.
+    """Find the images, or the spans of videos, that match a text or a photo.
 
     EMBEDDINGS come from `vltk extract --features embedding --model MODEL`.
     """
@@ -40,8 +40,14 @@ def command(embeddings: str | None, as_json: bool, **options: Any) -> None:
         "score": True,
         "id": any(row["id"] != row["path"] for row in results),
         "path": any(row["path"] for row in results),
+        "seconds": any("start" in row for row in results),
+        "subtitle": any(row.get("subtitle") for row in results),
         "caption": any(row["caption"] for row in results),
     }
     header = [name for name in shown if shown[name]]
-    rows = (row | {"score": f"{row['score']:.3f}"} for row in results)
+    rows = (row | {"score": f"{row['score']:.3f}", "seconds": _seconds(row)} for row in results)
     show_table(header, ([row[name] or "" for name in header] for row in rows), stdout=True)
+
+
+def _seconds(row: dict[str, Any]) -> str:
+    return "" if row.get("start") is None else f"{row['start']:.1f}-{row['end']:.1f}"

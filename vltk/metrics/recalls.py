@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.errors import VltkError
-from vltk.metrics.measures import Measure, Scored, columns, estimate, mean
+from vltk.metrics.measures import Measure, Scored, columns, estimate, mean, median
 from vltk.metrics.retrieval import CUTOFFS, TIE_RULE, Ranking, rank_in_blocks
 
 DIRECTIONS = {"t2i": ("caption", "image"), "i2t": ("image", "caption")}  # what asks, and what is ranked
@@ -102,8 +102,13 @@ def rankings_of(references: pa.Table, matrix: np.ndarray, gallery: int = 0) -> p
     )
 
 
-def score_rankings(references: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
-    """`predictions` has `direction`, `query` and `top`. It may leave out a direction, but no query of one."""
+def score_rankings(
+    references: pa.Table, predictions: pa.Table, intervals: bool = True, medians: bool = False
+) -> Scored:
+    """`predictions` has `direction`, `query` and `top`. It may leave out a direction, but no query of one.
+
+    `medians` are those of its column `rank`.
+    """
     if not {"direction", "query", "top"} <= {*predictions.column_names} or not len(predictions):
         raise VltkError("Predictions for retrieval have a direction, a query and its top items in each row.")
     given = predictions["direction"].unique().to_pylist()
@@ -123,6 +128,9 @@ def score_rankings(references: pa.Table, predictions: pa.Table, intervals: bool 
         asked = [sides == direction for direction in found]
         counts = columns(*(hits.sum(1) * one for one in asked), *asked)
         measures["rsum"] = Measure(counts, lambda sums: 100 * (sums[:, :2] / sums[:, 2:]).sum(1))
+    if medians:
+        ranks = [predictions.filter(pc.field("direction") == one)["rank"].to_numpy() for one in found]
+        measures |= {f"{one}_median_rank": median(np.concatenate(ranks), sides == one) for one in found}
     protocol: dict[str, Any] = {
         "examples": len(references),
         "captions": len(references),

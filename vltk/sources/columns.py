@@ -150,7 +150,7 @@ class Sample:
         location, is_video = self._location(request, urls=urls), request.media == "video"
         ids = ["clipid", *VIDEO_ID_NAMES, *ID_NAMES] if is_video else ID_NAMES
         source_id = self._choose(request.id_column, ids)
-        span = self._span_columns(request) if is_video else None
+        span = self.span_columns(request) if is_video else None
         split = self._choose(None, SPLIT_NAMES)
         if split and plain(split) == "subset" and not self._mostly(SPLIT.match, split):
             split = None  # it names a topic or a source
@@ -184,7 +184,7 @@ class Sample:
             or (self._url_column() if urls else self._file_column())
         )
 
-    def _span_columns(self, request: Request) -> tuple[str, str] | None:
+    def span_columns(self, request: Request) -> tuple[str, str] | None:
         """Times that go unnoticed would give each whole video the captions of all its clips."""
         start, end = (
             self._choose(request.start_column, START_NAMES),

@@ -134,6 +134,7 @@ def annotated(name: str, film: Film) -> Row:
         *_choices_and_statements(asked, rng),
         *(("moments", {"text": turn.told(), "start": turn.start, "end": turn.end}) for turn in turns),
         ("steps", steps),
+        ("sentiment", {"score": sum(-1 if turn.is_backwards else 1 for turn in turns)}),
     ]
     subtitles = [(turn.start, turn.end, f"here comes {turn.name}, the {turn.shape}") for turn in turns]
     return Row(name, captions=captions, examples=examples, subtitles=subtitles)

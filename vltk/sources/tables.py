@@ -11,7 +11,8 @@ import pyarrow as pa
 
 TEXT, TEXTS, NUMBER = pa.string(), pa.list_(pa.string()), pa.int32()
 BOXES = pa.list_(pa.list_(pa.float32()))
-SPAN = [("start", pa.float64()), ("end", pa.float64())]
+SECONDS = pa.float64()
+SPAN = [("start", SECONDS), ("end", SECONDS)]
 
 TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
     "captions": [("caption", TEXT)],
@@ -68,8 +69,8 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
         ("labels", TEXTS),  # in CrossTask, all the task's steps in their order
         ("label_ids", pa.list_(NUMBER)),  # where the dataset numbers its labels across tasks
         ("steps", pa.list_(NUMBER)),
-        ("starts", pa.list_(pa.float64())),
-        ("ends", pa.list_(pa.float64())),
+        ("starts", pa.list_(SECONDS)),
+        ("ends", pa.list_(SECONDS)),
     ],
     "sentiment": [("text", TEXT), ("score", pa.float32())],
     "relationships": [  # a row is an image, in which boxes[subjects[n]] predicates[n] boxes[objects[n]]
@@ -79,6 +80,7 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
         ("predicates", TEXTS),
         ("objects", pa.list_(NUMBER)),
     ],
+    "scene_text": [("question", TEXT), ("answers", TEXTS), ("words", TEXTS), ("boxes", BOXES)],  # an OCR's
     "classification": [("label", TEXT)],
     "glue": [
         ("sentence1", TEXT),

@@ -11,8 +11,9 @@ from typing import Any
 import pyarrow as pa
 
 from vltk.sources.cells import BadCell, as_boxes, as_text, as_texts
-from vltk.sources.columns import CAPTION_NAMES, Record, plain
-from vltk.sources.tables import BOXES, TEXT, TEXTS, columns_of
+from vltk.sources.columns import CAPTION_NAMES, END_NAMES, START_NAMES, Record, plain
+from vltk.sources.tables import BOXES, SECONDS, SPAN, TEXT, TEXTS, columns_of
+from vltk.sources.times import as_seconds, as_span
 
 # As `plain` spells them. One that is itself a column of the table keeps that meaning.
 OTHER_NAMES = {
@@ -24,9 +25,13 @@ OTHER_NAMES = {
     "question": ["query", "text"],
     "caption": CAPTION_NAMES,
     "sentence": ["statement", "hypothesis", "text", "caption"],
-    "text": ["expression", "sentence", "source", "caption"],
+    "text": ["expression", "sentence", "source", "caption", "query", "description", "transcript"],
+    "start": START_NAMES,
+    "end": END_NAMES,
+    "score": ["sentiment", "label"],
     "label": ["goldlabel", "class", "category", "answer", "score"],
-    "boxes": ["box", "bbox"],
+    "boxes": ["box", "bbox", "ocrboxes"],
+    "words": ["ocr", "ocrwords", "ocrtokens"],
     "sentence1": ["sentence", "text", "text1", "premise", "question1"],
     "sentence2": ["text2", "hypothesis", "question2"],
 }
@@ -42,11 +47,18 @@ class TaskColumns:
     inputs: Sequence[str]
     targets: Sequence[str]
     images: int | None
+    needs_video: bool = False
 
     @property
     def expected(self) -> str:
-        images = {0: [], 2: ["image1", "image2"]}.get(1 if self.images is None else self.images, ["image"])
+        one = ["video" if self.needs_video else "image"]
+        images = {0: [], 2: ["image1", "image2"]}.get(1 if self.images is None else self.images, one)
         return ", ".join(dict.fromkeys([*images, *self.inputs, *self.targets]))
+
+    @property
+    def has_span(self) -> bool:
+        """Whether a row's start and end are the task's own. If not, they cut a clip from its video."""
+        return SPAN[0] in columns_of(self.table)
 
     @property
     def spellings(self) -> dict[str, list[str]]:
@@ -82,6 +94,8 @@ class TaskColumns:
         for name in self.inputs:
             if example.get(name) in (None, []):
                 raise BadCell(f"it has no {name}")
+        if self.has_span:
+            as_span(example.get("start"), example.get("end"))
         if "target" in self.targets and "target" not in columns and len(example.get("boxes", ())) == 1:
             example["target"] = "0"
         return example
@@ -107,6 +121,8 @@ def as_list(cell: Any) -> list[Any]:
 def _value(cell: Any, kind: pa.DataType, name: str) -> Any:
     if kind == TEXT:
         return as_text(cell)
+    if kind == SECONDS:
+        return as_seconds(cell)
     if kind == BOXES:
         return as_boxes(cell)
     if kind == TEXTS:

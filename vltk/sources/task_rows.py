@@ -1,4 +1,4 @@
-"""Files of rows with a task's columns as a source. Their images are URLs, or files in a folder."""
+"""Files of rows with a task's columns as a source. Their images or videos are URLs, or files in a folder."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,19 +11,32 @@ from unicodedata import normalize
 from vltk.errors import UsageError, VltkError
 from vltk.sources import class_folders
 from vltk.sources.cells import BadCell, as_text, as_texts
-from vltk.sources.columns import FILE_NAMES, URL, URL_NAMES, Record, is_location, plain
+from vltk.sources.columns import (
+    FILE_NAMES,
+    URL,
+    URL_NAMES,
+    VIDEO_ID_NAMES,
+    VIDEO_NAMES,
+    Record,
+    Sample,
+    is_location,
+    names_video,
+    plain,
+)
 from vltk.sources.corpus import SPLIT_IN_NAME
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import explaining, read_records
-from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
+from vltk.sources.source import TRAIN, Listing, Media, Obtain, Request, Row, Source, checksum
 from vltk.sources.task_cells import POINTS_INTO, TaskColumns, as_list, readings
+from vltk.sources.times import Span, as_span, clip_name
 from vltk.sources.url_list import find_lists
 
 LONGEST_NAME = 255  # to ask a file system about a longer one is an error
 ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
 IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
+VIDEO_COLUMNS = [*VIDEO_NAMES, *VIDEO_ID_NAMES]
 ONE_OF_TWO = re.compile(r"(image|img|photo|picture|file|path|url)+[012ab](url|path|file)?|.*(left|right).*")
 
 
@@ -35,6 +48,7 @@ class Entry:
     group: str
     example: dict[str, Any]
     fault: str = ""
+    clip: Span | None = None
 
 
 class RowFile:
@@ -50,7 +64,10 @@ class RowFile:
         self._id, self._group = self._named(request.id_column, ID_NAMES), self._named(request.group_by, [])
         self.split = self._named(None, ["split"])
         lacking = [name for name in wanted.inputs if name not in self._columns]
-        if lacking := lacking or ["image"] * (not self._images and wanted.images != 0):
+        self.media = self._media_of(sample)
+        is_cut = self.media == "video" and not wanted.has_span
+        self._clip = Sample(sample, str(path)).span_columns(request) if is_cut else None
+        if lacking := lacking or [self.media] * (not self._images and wanted.images != 0):
             raise UsageError(
                 f"{path} has no column {lacking[0]!r} among {', '.join(map(repr, self._names))}: "
                 f"{wanted.task} needs a header with {wanted.expected}."
@@ -76,7 +93,8 @@ class RowFile:
             as_text(record.get(name or "")) for name in (self._id, self.split, self._group)
         )
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
-        return Entry(where, locations, normalize("NFKC", split).lower().rstrip("."), group, example)
+        clip = as_span(*map(record.get, self._clip)) if self._clip else None
+        return Entry(where, locations, normalize("NFKC", split).lower().rstrip("."), group, example, "", clip)
 
     def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
         spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]
@@ -100,9 +118,20 @@ class RowFile:
         two = [name for name in holding or others if ONE_OF_TWO.fullmatch(plain(name))]
         if self._wanted.images != 1 and len(two) == 2:
             return sorted(two, key=plain)  # left before right, and 1 before 2
-        usual = [name for name in IMAGE_NAMES if not holding or name in map(plain, holding)]
+        known = VIDEO_COLUMNS + IMAGE_NAMES if self._wanted.needs_video else IMAGE_NAMES + VIDEO_COLUMNS
+        usual = [name for name in known if not holding or name in map(plain, holding)]
         named = self._named(self._request.url_column, usual)
         return [named] if named else holding if len(holding) == (self._wanted.images or 1) else []
+
+    def _media_of(self, sample: Sequence[Record]) -> Media:
+        if self._wanted.images == 0:
+            return "text"
+        cells = [text for name in self._images for one in sample if (text := as_text(one.get(name)))]
+        seems_so = 2 * sum(map(names_video, cells)) > len(cells) or any(
+            plain(name) in VIDEO_COLUMNS for name in self._images
+        )
+        is_video = self._request.media == "video" if self._request.media else seems_so
+        return "video" if is_video or self._wanted.needs_video else "image"
 
 
 def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Source:
@@ -122,19 +151,23 @@ def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Sourc
         "id_column",
         "group_by",
     ]
+    files = [RowFile(path, request, wanted) for path in paths]
+    if files[0].media == "video":
+        accepted += ["subtitles", *["start_column", "end_column"] * (not wanted.has_span)]
     identity = request.identity(f"the rows of {wanted.task}", *accepted)
-    rows = Rows([RowFile(path, request, wanted) for path in paths], wanted, Folder(base.resolve()))
+    rows = Rows(files, wanted, Folder(base.resolve()), request)
     identity |= {"source": "rows", "task": wanted.task, **rows.identity()}
-    return Source(
-        paths[0].name.partition(".")[0], identity, rows.open, media="image" if rows.locations else "text"
-    )
+    return Source(paths[0].name.partition(".")[0], identity, rows.open, media=rows.media)
 
 
 class Rows:
     """The files are read twice: first for all that only the whole of them can tell."""
 
-    def __init__(self, files: Sequence[RowFile], wanted: TaskColumns, folder: Folder) -> None:
-        self._files, self._wanted, self._folder = files, wanted, folder
+    def __init__(
+        self, files: Sequence[RowFile], wanted: TaskColumns, folder: Folder, request: Request
+    ) -> None:
+        self._files, self._wanted, self._folder, self._request = files, wanted, folder, request
+        self.media = files[0].media
         named = {
             one.path: found[1] for one in files if (found := SPLIT_IN_NAME.search(one.path.name.lower()))
         }
@@ -153,19 +186,26 @@ class Rows:
         self._has_ids = len(ids - {None}) == sound  # a column `id` may be that of the images
         self._are_urls = bool(self.locations) and all(map(URL.match, self.locations))
         self._problems: dict[str, tuple[str, str]] = {}
+        self._subtitles: dict[str, str] = {}  # the file beside each video
         if self.locations and not self._are_urls:
             self._find_files()
 
     def identity(self) -> dict[str, Any]:
         lists = " ".join(checksum(one.path) + self._splits.get(one.path, "") for one in self._files)
         found = sorted({name for cell, name in self.locations.items() if cell not in self._problems})
+        found += [self._subtitles[name] for name in found if name in self._subtitles]
         return {"list": lists} | ({} if self._are_urls else {"files": self._folder.fingerprint(found)})
 
     def open(self, limit: int | None, obtain: Obtain) -> Listing:
-        listing = gather(self._rows(), limit if self._wanted.images == 1 else None)
-        if not self.locations:
-            return replace(listing, media="text")
-        return listing if self._are_urls else replace(listing, read=self._folder.read)
+        rows = self._rows()
+        if self._subtitles:
+            from vltk.sources.subtitles import with_subtitles
+
+            rows = with_subtitles(rows, self._subtitles, self._folder.read, self._request)
+        listing = replace(gather(rows, limit if self._wanted.images == 1 else None), media=self.media)
+        if self._are_urls or not self.locations:
+            return listing
+        return replace(listing, read=self._folder.open if self.media == "video" else self._folder.read)
 
     def _entries(self) -> Iterator[Entry]:
         for one in self._files:
@@ -201,15 +241,21 @@ class Rows:
             for one in inside
             if len(one.encode(errors="replace")) < LONGEST_NAME and (self._folder.path / one).is_file()
         ]
-        matcher = Matcher(direct if len(direct) == len(self.locations) else self._folder.names())
+        is_direct = len(direct) == len(self.locations) and self.media != "video"
+        names = direct if is_direct else self._folder.names()
+        matcher = Matcher(names, self.media)
+        if self.media == "video":
+            from vltk.sources.subtitles import subtitles_beside  # PyAV is slow to import
+
+            self._subtitles = subtitles_beside(names, self._request)
         for cell in self.locations:
             row = matcher.locate(Row(cell))
             self.locations[cell] = row.location
             self._problems |= {cell: row.problem} if row.problem else {}
         if len(self._problems) == len(self.locations):
             raise VltkError(
-                f"None of the images, such as {min(self.locations)}, is in {self._folder.path}: name their "
-                f"folder, as in `vltk fetch FOLDER --captions {self._files[0].path} "
+                f"None of the {self.media}s, such as {min(self.locations)}, is in {self._folder.path}: "
+                f"name their folder, as in `vltk fetch FOLDER --captions {self._files[0].path} "
                 f"--task {self._wanted.task}`."
             )
 
@@ -226,9 +272,8 @@ class Rows:
             examples = [(self._wanted.table, example)]
             group = entry.group or (locations[0] if len(locations) > 1 else "")  # a pair is held out whole
             for at, cell in enumerate(entry.locations):
-                own = [] if at else examples
-                yield Row(
-                    locations[at], "", entry.split, group, problem=self._problems.get(cell), examples=own
-                )
+                name = clip_name(locations[at], entry.clip) if entry.clip else ""
+                row = Row(locations[at], name, entry.split, group, span=entry.clip)
+                yield row._replace(problem=self._problems.get(cell), examples=[] if at else examples)
             if not locations:
                 yield Row(f"row {number}", "", entry.split, group, examples=examples)

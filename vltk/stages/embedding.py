@@ -1,20 +1,26 @@
-"""`--features embedding`: each image as a unit vector, in the space that a model shares with text."""
+"""`--features embedding`: a unit vector, in a model's space of texts, for each image or span of a video."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
 
+from vltk.batches.clips import Clips
+from vltk.batches.joined import joined, others_of
 from vltk.batches.mixture import dataset_of
+from vltk.batches.videos import VideoSource
+from vltk.batches.visuals import VisualSource
 from vltk.errors import UsageError, VltkError
 from vltk.features.interface import Arrays, BadSample, Cost, Extent, Extractor, Plan, Sample
 from vltk.features.pixels import turn_on
-from vltk.media.images import BadImage
+from vltk.features.spans import checked_rate, row_count, timed_rows
+from vltk.media.failures import BadMedia
 from vltk.media.recipe import WHOLE
+from vltk.metrics.retrieval import blocks
 from vltk.nn.layers import set_precision
 from vltk.progress import say
 from vltk.stages.evaluate.source import source_for
@@ -34,32 +40,44 @@ class EmbeddingPlan(Plan):
     model: str  # a folder
     fingerprint: str
     width: int
-    source: tuple[str, int] | None = None  # the path and revision of what the model reads
-    flops: float = 0
+    # The path and revision of what the model reads, and of each stream that is joined to it, after its name.
+    source: tuple[tuple[str, int], tuple[tuple[str, str, int], ...]] | None = None
+    flops: float = 0  # for a vector
+    fps: float | None = None  # vectors for each second of a video; None is for images
+
+    @property
+    def media(self) -> str:
+        return "video" if self.fps else "image"
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"model": self.model}
+        return {"model": self.model} | ({"fps": self.fps} if self.fps else {})
 
     @property
     def details(self) -> dict[str, Any]:
-        return {"widths": {"features": self.width, "boxes": 4}, "classes": [], "attributes": []}
+        widths = {"features": self.width, "boxes": 4}
+        timed = {"widths": widths | {"times": 2}, "dtypes": {"times": "float32"}} if self.fps else {}
+        return {"widths": widths, "classes": [], "attributes": []} | timed
 
     def weights_hash(self) -> str:
         return self.fingerprint
 
     def cost(self, extent: Extent) -> Cost:
-        return Cost(1, self.flops)
+        rows = row_count(extent.duration, 1 / self.fps) if self.fps else 1
+        return Cost(rows, rows * self.flops)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> "Embedder":
         assert self.source, "the stage finds what the model reads"
+        main, others = self.source
         system = load_model(self.model).to(device)
         set_precision(system, dtype)
-        return Embedder(system, Artifact.peek(self.source[0]).at(self.source[1]), device)
+        streams = {name: Artifact.peek(path).at(revision) for name, path, revision in others}
+        return Embedder(system, joined(Artifact.peek(main[0]).at(main[1]), streams), device, self.fps)
 
 
 class Embedder(Extractor):
-    def __init__(self, system: System, source: Artifact, device: torch.device) -> None:
+    def __init__(self, system: System, source: Artifact, device: torch.device, fps: float | None) -> None:
+        self._fps = fps
         self._system, self._device, self._visuals = system, device, visual_source([source], system, cores=1)
         keys = self._visuals.samples.columns["key"]
         self._order = pc.sort_indices(keys).to_numpy()
@@ -72,18 +90,26 @@ class Embedder(Extractor):
 
     def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
         try:
-            vectors = self.vectors(self._numbers(samples))
+            return self.rows(self._numbers(samples))
         except (BadSample, VltkError) as error:
-            if isinstance(error, VltkError) and not isinstance(error.__cause__, BadImage):
+            if isinstance(error, VltkError) and not isinstance(error.__cause__, BadMedia):
                 raise
             if len(samples) == 1:
                 return [BadSample(str(error.__cause__ or error))]
             return [result for sample in samples for result in self.extract([sample])]
-        return [{"features": vector[None], "boxes": np.array([WHOLE], np.float32)} for vector in vectors]
+
+    def rows(self, numbers: np.ndarray) -> list[Arrays]:
+        if not self._fps:
+            vectors = self._vectors(self._visuals, numbers)
+            return [{"features": vector[None], "boxes": np.array([WHOLE], np.float32)} for vector in vectors]
+        clips = Clips.along(cast(VideoSource, self._visuals), numbers, 1 / self._fps)
+        parts = blocks(len(clips), IMAGES_AT_ONCE[self._device.type])
+        vectors = np.concatenate([self._vectors(clips, np.arange(part.start, part.stop)) for part in parts])
+        return [timed_rows(vectors[own], clips.spans[own]) for own in clips.owners == np.c_[: len(numbers)]]
 
     @torch.no_grad()
-    def vectors(self, numbers: np.ndarray) -> np.ndarray:
-        visual = self._visuals.load(numbers, self._device)
+    def _vectors(self, source: VisualSource, numbers: np.ndarray) -> np.ndarray:
+        visual = source.load(numbers, self._device)
         with turn_on(self._device):
             return self._system.image_vectors(self._system.encode_images(visual)).cpu().numpy()
 
@@ -95,7 +121,7 @@ class Embedder(Extractor):
         return self._order[places]
 
 
-def plan(model: str | None = None) -> EmbeddingPlan:
+def plan(model: str | None = None, fps: float | None = None) -> EmbeddingPlan:
     if model is None:
         raise UsageError("Embeddings come from a trained model: name one with --model.")
     trained = open_model(model)
@@ -109,7 +135,9 @@ def plan(model: str | None = None) -> EmbeddingPlan:
         )
     with torch.no_grad():
         width = system.text_vectors(system.encode_text(system.tokenizer.encode([""], 2))).shape[1]
-    return EmbeddingPlan(str(trained.path), trained.fingerprint, width)
+    return EmbeddingPlan(
+        str(trained.path), trained.fingerprint, width, fps=None if fps is None else checked_rate(fps)
+    )
 
 
 def with_model_input(plan: Plan, given: Artifact, dry_run: bool, **hardware: Any) -> EmbeddingPlan | None:
@@ -122,9 +150,11 @@ def with_model_input(plan: Plan, given: Artifact, dry_run: bool, **hardware: Any
         say("extract: the embeddings' own needs can be estimated once those features exist.")
         return None
     system = load_model(plan.model)
-    embedder = Embedder(system, source, torch.device("cpu"))
+    embedder, rows = Embedder(system, source, torch.device("cpu"), plan.fps), list[Arrays]()
     try:
-        flops = forward_flops(system, lambda: embedder.vectors(np.zeros(1, int)))
+        flops = forward_flops(system, lambda: rows.extend(embedder.rows(np.zeros(1, int))))
+        flops /= len(rows[0]["features"])
     except VltkError:  # that image is damaged, and will be counted as such
         flops = 0
-    return replace(plan, source=(str(source.path), source.revision), flops=flops)
+    others = tuple((name, str(one.path), one.revision) for name, one in others_of(source).items())
+    return replace(plan, source=((str(source.path), source.revision), others), flops=flops)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from vltk.features.shard import ShardJob
 
 START_SECONDS = 1
+VECTORS_A_SECOND = 0.125  # of a video that is to be searched
 DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
 KINDS_FOR = {
@@ -235,6 +236,8 @@ def plan_for(source: Artifact, features: str, settings: dict[str, Any]) -> Plan:
         )
     if (features, media) == ("codes", "video") and not (settings.get("over") or settings.get("codebook")):
         settings = settings | {"over": "frame"}
+    if (features, media) == (EMBEDDING, "video") and settings.get("fps") is None:
+        settings = settings | {"fps": VECTORS_A_SECOND}
     plan = make_plan(features, **settings)
     if plan.media != media:
         raise UsageError(

@@ -1,12 +1,15 @@
 """What is known of the data that a model was trained on."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from vltk.batches.joined import input_of
 from vltk.batches.mixture import dataset_of
 from vltk.errors import VltkError
+from vltk.features.codebook import CODEBOOK
 from vltk.media.recipe import Recipe
 from vltk.stages.fetch.options import IMAGE_SIZE
 from vltk.store.artifact import Artifact
@@ -33,6 +36,16 @@ def own_input(trained: Artifact) -> Artifact | None:
     with suppress(VltkError, IndexError):
         return input_of(trained, trained.manifest.details.get("scored_input", 0))
     return None
+
+
+def codebook_of(artifacts: Iterable[Artifact | None]) -> Path | None:
+    """That of the first which has one. A model keeps a copy, if its codes stand for pixels."""
+    return next((one.file(CODEBOOK) for one in artifacts if one and CODEBOOK in one.manifest.files), None)
+
+
+def with_own_codebook(trained: Artifact | None, options: dict[str, Any]) -> dict[str, Any]:
+    """A model's options of `extract`, naming its copy of the codebook if it has one."""
+    return options | {"codebook": str(trained.path)} if trained and codebook_of([trained]) else options
 
 
 def stored_input(trained: Artifact, dataset: Artifact) -> Artifact | None:

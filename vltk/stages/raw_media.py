@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from vltk.batches.joined import JOINED, joined, others_of
+from vltk.batches.mixture import dataset_of
+from vltk.batches.subtitles import Subtitles
+from vltk.batches.videos import VideoSource
 from vltk.batches.visuals import VisualSource
 from vltk.devices import PRECISIONS, choose_precision
 from vltk.errors import UsageError, VltkError
-from vltk.features import make_plan
+from vltk.features import make_plan, options_for
 from vltk.features.codebook import CODEBOOK
 from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import COLUMNS, GivenBoxes
@@ -23,14 +27,15 @@ from vltk.jobs.local import run_jobs
 from vltk.media.images import BadImage, ImageInfo, prepare_image
 from vltk.media.recipe import Recipe
 from vltk.progress import say
+from vltk.sources.columns import names_image, names_video
 from vltk.sources.tables import BOXES
 from vltk.stages.extract import options_like
 from vltk.stages.fetch.pictures import Boxes, seen_through
 from vltk.stages.fetch.records import key_of
 from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import is_imported
-from vltk.stages.model_inputs import visual_source
-from vltk.stages.own_data import USUAL_RECIPE, own_input, recipe_options
+from vltk.stages.model_inputs import refuse_pictures_only, visual_source
+from vltk.stages.own_data import USUAL_RECIPE, own_input, recipe_options, with_own_codebook
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import copy
 from vltk.store.manifest import Kind, Manifest
@@ -39,6 +44,7 @@ from vltk.systems import find_system
 from vltk.systems.system import System
 from vltk.train.saved import Config
 
+MAIN = "main"  # among the names of joined streams
 INDEX = pa.schema({"key": pa.string(), "status": pa.string(), "width": pa.int32(), "height": pa.int32()})
 
 
@@ -48,16 +54,20 @@ class Photo(NamedTuple):
 
     @classmethod
     def read(cls, path: PathLike) -> "Photo":
-        file = Path(path).expanduser()
-        if not file.exists() or file.is_dir():
-            cure = f"name its files, as in {file / '*.jpg'}" if file.is_dir() else "check the path"
-            raise UsageError(f"{path} is not a file: {cure}.")
-        return cls(str(path), file.read_bytes())
+        return cls(str(path), existing_file(path).read_bytes())
+
+
+def existing_file(path: PathLike) -> Path:
+    file = Path(path).expanduser()
+    if not file.exists() or file.is_dir():
+        cure = f"name its files, as in {file / '*.jpg'}" if file.is_dir() else "check the path"
+        raise UsageError(f"{path} is not a file: {cure}.")
+    return file
 
 
 class Prepared(NamedTuple):
-    source: VisualSource | None  # in which sample n is photo n
-    infos: list[ImageInfo]
+    source: VisualSource | None  # in which sample n is file n
+    infos: list[ImageInfo]  # none for videos
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class RawMedia:
     system: System
     hardware: Hardware
     like: Artifact | None = None  # a dataset to store them like, in place of the model's own
+    _plans: dict[str, dict[str, Plan]] = field(default_factory=dict)  # by media, once they are needed
 
     @contextmanager
     def prepared(self, photos: Iterable[Photo], boxes: Sequence[Sequence[float]] = ()) -> Iterator[Prepared]:
@@ -78,12 +89,34 @@ class RawMedia:
             if not names:
                 yield Prepared(None, [])
                 return
-            if self.plan:
-                stored = self._extract(self.plan, stored, [in_stored_frame(boxes, info) for info in infos])
-                for name, error in zip(names, stored.index()["error_message"].to_pylist(), strict=True):
-                    if error:
-                        raise VltkError(f"{name} gives no features, since {error}: leave it out.")
-            yield Prepared(visual_source([stored], self.system, self.hardware.cores), infos)
+            yield Prepared(
+                self._source(stored, names, [in_stored_frame(boxes, info) for info in infos]), infos
+            )
+
+    @contextmanager
+    def opened(self, paths: Sequence[PathLike], boxes: Sequence[Sequence[float]] = ()) -> Iterator[Prepared]:
+        """Photos, or else videos, each with the subtitles that lie beside it."""
+        if not any(are_videos := list(map(self._is_video, paths))):
+            with self.prepared(map(Photo.read, paths), boxes) as prepared:
+                yield prepared
+            return
+        from vltk.stages.raw_videos import store_videos  # PyAV is slow to import
+
+        names = list(map(str, paths))
+        if not all(are_videos):
+            raise UsageError(
+                f"{names[are_videos.index(False)]} is not a video, as others are: give it apart."
+            )
+        if boxes:
+            raise UsageError("A box is a part of a photo, not of a video: leave out --box.")
+        refuse_pictures_only(find_system(self.config.arch), f"{names[0]} is a video")
+        with TemporaryDirectory(prefix="vltk-") as folder:
+            stored = _scratch(Path(folder), "dataset", {"media": "video"})
+            store_videos(list(map(existing_file, paths)), stored, self.stored_as if self._saw_videos else {})
+            source = self._source(stored, names, [])
+            assert isinstance(source, VideoSource)
+            source.subtitles = Subtitles([stored])
+            yield Prepared(source, [])
 
     @cached_property
     def config(self) -> Config:
@@ -98,34 +131,69 @@ class RawMedia:
         return bool(self.config.extractor and self.config.extractor["options"].get("boxes"))
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def stored_as(self) -> dict[str, Any]:
+        """The options of `fetch`."""
         if self.like:
-            return Recipe(**recipe_options(self.like))
+            return recipe_options(self.like)
+        if self.own and dataset_of(self.own).media == "video":
+            return recipe_options(self.own)
         if options := self.trained.manifest.details.get("recipe") or (self.own and recipe_options(self.own)):
-            return Recipe(**options)
+            return options
         if not is_imported(self.trained):
             say("The model's data is gone, so its pictures are taken to have been fetched with the defaults.")
-        return Recipe(**USUAL_RECIPE)
+        return USUAL_RECIPE
 
     @cached_property
-    def plan(self) -> Plan | None:
-        """None for a model that reads pixels."""
-        if find_system(self.config.arch).reads == "pixels":
-            return None
-        extractor = self.config.extractor
-        if not extractor or extractor["options"]["features"] == "imported":
+    def recipe(self) -> Recipe:
+        return Recipe(**USUAL_RECIPE if self._saw_videos else self.stored_as)
+
+    @property
+    def _saw_videos(self) -> bool:
+        return self.stored_as.get("media") == "video"
+
+    def _is_video(self, path: PathLike) -> bool:
+        """A GIF, or a file with no known ending, is what the model was trained on."""
+        name = str(path)
+        is_either = name.lower().endswith(".gif") or not names_image(name)
+        return names_video(name) or (is_either and self._saw_videos)
+
+    def _source(self, dataset: Artifact, names: list[str], boxes: list[Boxes]) -> VisualSource:
+        if dataset.media not in self._plans:
+            self._plans[dataset.media] = self._plans_for(dataset.media)
+        made = {}
+        for stream, plan in self._plans[dataset.media].items():
+            made[stream] = self._extract(plan, stream, dataset, boxes)
+            for name, error in zip(names, made[stream].index()["error_message"].to_pylist(), strict=True):
+                if error:
+                    raise VltkError(f"{name} gives no features, since {error}: leave it out.")
+        return visual_source([joined(made.pop(MAIN, dataset), made)], self.system, self.hardware.cores)
+
+    def _plans_for(self, media: str) -> dict[str, Plan]:
+        """By stream. A model that reads pixels has no main one."""
+        extractor = self.config.extractor or {"options": {"features": "imported"}}
+        main = {} if find_system(self.config.arch).reads == "pixels" else {MAIN: extractor}
+        streams = main | extractor.get(JOINED, {})
+        return {stream: self._plan(stream, one, media) for stream, one in streams.items()}
+
+    def _own_stream(self, stream: str) -> Artifact | None:
+        return self.own and (self.own if stream == MAIN else others_of(self.own).get(stream))
+
+    def _plan(self, stream: str, extractor: dict[str, Any], media: str) -> Plan:
+        options, noun = dict(extractor["options"]), "video" if media == "video" else "photo"
+        if options["features"] == "imported":
             raise UsageError(
-                "This model reads imported features, which vltk cannot make from a photo: "
+                f"This model reads imported features, which vltk cannot make from a {noun}: "
                 "fine-tune it on features from `vltk extract`."
             )
-        options = dict(extractor["options"])
-        if options["features"] == "codes" and self.own:
-            options = options_like(self.own) | {"precision": None}
+        if stream == MAIN:
+            options = with_own_codebook(self.trained, options)
+        if options["features"] == "codes" and (own := self._own_stream(stream)):
+            options = options_like(own) | {"precision": None}
         elif options["features"] == "codes" and "codebook" not in options:
             raise VltkError("This model's codebook is in its features, which are gone: put them back.")
-        plan = make_plan(**options)
-        if plan.media != "image":
-            raise UsageError("This model reads videos, not photos: score it with `vltk eval --data`.")
+        plan = make_plan(**options_for(media, options) or options)
+        if plan.media != media:
+            raise UsageError(f"This model reads {plan.media}s, not {noun}s: give it those, or use another.")
         if plan.weights_hash() != extractor["weights"]:
             raise VltkError(
                 "The extractor's weights have changed since this model was trained, so its answers would be "
@@ -146,14 +214,17 @@ class RawMedia:
                 infos.append(info)
         return names, infos
 
-    def _extract(self, plan: Plan, dataset: Artifact, boxes: list[Boxes]) -> Artifact:
-        given = self._given(boxes) if self.needs_boxes else None
+    def _extract(self, plan: Plan, stream: str, dataset: Artifact, boxes: list[Boxes]) -> Artifact:
+        given, own = (
+            self._given(boxes) if self.needs_boxes and stream == MAIN else None,
+            self._own_stream(stream),
+        )
         details = given.describe(plan.details) if given else plan.details
-        features = _scratch(dataset.path / "features", "features", details)
+        features = _scratch(dataset.path / stream, "features", details)
         if isinstance(plan, CodesPlan):
             copy(plan.book.file, features.path / CODEBOOK)
         device = self.hardware.device
-        precision = choose_precision(self.own.manifest.details.get("precision") if self.own else None, device)
+        precision = choose_precision(own.manifest.details.get("precision") if own else None, device)
         borrowed, cores = INDEX.empty_table(), 1 if device.type == "mps" else self.hardware.cores
         shards = dataset.shards[0], features.shards[0]
         job = ShardJob(

@@ -1,6 +1,8 @@
-"""The search stage: the images whose stored vectors are nearest to a text's, or to a photo's."""
+"""The search stage: the images, or spans of videos, whose stored vectors are nearest to a query's."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,14 @@ from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST
 from vltk.stages.in_use import ModelInUse, listed, require_texts
 from vltk.stages.model_inputs import visual_source
 from vltk.stages.own_data import stored_input
-from vltk.stages.raw_media import Photo, RawMedia
+from vltk.stages.raw_media import Photo, RawMedia, existing_file
+from vltk.stages.search_videos import IN_VIDEO, Result, in_turn, lines_with, reranked_spans, seen_during
 from vltk.store.arrays import read_rows
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.manifest import MANIFEST
 from vltk.store.paths import locate
 
 SHOWN = {"id": "source_id", "path": "url", "caption": "caption", "key": "key"}  # a result's, from the index
-
-Result = dict[str, Any]
 
 
 def search(
@@ -46,9 +47,11 @@ def search(
     """The `top` images for each text and then for each photo, best first.
 
     The keywords are the options of `vltk search`. A result has `query`, `rank`, `score`, and the image's
-    `id`, `path`, `caption` and `key`.
+    `id`, `path`, `caption` and `key`. One in a video also has `start`, `end`, `found_in` and `subtitle`.
     """
-    texts, photos = require_texts(text), [Photo.read(path) for path in listed(image)]
+    texts, photos = require_texts(text), listed(image)
+    for path in photos:
+        existing_file(path)
     _check(texts, photos, top, rerank, shortlist)
     stored = _open_embeddings(embeddings)
     dataset = dataset_of(stored)
@@ -60,19 +63,24 @@ def search(
             "or extract them again."
         )
     count = max(top, shortlist or USUAL_SHORTLIST) if rerank else top
-    found = _described(dataset, *nearest(stored, _vectors(encoder, texts, photos, dataset), count))
+    found = nearest(stored, _vectors(encoder, texts, photos, dataset), count)
+    is_video = dataset.media == "video"
     if rerank:
-        found = _reranked(ModelInUse.open(rerank, **hardware), dataset, texts, found)
+        judge = ModelInUse.open(rerank, **hardware)
+        found = (reranked_spans if is_video else _reranked)(judge, dataset, texts, _described(dataset, found))
+    if is_video:
+        found[: len(texts)] = map(in_turn, lines_with(dataset, texts, top), found[: len(texts)])
+    shown = SHOWN | {name: name for name in IN_VIDEO if is_video}
     return [
         {"query": query, "rank": rank, "score": row["score"]}
-        | {ours: row[theirs] for ours, theirs in SHOWN.items()}
-        for query, rows in zip([*texts, *(photo.name for photo in photos)], found, strict=True)
+        | {ours: row[theirs] for ours, theirs in shown.items()}
+        for query, rows in zip([*texts, *map(str, photos)], _described(dataset, found), strict=True)
         for rank, row in enumerate(rows[:top], 1)
     ]
 
 
 def _check(
-    texts: list[str], photos: list[Photo], top: int, rerank: PathLike | None, shortlist: int | None
+    texts: list[str], photos: list[PathLike], top: int, rerank: PathLike | None, shortlist: int | None
 ) -> None:
     if not (texts or photos):
         raise UsageError("There is nothing to search for: give --text or --image.")
@@ -110,50 +118,50 @@ def _model_of(stored: Artifact) -> Path:
 
 
 @torch.no_grad()
-def _vectors(encoder: ModelInUse, texts: list[str], photos: list[Photo], dataset: Artifact) -> torch.Tensor:
+def _vectors(
+    encoder: ModelInUse, texts: list[str], photos: list[PathLike], dataset: Artifact
+) -> torch.Tensor:
     """[queries, width], of unit length."""
     system, vectors = encoder.system, []
     if texts:
         vectors.append(F.normalize(encoder.ranker(None).text_vectors(texts)))
     if photos:
-        with RawMedia(encoder.trained, system, encoder.hardware, like=dataset).prepared(photos) as prepared:
+        with RawMedia(encoder.trained, system, encoder.hardware, like=dataset).opened(photos) as prepared:
             vectors.append(encoder.ranker(prepared.source).image_vectors(np.arange(len(photos))))
     return torch.cat(vectors).cpu()
 
 
-def nearest(stored: Artifact, queries: torch.Tensor, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The best cosines, their shards' numbers and their keys, each [queries, count]. It holds one shard."""
-    best = [np.empty((len(queries), 0), kind) for kind in (np.float32, np.int64, object)]
+def nearest(stored: Artifact, queries: torch.Tensor, count: int) -> list[list[Result]]:
+    """Each query's best: their cosine as `score`, `shard` number, `key` and any span. It holds one shard."""
+    best: list[list[Result]] = [[] for _ in queries]
     for shard in stored.shards:
         index, vectors = read_rows(stored, shard, "features", np.dtype(np.float16), ["key"])
         if not len(index):
             continue
+        is_timed = "times" in stored.manifest.details["widths"]
+        spans = read_rows(stored, shard, "times", np.dtype(np.float32), [])[1] if is_timed else None
         scores = (queries @ torch.from_numpy(vectors).float().T).numpy()
-        chosen = best_columns(scores, count)
-        keys = index["key"].take(chosen.ravel()).to_numpy().reshape(chosen.shape)
-        own = np.take_along_axis(scores, chosen, 1), np.full(chosen.shape, shard.number), keys
-        both = [np.hstack(pair) for pair in zip(best, own, strict=True)]
-        kept = best_columns(both[0], count)
-        best = [np.take_along_axis(values, kept, 1) for values in both]
-    return best[0], best[1], best[2]
+        for rows, own, chosen in zip(best, scores, best_columns(scores, count), strict=True):
+            rows += [
+                {"score": float(own[at]), "shard": shard.number, "key": index["key"][at].as_py()}
+                | ({} if spans is None else seen_during(*spans[at]))
+                for at in chosen
+                if len(rows) < count or own[at] > rows[count - 1]["score"]
+            ]
+            rows[:] = sorted(rows, key=lambda row: -row["score"])[:count]
+    return best
 
 
-def _described(
-    dataset: Artifact, scores: np.ndarray, shards: np.ndarray, keys: np.ndarray
-) -> list[list[Result]]:
-    """Each query's rows of the dataset's index, with their `score` and `shard`."""
-    rows: dict[str, Result] = {}
-    for number in np.unique(shards):
-        shard, wanted = dataset.shards[number], pa.array(keys[shards == number], pa.string())
+def _described(dataset: Artifact, found: list[list[Result]]) -> list[list[Result]]:
+    """Each with its row of the dataset's index."""
+    keys, rows = defaultdict(list), dict[str, Result]()
+    for row in chain.from_iterable(found):
+        keys[row["shard"]].append(row["key"])
+    for number, wanted in keys.items():
+        shard = dataset.shards[number]
         index = dataset.stored_in(shard, list(dict.fromkeys([*SHOWN.values(), *shard.columns()])))
-        rows |= {
-            row["key"]: row | {"shard": shard}
-            for row in index.filter(pc.field("key").isin(wanted)).to_pylist()
-        }
-    return [
-        [rows[key] | {"score": score} for key, score in zip(*own, strict=True)]
-        for own in zip(keys.tolist(), scores.tolist(), strict=True)
-    ]
+        rows |= {row["key"]: row for row in index.filter(pc.field("key").isin(wanted)).to_pylist()}
+    return [[rows[row["key"]] | row for row in own] for own in found]
 
 
 @torch.no_grad()
@@ -175,7 +183,7 @@ def _reranked(
         photos = (
             Photo(row["url"], sample.read())
             for row in images.values()
-            for sample in samples_in(row["shard"], [row], "image")
+            for sample in samples_in(dataset.shards[row["shard"]], [row], "image")
         )
         with RawMedia(judge.trained, judge.system, judge.hardware).prepared(photos) as prepared:
             scores = judge.ranker(prepared.source).pairs(texts, np.arange(len(images)), pairs)

@@ -17,6 +17,7 @@ PRETRAINING = "pretraining"  # not a task: `eval` then scores a model's own obje
 class Entry:
     module: str  # under `vltk.tasks`; its class is `TASK`
     summary: str
+    needs_video: bool = False
 
 
 TASKS = {
@@ -30,12 +31,19 @@ TASKS = {
     "referring": Entry("referring", "Point at what an expression refers to"),
     "grounding": Entry("grounding", "Point at each phrase of a caption"),
     "captioning": Entry("captioning", "Describe an image"),
+    "generation": Entry("generation", "Paint a picture for a caption: FID and Inception Score"),
     "dialogue": Entry("dialogue", "Rank the answers in each round of a dialogue about an image"),
     "relationships": Entry("relationships", "Name the relation between two objects"),
     "translation": Entry("translation", "Translate a caption, with its image in view"),
     "classification": Entry("classification", "Name an image's class, zero-shot or by a linear probe"),
     "glue": Entry("glue", "Classify or score a text or a pair of texts"),
     "foils": Entry("foils", "Prefer a true caption to a slightly wrong one, with no training"),
+    "video-qa": Entry("video_qa", "Answer a question about a video", needs_video=True),
+    "moments": Entry("moments", "Find the span of a video that a text describes", needs_video=True),
+    "corpus-moments": Entry("corpus_moments", "Find that span among many videos", needs_video=True),
+    "steps": Entry("steps", "Find when each step of a task is done", needs_video=True),
+    "segmentation": Entry("segmentation", "Name the action in each second of a video", needs_video=True),
+    "sentiment": Entry("sentiment", "Score the opinion that a clip expresses", needs_video=True),
 }
 
 
@@ -49,4 +57,4 @@ def task_columns(name: str) -> "TaskColumns":
     from vltk.sources.task_cells import TaskColumns
 
     task = find_task(name)
-    return TaskColumns(name, task.table, task.inputs, task.targets, task.images)
+    return TaskColumns(name, task.table, task.inputs, task.targets, task.images, TASKS[name].needs_video)

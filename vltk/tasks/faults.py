@@ -20,3 +20,11 @@ def require_positions(rows: pa.Table, position: str, among: str) -> None:
         return all(0 <= at < len(candidates) for at in (found if isinstance(found, list) else [found]))
 
     require(rows, [position, among], fits, f"{position} must be a position in {among}, from 0")
+
+
+def require_steps(rows: pa.Table) -> None:
+    def fits(steps: list[int], starts: list[float], ends: list[float]) -> bool:
+        return len(steps) == len(starts) == len(ends) and None not in [*steps, *starts, *ends]
+
+    require(rows, ["steps", "starts", "ends"], fits, "each of the steps must have a start and an end")
+    require_positions(rows, "steps", "labels")

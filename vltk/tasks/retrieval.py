@@ -1,4 +1,4 @@
-"""Image-text retrieval, zero-shot or fine-tuned."""
+"""Retrieval between texts and images or videos, zero-shot or fine-tuned."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,19 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltk.batches.examples import Examples
-from vltk.batches.loader import NO_ANSWER, Batch
 from vltk.batches.streams import Stream, on_device_of
+from vltk.batches.videos import VideoSource
 from vltk.batches.visuals import VisualSource
 from vltk.errors import UsageError, unknown
 from vltk.metrics.measures import Scored
 from vltk.metrics.recalls import score_rankings
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss, contrast
-from vltk.objectives.pairs import belongs
 from vltk.systems.system import System
 from vltk.tasks import task
 from vltk.tasks.galleries import Galleries, Shortlist
-from vltk.tasks.ranker import Ranker, finite
+from vltk.tasks.negatives import as_pairs, wrong_texts
+from vltk.tasks.ranker import Ranker, finite, in_shares
 from vltk.tasks.task import Row, Task, TaskBatch, TaskLoader
 
 MARGIN = 0.2
@@ -33,6 +33,9 @@ OFFICIAL = {
     "coco-karpathy": WHOLE_TEST | {"shuffled": False},
     "flickr30k": WHOLE_TEST,
     "flickr8k": WHOLE_TEST,
+    "msrvtt": WHOLE_TEST,
+    "msrvtt-1ka": WHOLE_TEST,
+    "youcook2": {"split": "val", "gallery": 0},
 }
 
 
@@ -92,6 +95,7 @@ class Retrieval(Task):
         self.head = None if system.ranks_by else Linear(system.pooled_width, 1)
         self.shortlister: Ranker | None = None  # another model, whose vectors choose the shortlist
         self._protocol: dict[str, Any] = {}
+        self._is_of_videos = False  # whose papers also give the median rank
 
     @classmethod
     def obstacle(cls, system: System, zero_shot: bool) -> str | None:
@@ -102,11 +106,11 @@ class Retrieval(Task):
         return super().max_tokens or self.system.preset.max_tokens
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
-        system, pairs = self.system, self._as_pairs(batch)
+        system, pairs = self.system, as_pairs(batch, self.tokens([row["caption"] for row in batch.all_rows]))
         if not system.fuses:
             return system(pairs)
         images = system.encode_images(batch.visual)
-        wrong, is_wrong = self._candidates(pairs)
+        wrong, is_wrong = wrong_texts(pairs, max(self.settings.candidates, self.settings.negatives))
         # A caption is encoded once, however many images it meets.
         needed, numbers = np.unique(np.column_stack([batch.places, wrong]), return_inverse=True)
         texts, numbers = system.encode_text(pairs.text.select(needed)), numbers.reshape(len(batch), -1)
@@ -146,13 +150,8 @@ class Retrieval(Task):
         """A row for each query, in both directions."""
         settings, ranker = self.settings, self.ranker(loader.source)
         galleries = Galleries(loader.examples, "caption", settings.gallery, settings.shuffled)
-        pairs, done = galleries.pairs(settings.shortlist), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            before, done = done, done + count
-            on_progress(len(loader.examples) * done // pairs - len(loader.examples) * before // pairs)
-
+        advance = in_shares(on_progress, len(loader.examples), galleries.pairs(settings.shortlist))
+        self._is_of_videos = isinstance(loader.source, VideoSource) and loader.source.has_videos
         predictions, self._protocol = galleries.rank(ranker, advance, self.shortlist(ranker))
         return predictions
 
@@ -162,7 +161,7 @@ class Retrieval(Task):
         return Galleries(examples, "caption", self.settings.gallery).pairs(self.settings.shortlist)
 
     def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
-        return score_rankings(rows, predictions, intervals)
+        return score_rankings(rows, predictions, intervals, medians=self._is_of_videos)
 
     def main_score(self, scored: Scored) -> float:
         return scored.scores["rsum"]
@@ -181,19 +180,6 @@ class Retrieval(Task):
     @property
     def protocol(self) -> dict[str, Any]:
         return self._protocol | ({"shortlist": self.settings.shortlist} if self.settings.shortlist else {})
-
-    def _as_pairs(self, batch: TaskBatch) -> Batch:
-        """The batch as pretraining has it, in which negatives come from the whole batch's captions."""
-        text = self.tokens([row["caption"] for row in batch.all_rows])
-        answers, tokens = np.full(len(batch.all_rows), NO_ANSWER), text.values.cpu().numpy()
-        return Batch(batch.draws, text, tokens, batch.image_ids, answers, batch.places, batch.visual, {})
-
-    def _candidates(self, pairs: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """[images, count]: distinct captions of the batch, and whether each is wrong, as few may be."""
-        is_wrong = ~belongs(pairs, pairs.places)
-        lots = pairs.draws.uniform("negatives", pairs.places[:, None], np.arange(is_wrong.shape[1]))
-        chosen = (lots - is_wrong).argsort(1)[:, : max(self.settings.candidates, self.settings.negatives)]
-        return chosen, np.take_along_axis(is_wrong, chosen, 1)
 
     @torch.no_grad()
     def _hardest(

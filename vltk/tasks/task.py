@@ -1,6 +1,6 @@
 """What fine-tuning, evaluation and prediction ask of a task, and what every task may use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, ClassVar
@@ -102,17 +102,16 @@ class Task(nn.Module):
         """A row of `predictions.parquet`, without the id, for each example. It reads no target column."""
         raise NotImplementedError
 
+    def each_prediction(self, loader: TaskLoader, on_progress: Callable[[int], None]) -> Iterator[Row]:
+        """Those of the examples in turn. A task that needs more than a batch of them replaces this."""
+        for batch in loader.in_order(self.examples_at_once, on_progress):
+            yield from self.predict(batch)
+
     @torch.no_grad()
     def predict_all(self, loader: TaskLoader, on_progress: Callable[[int], None]) -> pa.Table:
         """`on_progress` counts examples."""
-        batches = loader.in_order(self.examples_at_once, on_progress)
-        return pa.Table.from_pylist(
-            [
-                {"id": identifier} | found
-                for batch in batches
-                for identifier, found in zip(batch["id"], self.predict(batch), strict=True)
-            ]
-        )
+        ids, found = loader.examples.table["id"].to_pylist(), self.each_prediction(loader, on_progress)
+        return pa.Table.from_pylist([{"id": id_} | row for id_, row in zip(ids, found, strict=True)])
 
     def work(self, examples: Examples) -> int:
         """What the time to predict them grows with."""

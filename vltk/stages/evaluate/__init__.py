@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vltk.batches.examples import Examples
 from vltk.batches.mixture import dataset_of
+from vltk.batches.videos import VideoSource
 from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, unknown
 from vltk.nn.layers import set_precision
@@ -14,6 +15,7 @@ from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.evaluate.objectives import ObjectivesExam
 from vltk.stages.evaluate.overlap import Overlap, validated_split
+from vltk.stages.evaluate.pictures import PicturesExam
 from vltk.stages.evaluate.request import Request
 from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, obstacle_in, shortlister
 from vltk.stages.evaluate.source import source_for
@@ -30,6 +32,7 @@ from vltk.store.output import Output, stem
 from vltk.store.shards import write_parquet
 from vltk.store.splits import resolve_splits
 from vltk.tasks import PRETRAINING, TASKS, find_task
+from vltk.tasks.corpus_moments import CorpusMoments
 from vltk.tasks.retrieval import Retrieval
 from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
 
@@ -48,6 +51,7 @@ def evaluate(
     limit: int | None = None,
     settings: Mapping[str, Any] | None = None,
     shuffle_images: bool = False,
+    shuffle_frames: bool = False,
     best: bool = False,
     average: bool = False,
     output: PathLike | None = None,
@@ -76,17 +80,21 @@ def evaluate(
         task, settings = "retrieval", {"shortlist": shortlist or USUAL_SHORTLIST, **(settings or {})}
     request = Request.settle(config, task, settings or {}, gallery)
     task = request.task
-    if shuffle_images and not task:
-        raise UsageError("--shuffle-images is for a task: name one with --task.")
+    if (shuffle_images or shuffle_frames) and not task:
+        option = "--shuffle-images" if shuffle_images else "--shuffle-frames"
+        raise UsageError(f"{option} is for a task: name one with --task.")
     source = source_for(trained, config, data, dry_run, task, split, workers=workers, device=device)
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
         return trained.path
     dataset = dataset_of(source)
     request = request.on(dataset)
+    if shuffle_frames and dataset.media != "video":
+        raise UsageError(f"{dataset.path} holds no videos: leave out --shuffle-frames.")
 
     options = request.options | {"split": split, "limit": limit, "best": best, "precision": precision}
     unusual: dict[str, Any] = {"average": average, "shuffle_images": shuffle_images}
+    unusual["shuffle_frames"] = shuffle_frames
     unusual["shortlist_model"] = chooser and chooser.fingerprint
     options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
@@ -104,15 +112,21 @@ def evaluate(
     some = examples.of_some_images(limit)
     system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
     set_precision(system, PRECISIONS[hardware.precision])
-    exam: ObjectivesExam | TaskExam
+    exam: ObjectivesExam | TaskExam | PicturesExam
     if not task:
         visuals = visual_source([source], system, hardware.cores)
         exam = ObjectivesExam(system, some, visuals, hardware.device, request.settings["gallery"] or None)
     else:
         shown = None if find_task(task).images == 0 else visual_source([source], system, hardware.cores)
+        if isinstance(shown, VideoSource):
+            shown.shuffles_frames = shuffle_frames
         exam = TaskExam(
             system, some, examples, shown, hardware.device, task, request.settings, shuffle_images
         )
+        if isinstance(exam.task, CorpusMoments) and len(some) == len(examples):
+            videos = Examples.read_images(dataset, source, overlap.ids)
+            videos = videos.where(videos.are_in(splits))
+            exam.task.others = dict(zip(videos["id"], videos["sample"], strict=True))
         if isinstance(exam.task, Retrieval):
             if obstacle := obstacle_in(exam.examples):
                 raise UsageError(f"There is no retrieval, since {obstacle}: choose another --split.")
@@ -122,6 +136,8 @@ def evaluate(
                 )
                 if not exam.task.shortlister:
                     return out.path
+        if task == "generation":
+            exam = PicturesExam(exam, trained, dataset)
     count = len(exam.examples)
     announce(
         f"eval: {count:,} examples of {split} ({hardware})",
@@ -145,8 +161,10 @@ def evaluate(
         protocol["weights_chosen_on"] = held_out
     if len(some) < len(examples):
         protocol["incomplete"] = f"--limit chose {limit:,} of its images"
-    elif isinstance(exam, TaskExam) and (faults := list(shortfalls(dataset, split, exam.size, source))):
+    elif not isinstance(exam, ObjectivesExam) and (faults := list(shortfalls(dataset, split, exam.size, source))):
         protocol["incomplete"] = "; ".join(faults)
+    if shuffle_frames:
+        protocol["shuffled_frames"] = True
     with out.writing():
         report, predictions = exam.run()
         predictions = with_paths(predictions, exam.examples.table, dataset)

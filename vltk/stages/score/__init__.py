@@ -21,7 +21,14 @@ from vltk.store.paths import PathLike, locate
 TEXT_TASKS = ("captioning", "translation")
 RETRIEVAL = "retrieval"
 # What an evaluation's protocol says of its predictions, which holds whatever they are scored against.
-CAVEATS = ("images_seen_in_training", "weights_chosen_on", "texts_cut", "cut_at", "shuffled_images")
+CAVEATS = (
+    "images_seen_in_training",
+    "weights_chosen_on",
+    "texts_cut",
+    "cut_at",
+    "shuffled_images",
+    "shuffled_frames",
+)
 
 
 def score(

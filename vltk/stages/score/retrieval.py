@@ -30,7 +30,8 @@ def rescore(evaluation: Evaluation) -> Scored:
     captions = dataset.table("captions", ["id", "media"]).filter(pc.field("id").isin(asked))
     places = pc.index_in(pc.list_element(captions["media"], 0), dataset.stored(["key"])["key"]).to_numpy()
     captions = captions.append_column("image", pa.array(image_ids([dataset])[0][places]))
-    scored = score_rankings(captions.take(places.argsort(kind="stable")), rankings)
+    captions = captions.take(places.argsort(kind="stable"))
+    scored = score_rankings(captions, rankings, medians=dataset.media == "video")
     return replace(scored, protocol=evaluation.report["protocol"] | scored.protocol)
 
 

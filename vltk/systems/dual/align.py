@@ -61,7 +61,7 @@ class Align(PixelDualEncoder):
     def contrast(self, texts: Tensor, images: Tensor, batch: Batch) -> Loss:
         return smoothed_contrast(texts, images, batch, self.preset.smoothing_share)
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         return one_each(self.convolutions(visual, self.dtype).mean())
 
 

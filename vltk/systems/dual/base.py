@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vltk.batches.frames import SPAN, frames_in
 from vltk.batches.loader import Batch
-from vltk.batches.streams import CAUSAL, Stream, one_each, take
+from vltk.batches.streams import CAUSAL, Layout, Stream, one_each, take
 from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.visuals import Visual
+from vltk.metrics.retrieval import blocks
 from vltk.nn.encoders import Stack, Stage
 from vltk.nn.heads import Projections
 from vltk.nn.layers import Linear
@@ -19,9 +22,10 @@ from vltk.nn.momentum import MomentumCopy, Queue
 from vltk.objectives.contrasts import queued_contrast
 from vltk.objectives.losses import Loss, contrast
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.presets import SMALL, TINY, Preset, Socket, off, same_names
+from vltk.systems.presets import SMALL, TINY, PixelPreset, Preset, Socket, off, same_names
 from vltk.systems.system import DataShape, System
 
+FRAMES_AT_ONCE = 128
 TINY_DUAL: dict[str, Any] = TINY | {"text_width": 128, "text_heads": 2, "text_layers": 2}
 SMALL_DUAL: dict[str, Any] = SMALL | {"text_width": 256, "text_heads": 4, "text_layers": 4}
 
@@ -47,7 +51,7 @@ class DualPreset(Preset):
 
 
 class DualEncoder(System):
-    """A system gives `own_text_design`, `build` and `encode_images`."""
+    """A system gives `own_text_design`, `build` and `encode_pictures`."""
 
     preset: DualPreset
     ranks_by = "contrastive logit"
@@ -127,11 +131,35 @@ class DualEncoder(System):
             self.word_states(text, text.layout.firsts if pooling == "first" else text.layout.lasts)
         )
 
+    def encode_pictures(self, visual: Visual) -> Stream:
+        """A row for each."""
+        raise NotImplementedError
+
+    def encode_images(self, visual: Visual) -> Stream:
+        """A video has a row for each of its frames, which are encoded apart."""
+        reads_pixels = isinstance(self.preset, PixelPreset)
+        layout = visual["patches" if reads_pixels else "features"].layout
+        if not (SPAN in layout.marks if reads_pixels else "times" in visual):
+            return self.encode_pictures(visual)
+        frames, firsts = frames_in(layout)
+        pictures, parts = Layout(np.diff(firsts, append=layout.offsets[-1])), []
+        streams = {name: one.values for name, one in visual.items() if len(one.values) == layout.offsets[-1]}
+        for block in blocks(len(pictures), FRAMES_AT_ONCE):
+            own, rows = Layout(pictures.lengths[block]), slice(*pictures.offsets[[block.start, block.stop]])
+            parts.append(
+                self.encode_pictures({name: Stream(one[rows], own) for name, one in streams.items()})
+            )
+        return Stream(torch.cat([part.values for part in parts]), Layout(frames.lengths))
+
     def text_vectors(self, texts: Stream) -> Tensor:
         return self.contrast_head.text_vectors(texts.values)
 
     def image_vectors(self, images: Stream) -> Tensor:
-        return self.contrast_head.image_vectors(images.values)
+        """A video's is the direction of the mean of its frames'."""
+        vectors = self.contrast_head.image_vectors(images.values)
+        return (
+            vectors if len(vectors) == len(images.layout) else F.normalize(images.with_values(vectors).mean())
+        )
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
         return torch.linalg.vecdot(self.text_vectors(texts), self.image_vectors(images))

@@ -67,7 +67,7 @@ class Brivl(PixelDualEncoder):
     def encode_text(self, text: Stream) -> Stream:
         return self._pool(self.word_stack, self.word_states(text), text.layout)
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         cells = self.convolutions(visual, self.dtype)
         shares = box_shares(self.convolutions.grids(visual)[0], self.preset.boxes_across)
         maps = cells.values.float().unflatten(0, (len(cells.layout), -1))  # the images have one size

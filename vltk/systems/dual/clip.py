@@ -81,7 +81,7 @@ class Clip(PixelDualEncoder):
         self.patch_norm = shape.layer_norm() if design.first_norm else nn.Identity()
         self.patch_stack = Stack(shape, preset.layers)
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         if self.vision_design.library:
             return one_each(self.patch_stack(visual["patches"], self.dtype))
         patches = self.patch_embedder(visual)

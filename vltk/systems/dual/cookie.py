@@ -62,6 +62,10 @@ class Cookie(DualEncoder):
 
     def build(self) -> Projections:
         preset, features = self.preset, self.data.widths["features"]
+        preset.require(
+            not preset.textual_weight or self.tokenizer.size <= self.text_design.vocabulary,
+            "this text_tower has no mask token, so textual_weight must be 0",
+        )
         shape = Shape(preset.width, preset.heads, preset.dropout)
         self.standardise = Standardiser(features, preset.root_features)
         self.cell_embedder = RegionEmbedder(shape, features, preset.feature_dropout, merge="raw")
@@ -81,7 +85,7 @@ class Cookie(DualEncoder):
     def encode_text(self, text: Stream) -> Stream:
         return self._share(text.with_values(self.word_projection(self.word_states(text))))
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         features = visual["features"]
         standard = features.with_values(self.standardise(features.values, self.dtype))
         cells = self.cell_embedder(standard, visual["boxes"])
@@ -106,7 +110,7 @@ class Cookie(DualEncoder):
 
     def _between_views(self, first: Stream, second: Stream, batch: Batch) -> Loss:
         return contrast(
-            self.contrast_head.scale * F.normalize(first.values), F.normalize(second.values), batch
+            self.contrast_head.scale * F.normalize(first.mean()), F.normalize(second.mean()), batch
         )
 
 

@@ -80,12 +80,16 @@ class LightningDot(DualEncoder):
         )
         return Projections(text, vision, preset.width)
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         regions = self.region_embedder(self._features(visual), visual["boxes"])
         return one_each(self.region_stack(regions, keep=regions.layout.firsts))
 
     def further_losses(self, texts: Stream, images: Stream, batch: Batch) -> dict[str, Loss]:
-        losses = {"mlm": self._recover_words(images.values, batch)} if self.wants(batch, "mlm") else {}
+        losses = (
+            {"mlm": self._recover_words(images.mean().to(self.dtype), batch)}
+            if self.wants(batch, "mlm")
+            else {}
+        )
         if wanted := [loss for loss in self.region_heads if self.wants(batch, loss)]:
             losses |= self._recover_regions(wanted, texts.values, batch)
         return losses

@@ -119,9 +119,9 @@ class Siglip(Clip):
             tokens.index_copy_(0, places, take(text.values, rows)), Layout([positions] * len(layout))
         )
 
-    def encode_images(self, visual: Visual) -> Stream:
+    def encode_pictures(self, visual: Visual) -> Stream:
         if self.preset.vision_tower:
-            return super().encode_images(visual)
+            return super().encode_pictures(visual)
         # The class token stays out of the stack, and is the probe.
         embedded, layout = self.patch_embedder(visual), visual["patches"].layout
         probes = one_each(take(embedded.values, embedded.layout.firsts))

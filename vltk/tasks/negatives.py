@@ -1,0 +1,22 @@
+"""Wrong texts for a task's images, drawn from the whole batch however that is divided."""
+
+import numpy as np
+
+from vltk.batches.loader import NO_ANSWER, Batch
+from vltk.batches.streams import Stream
+from vltk.batches.task_loader import TaskBatch
+from vltk.objectives.pairs import belongs
+
+
+def as_pairs(batch: TaskBatch, text: Stream) -> Batch:
+    """The batch as pretraining has it. `text` is that of all its rows."""
+    answers, tokens = np.full(len(batch.all_rows), NO_ANSWER), text.values.cpu().numpy()
+    return Batch(batch.draws, text, tokens, batch.image_ids, answers, batch.places, batch.visual, {})
+
+
+def wrong_texts(pairs: Batch, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """[images, count]: distinct texts of the batch, and whether each is wrong, as few may be."""
+    is_wrong = ~belongs(pairs, pairs.places)
+    lots = pairs.draws.uniform("negatives", pairs.places[:, None], np.arange(is_wrong.shape[1]))
+    chosen = (lots - is_wrong).argsort(1)[:, :count]
+    return chosen, np.take_along_axis(is_wrong, chosen, 1)
