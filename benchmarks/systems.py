@@ -41,7 +41,7 @@ from vltk.sources.shapes import OUTLINES
 from vltk.stages.model_inputs import visual_source
 from vltk.stages.own_data import own_input
 from vltk.store.artifact import Artifact
-from vltk.systems import SYSTEMS
+from vltk.systems import SYSTEMS, painting
 
 GALLERY, TEXTS_AT_ONCE = 100, 5
 # The split, and how many of its pictures.
@@ -58,6 +58,7 @@ SHAPES_STEPS = {
 }
 # As the other systems' `tiny` presets have it.
 SETTINGS = {"vilt": ["swap_half=false", "matching_weight=4"]}
+SETTINGS["vx2text"] = ["subtitles=false"]  # which name the shapes
 
 
 def prepare(arguments):
@@ -68,7 +69,9 @@ def prepare(arguments):
         kind = {"features": "region", "boxes": True, "backbone": "timm/resnet18.a1_in1k", "image_size": 128}
     elif arguments.data == "shapes-video":
         dataset = vltk.fetch("shapes-video", limit=1000, output=home / "shapes-video")
-        kind = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64}
+        kind = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64, "classes": True}
+        few = {"fps": 0.25, "regions": 2, "image_size": 64}  # ActBERT's own would take hours
+        arguments.beside.append(vltk.extract(dataset, **few, output=home / "shapes-video-regions"))
     else:
         dataset = vltk.fetch("flickr8k", from_=arguments.folder, output=home / "flickr8k")
         kind = {"features": "grid", "model": "facebook/dinov2-small", "image_size": 224, "grid": "3"}
@@ -211,6 +214,7 @@ def main():
     features = arguments.features or prepare(arguments)
     (folder := arguments.home / f"{arguments.data}-results").mkdir(parents=True, exist_ok=True)
     usual = [arch for arch, entry in SYSTEMS.items() if entry.video == (arguments.data == "shapes-video")]
+    usual = [arch for arch in usual if arch not in painting.SYSTEMS]  # which have pictures.py
     files = {arch: folder / f"{arch}.json" for arch in arguments.systems or usual}
     context = get_context("forkserver")
     context.set_forkserver_preload(["__main__", "vltk.stages.pretrain", "torch._dynamo"])

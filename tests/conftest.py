@@ -82,9 +82,26 @@ def videos(tmp_path_factory):
     codes = extract(dataset, features="codes", vocabulary=16, output=folder / "codes", **backbone)
 
     def given(arch):
+        if "region" in SYSTEMS[arch].joins:
+            return [
+                features,
+                extract(dataset, fps=0.1, regions=2, image_size=32, workers=1, output=folder / "regions"),
+            ]
         return [features, codes] if "codes" in SYSTEMS[arch].joins else [features]
 
     return SimpleNamespace(dataset=dataset, features=features, codes=codes, backbone=backbone, given=given)
+
+
+@pytest.fixture(scope="session")
+def pixel_codes(tmp_path_factory):
+    """Of a few shapes, in grids of 4 x 4, from an autoencoder that has hardly been trained."""
+    from vltk.stages.extract import extract
+    from vltk.stages.fetch import fetch
+
+    folder = tmp_path_factory.mktemp("pixel-codes")
+    dataset = fetch("shapes", limit=100, output=folder / "dataset", workers=1)
+    options = {"image_size": 32, "vocabulary": 32, "steps": 10, "workers": 1}
+    return extract(dataset, features="codes", **options, output=folder / "codes")
 
 
 def pytest_runtest_setup(item):

@@ -15,14 +15,14 @@ WORDS = ["a", "the", "red", "blue", "dog", "dogs", "cat", "runs", "sits", "on", 
 TOKENIZER = Tokenizer.build(2 * WORDS, size=100)
 CLASSES = ["dog", "cat", "red dog", "blue cat", "grass", "water", "dogs on grass"]
 DATA = DataShape(
-    {"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES, codes=11
+    {"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES, codes=11, grid=3
 )
 
 
 def small_settings(arch):
     """Narrow, with no dropout, for images of 12 pixels."""
     small = {"width": 32, "heads": 4, "dropout": 0, "feature_dropout": 0, "image_size": 12, "patch_size": 4}
-    small |= {"pooling": 1}
+    small |= {"noise": 0, "pooling": 1}
     return {
         name: value for name, value in small.items() if hasattr(SYSTEMS[arch].load().PRESETS["tiny"], name)
     }
@@ -47,6 +47,7 @@ def images(count, rng, equal_sizes=False):
     }
     cells = np.stack(np.meshgrid(*2 * [np.linspace(0, 1, 3, dtype=np.float32)]), -1).reshape(9, 2)
     streams |= {"patches": list(rng.integers(0, 256, (count, 9, 48), np.uint8)), "cells": count * [cells]}
+    streams["codes"] = [np.int32(one[:, :1] % DATA.codes) for one in streams["patches"]]
     return as_videos({name: Stream.pack(arrays) for name, arrays in streams.items()})
 
 

@@ -18,6 +18,8 @@ from vltk.train.ranks import ALONE
 # The published counts assume these, where they are not BERT's vocabulary and bottom-up features.
 VOCABULARIES = {"meter": 50265, "unimo": 50265, "uniter": 28996, "villa": 28996, "clip": 49408}
 VOCABULARIES |= {"m6": 21128}
+VOCABULARIES |= {"dall-e": 16384, "cogview": 50000, "cm3": 50265}
+CODEBOOKS = {"dall-e": (8192, 32), "cogview": (8192, 32), "cm3": (1024, 16)}  # codes, and the grid's side
 FEATURE_WIDTHS = {}
 HEADS = (
     "text_head",
@@ -31,6 +33,9 @@ HEADS = (
 )
 # LXMERT uses only segment 0, which its authors' code never trains.
 IDLE = {"lxmert": ["text_embedder.segments.weight"]}
+# T5 writes by its word table. VX2TEXT's head waits for masked words to be asked for.
+TRANSFORM = [f"transform.{part}.{name}" for part in ("dense", "norm") for name in ("weight", "bias")]
+IDLE["vx2text"] = [f"word_head.{name}" for name in ["bias", *TRANSFORM]]
 
 
 def gradient(model):
@@ -50,8 +55,10 @@ def test_base_has_the_published_number_of_parameters(arch):
     system = SYSTEMS[arch].load()
     widths = {"features": FEATURE_WIDTHS.get(arch, 2048), "boxes": 4, "classes": 1601, "attributes": 400}
     tokenizer = SimpleNamespace(size=VOCABULARIES.get(arch, 30522), encode=made_up.TOKENIZER.encode)
+    codes, grid = CODEBOOKS.get(arch, (0, 0))
+    data = DataShape(widths, classes=1601 * ["dog"], codes=codes, grid=grid)
     with torch.device("meta"):
-        model = system.SYSTEM(system.PRESETS["base"], tokenizer, DataShape(widths, classes=1601 * ["dog"]))
+        model = system.SYSTEM(system.PRESETS["base"], tokenizer, data)
     trained = {name: one.numel() for name, one in model.named_parameters() if one.requires_grad}
     count = sum(size for name, size in trained.items() if not name.startswith(HEADS))
     assert count / 1e6 == pytest.approx(SYSTEMS[arch].parameters, rel=0.02)

@@ -11,6 +11,7 @@ from vltk.convert import families, wrapped
 from vltk.convert.families import Tower
 from vltk.convert.names import copy_into
 from vltk.convert.source import Source
+from vltk.convert.t5 import t5
 from vltk.errors import UsageError
 from vltk.features.backbone import hub_name
 from vltk.features.checkpoint import Checkpoint
@@ -94,6 +95,10 @@ def _open(setting: str, name: str, socket: Socket, image_size: int | None) -> To
     source = Source(Checkpoint.named(name if is_text else hub_name(name)))
     if is_text and source.stated.get("is_decoder"):
         raise source.refusal("it is a decoder")
+    if "t5" in socket.parts:
+        if source.family != "t5":
+            raise source.refusal("it is not a T5")
+        return t5(source)
     if is_text and families.is_bert(source):
         return families.bert(source, masks=not socket.takes_any)
     if not is_text and families.is_vit(source):

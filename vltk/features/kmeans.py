@@ -1,5 +1,6 @@
 """Hierarchical k-means, as VideoBERT quantises: a row's nearest branches lead to its code, a leaf."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -57,6 +58,12 @@ class Tree:
                 below[nodes == node] += nearest(rows[nodes == node], level[node])
             nodes = below
         return nodes
+
+
+def centres_of(rows: Tensor, count: int) -> Tensor:
+    """[count, width]: the leaves of a tree of two levels, which is far quicker to fit than a flat one."""
+    tree = Tree.fitted(rows, math.ceil(count**0.5), levels=2, seed=0, cores=torch.get_num_threads())
+    return tree.levels[-1].flatten(0, 1)[:count]
 
 
 def nearest(rows: Tensor, centres: Tensor) -> Tensor:

@@ -87,8 +87,13 @@ class DecoderGenerator(CachedGenerator):
         super().keep(rows)
         self.memory.keep(rows)
 
+    def step(self, beams: int, place: int) -> None:
+        """Ready the cache for each beam's token at that place."""
+        self.cache.step(1, beams)
+
     def next_logits(self, written: Tensor) -> Tensor:
         rows, beams, length = written.shape
         tokens = F.pad(written, (1, 0), value=self.start_id)[..., -1:]
-        states = self.decoder.read(self._vectors(tokens, length), self.cache.step(1, beams), self.memory)
+        self.step(beams, length)
+        states = self.decoder.read(self._vectors(tokens, length), self.cache, self.memory)
         return self.head(states).view(rows, beams, -1)

@@ -4,7 +4,6 @@
 of the towers. A patch's class is its code.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,7 @@ from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream, join, one_each, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.features.kmeans import Tree, nearest
+from vltk.features.kmeans import centres_of, nearest
 from vltk.nn.encoders import UNREAD, Stack
 from vltk.nn.heads import Transform, WordHead
 from vltk.nn.layers import Linear, Shape
@@ -109,11 +108,7 @@ class Flava(TwoTowers):
 
     def fit_pixels(self, sample: Callable[[], Visual]) -> None:
         if not self.codebook.any():
-            branches = math.ceil(self.preset.codes**0.5)
-            tree = Tree.fitted(
-                sample()["patches"].values, branches, levels=2, seed=0, cores=torch.get_num_threads()
-            )
-            self.codebook.copy_(tree.levels[-1].flatten(0, 1)[: self.preset.codes])
+            self.codebook.copy_(centres_of(sample()["patches"].values, self.preset.codes))
 
     def encode_text(self, text: Stream) -> Stream:
         return text.with_values(self.text_stack.partway(self.text_embedder(text), WHOLE))

@@ -18,11 +18,13 @@ from vltk.batches.visuals import Visual
 from vltk.nn.decoding.decoder import Decoder
 from vltk.nn.decoding.writers import Writer
 from vltk.nn.embedders import Standardiser
+from vltk.nn.encoders import UNREAD
 from vltk.nn.frames import FrameEmbedder, MomentHead, padded
 from vltk.nn.heads import ContrastHead, Transform
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives import masking, orders, video_matching
-from vltk.objectives.losses import Loss, classification, contrast, regression
+from vltk.objectives.losses import Loss, classification, contrast, distribution, regression
+from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import TextDesign
 from vltk.systems.fusion import REGION_TARGETS, Corrupted, Fusion, Pass
 from vltk.systems.video.presets import VideoPreset
@@ -31,6 +33,7 @@ from vltk.systems.video.rebuilder import Rebuilder, emptied
 POSITIONS = 512  # of a text
 SPARE = "spare"  # the stream of other videos' frames, which are negatives for the masked ones
 CODES = "codes.codes"  # where they are joined
+CHOSEN, UNCHOSEN = "chosen", -1  # the mark that numbers the masked parts of frames, among encoded rows
 # These have passes of their own, since masks would spoil their inputs, or their shuffles the others'.
 ON_VECTORS, ON_MOMENTS, ON_ORDER = (
     {"contrastive", "mil"},
@@ -51,6 +54,8 @@ class VideoFusion(Fusion):
         "frame_regression": "features",
         "frame_contrast": "features",
         "frame_code": "codes",
+        "action": "classes",
+        "object": "region.classes",
     }
 
     def build_inputs(self) -> tuple[Shape, TextDesign]:
@@ -83,8 +88,11 @@ class VideoFusion(Fusion):
             self.sentence_order_head = Linear(self.pooled_width, len(orders.ORDERS))
         if preset.reconstruction_weight:
             preset.require(frames.width == shape.width, "reconstruction needs words and frames of one width")
-            self.decoder = Decoder(shape, preset.decoder_layers)
+            self.build_decoder(shape)
         self.needs_spare_images = self.needs_spare_images or "frame_contrast" in self.region_heads
+
+    def build_decoder(self, shape: Shape) -> None:
+        self.decoder = Decoder(shape, self.preset.decoder_layers)
 
     @property
     def feature_streams(self) -> list[str]:
@@ -184,7 +192,7 @@ class VideoFusion(Fusion):
         if wanted & ON_MOMENTS:
             losses |= self._moment_losses(batch, visual, unmasked, wanted)
         if wanted & ON_ORDER:
-            losses |= self._order_losses(batch, visual, wanted)
+            losses |= self.order_losses(batch, visual, wanted)
         return losses
 
     def region_loss(self, name: str, hidden: Tensor, sources: np.ndarray, corrupted: Corrupted) -> Loss:
@@ -197,7 +205,23 @@ class VideoFusion(Fusion):
             )
         if name == "frame_code":
             return classification(head(hidden), take(visual["codes"].values, sources))
+        if name == "object":
+            return distribution(
+                head(hidden), take(visual[self.region_targets[name]].values, sources), len(sources)
+            )
         return super().region_loss(name, hidden, sources, corrupted)
+
+    def own_rows(self, batch: Batch, texts: Stream, images: Stream) -> tuple[np.ndarray, np.ndarray]:
+        marks = images.layout.marks
+        return UNREAD, np.flatnonzero(marks[CHOSEN] != UNCHOSEN) if CHOSEN in marks else UNREAD
+
+    def chosen_states(self, pairs: Pairs, done: Pass) -> tuple[Tensor, np.ndarray]:
+        """The final states of the `CHOSEN` rows in the pairs that are predicted, and their numbers."""
+        layout = done.images.layout.select(pairs.images)[0]
+        rows = np.flatnonzero(layout.marks[CHOSEN] != UNCHOSEN)
+        is_predicted = pairs.matched | (self.training and self.preset.predict_mismatched)
+        kept = np.flatnonzero(is_predicted[layout.owners[rows]])
+        return take(done.regions, kept), layout.marks[CHOSEN][rows[kept]]
 
     def own_losses(self, batch: Batch, corrupted: Corrupted, done: Pass) -> dict[str, Loss]:
         if not ((rebuilder := self.rebuilder()) and self.wants(batch, "reconstruction")):
@@ -247,7 +271,7 @@ class VideoFusion(Fusion):
             losses["local"] = video_matching.local_matching(logits, frames.layout, is_during)
         return losses
 
-    def _order_losses(self, batch: Batch, visual: Visual, wanted: set[str]) -> dict[str, Loss]:
+    def order_losses(self, batch: Batch, visual: Visual, wanted: set[str]) -> dict[str, Loss]:
         preset, text, rows = self.preset, batch.text.select(batch.places), visual[self.masked_stream]
         frames, losses = frames_in(rows.layout)[0], {}
         origins = np.full(frames.offsets[-1], orders.UNSHUFFLED)

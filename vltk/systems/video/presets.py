@@ -27,6 +27,8 @@ class VideoPreset(FusionPreset):
     frame_regression_weight: float = off(0.0)
     frame_contrast_weight: float = off(0.0)
     frame_code_weight: float = off(0.0)
+    action_weight: float = off(0.0)  # of the best stored class of a masked frame
+    object_weight: float = off(0.0)  # of the class scores of the regions that are joined to it
     frame_order_weight: float = off(0.0)
     sentence_order_weight: float = off(0.0)
     reconstruction_weight: float = off(0.0)
