@@ -68,6 +68,13 @@ def test_two_pretrained_towers_are_joined_for_retrieval(test_data, tmp_path):
     assert report["scores"]["t2i_r1"] > 4 * report["protocol"]["chance"]["t2i_r1"]
 
 
+def test_hero_fits_a_few_real_clips(test_data, tmp_path):
+    small = {"BACKBONE": "timm/resnet18.a1_in1k", "IMAGE_SIZE": "64", "STEPS": "60"}
+    held_out, fitted = recipe("06-msrvtt-hero.sh", test_data / "videos" / "msrvtt", cwd=tmp_path, **small)
+    assert held_out["protocol"]["images_seen_in_training"] == 0
+    assert fitted["scores"]["t2i_r1"] > 50 > 4 * fitted["protocol"]["chance"]["t2i_r1"]
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_demo(origin, tmp_path):
     environment = tmp_path / "environment"

@@ -50,6 +50,17 @@ def read(samples, numbers):
     return [members["jpg"] for members in samples.read(np.array(numbers))]
 
 
+def test_some_rows_of_a_member_are_read_from_a_store_as_from_a_disk(bucket, tmp_path):
+    samples, found = (
+        Samples([write(tmp_path / "near"), write(f"{bucket}/far")], ["jpg"]),
+        np.empty((6, 10), np.uint8),
+    )
+    samples.read_rows(
+        np.array([10, 1, 10]), "jpg", found, rows=np.array([2, 3, 1]), from_end=np.array([100, 5, 1])
+    )
+    assert found.tobytes() == content(4, 1000)[:20] + content(1, 1000)[950:980] + content(4, 1000)[990:]
+
+
 def test_an_artifact_is_the_same_on_a_store_and_can_be_copied_either_way(bucket, tmp_path):
     near, far = write(tmp_path / "near"), write(f"{bucket}/far é+%20")
     assert far.fingerprint == near.fingerprint

@@ -29,7 +29,9 @@ def one_for_each_dataset(
         groups.setdefault(dataset_of(artifact).path, []).append(artifact)
     own = stream_name(extractor["options"] if extractor else system.extraction)
     beside = {*system.joins, *(extractor or {}).get(JOINED, ())} - {own}
-    return [_join(group, system, [own, *PRECEDENCE], beside) for group in groups.values()]
+    # What a system can read beside other features is the main kind only where there are none.
+    precedence = [own] * (bool(extractor) or own not in system.joins) + [*PRECEDENCE]
+    return [_join(group, system, precedence, beside) for group in groups.values()]
 
 
 def _join(group: list[Artifact], system: Entry, precedence: list[str], beside: set[str]) -> Artifact:

@@ -60,6 +60,7 @@ class VideoFusion(Fusion):
 
     def build_inputs(self) -> tuple[Shape, TextDesign]:
         preset = self.preset
+        preset.require_unset("a frame is the whole picture", "overlap_share", "mask_blocks")
         self.text_design = text = self.design.text or TextDesign(
             vocabulary=self.tokenizer.size, positions=POSITIONS
         )
