@@ -6,6 +6,7 @@ from PIL import Image
 
 from vltk import Artifact, VltkError, fetch
 from vltk.sources.tables import columns_of, table_for
+from vltk.stages.shortfalls import shortfalls
 from vltk.tasks import TASKS, find_task
 
 
@@ -80,11 +81,19 @@ def test_a_pair_keeps_its_order_and_is_held_out_whole(folder):
     assert sorted(row["split"] for row in rows) == ["train", "val"]
 
 
-def test_a_bad_row_costs_itself_and_ids_that_repeat_are_not_the_examples(folder):
-    text = "id,image,question,answer,split\n7,a.jpg,One?,x,Train\n7,a.jpg,Two?,y,test\n"
+def test_ids_are_kept_where_each_split_counts_from_one_or_a_row_has_none(folder):
+    text = "question_id,image,question,split\n1,a.jpg,A?,train\n1,b.jpg,B?,val\n,c.jpg,C?,val\n9,d.jpg,,val\n"
+    rows = fetched(folder, "vqa", text)
+    assert sorted((row["question"], row["id"]) for row in rows) == [("A?", "1"), ("B?", "1"), ("C?", "row-3")]
+    dataset = Artifact.open(fetch(folder / "rows.csv", task="vqa", workers=1))
+    assert next(shortfalls(dataset, "val")).startswith("1 of its 3 files failed")
+
+
+def test_a_bad_row_costs_itself_and_ids_that_repeat_are_not_the_examples(folder, capsys):
+    text = "id,image,question,answer,split\n7,a.jpg,One?,x,Test\n7,a.jpg,Two?,y,test\n"
     rows = fetched(folder, "vqa", f"{text}8,b.jpg,,z,\n9,z.jpg,Three?,z,")
     assert [(row["id"], row["question"]) for row in rows] == [("1", "One?"), ("2", "Two?")]
-    assert rows[1]["split"] == "test"
+    assert rows[0]["split"] == "test" and "'7' is in several rows" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

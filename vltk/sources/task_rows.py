@@ -1,6 +1,7 @@
 """Files of rows with a task's columns as a source. Their images or videos are URLs, or files in a folder."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -80,7 +81,11 @@ class RowFile:
                 try:
                     yield self._entry(where, record)
                 except BadCell as error:
-                    yield Entry(where, [], "", "", {}, str(error))
+                    yield Entry(where, [], self._split_of(record), "", {}, str(error))
+
+    def _split_of(self, record: Record | BadRecord) -> str:
+        cell = "" if isinstance(record, BadRecord) else as_text(record.get(self.split or ""))
+        return normalize("NFKC", cell).lower().rstrip(".")
 
     def _entry(self, where: str, record: Record | BadRecord) -> Entry:
         if isinstance(record, BadRecord):
@@ -89,12 +94,10 @@ class RowFile:
         locations = as_texts(cells if images == 1 or len(cells) != 1 else as_list(cells[0]))
         if len(locations) != (max(len(locations), 1) if images is None else images):
             raise BadCell(f"it names {len(locations)} images, not {images or 1}")
-        identifier, split, group = (
-            as_text(record.get(name or "")) for name in (self._id, self.split, self._group)
-        )
+        identifier, group = (as_text(record.get(name or "")) for name in (self._id, self._group))
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
         clip = as_span(*map(record.get, self._clip)) if self._clip else None
-        return Entry(where, locations, normalize("NFKC", split).lower().rstrip("."), group, example, "", clip)
+        return Entry(where, locations, self._split_of(record), group, example, "", clip)
 
     def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
         spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]
@@ -174,16 +177,22 @@ class Rows:
         self._splits = named if TRAIN in named.values() and len(files) > 1 else {}
         self.locations: dict[str, str] = {}  # each with the file or URL that it means
         self._readings: dict[str, list[str]] = {}  # by column, the ways in which all its cells can be read
-        ids, sound, fault = set(), 0, ""
+        ids: Counter[tuple[str, str]] = Counter()  # each split may count from 1
+        sound, fault = 0, ""
         for entry in self._entries():
             fault = fault or (entry.fault and f"{entry.where} is not, since {entry.fault}")
             sound += not entry.fault
-            ids.add(entry.example.get("id"))
+            if "id" in entry.example:
+                ids[entry.split, entry.example["id"]] += 1
             self.locations |= {location: location for location in entry.locations}
             self._note_readings(entry)
         if not sound:
             raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
-        self._has_ids = len(ids - {None}) == sound  # a column `id` may be that of the images
+        doubled = [name for (_, name), count in ids.items() if count > 1]  # perhaps they are the images'
+        self._has_ids = bool(ids) and not doubled
+        self._notes = [
+            f"The id {name!r} is in several rows, so the rows' numbers are the ids." for name in doubled[:1]
+        ]
         self._are_urls = bool(self.locations) and all(map(URL.match, self.locations))
         self._problems: dict[str, tuple[str, str]] = {}
         self._subtitles: dict[str, str] = {}  # the file beside each video
@@ -203,6 +212,7 @@ class Rows:
 
             rows = with_subtitles(rows, self._subtitles, self._folder.read, self._request)
         listing = replace(gather(rows, limit if self._wanted.images == 1 else None), media=self.media)
+        listing.notes += self._notes
         if self._are_urls or not self.locations:
             return listing
         return replace(listing, read=self._folder.open if self.media == "video" else self._folder.read)
@@ -262,9 +272,10 @@ class Rows:
     def _rows(self) -> Iterator[Row]:
         for number, entry in enumerate(self._entries(), 1):
             if entry.fault:
-                yield Row(entry.where, problem=("bad_row", entry.fault))
+                yield Row(entry.where, split=entry.split, problem=("bad_row", entry.fault))
                 continue
-            example = entry.example | ({} if self._has_ids else {"id": str(number)}) | {"split": entry.split}
+            identifier = entry.example.get("id", f"row-{number}") if self._has_ids else str(number)
+            example = entry.example | {"id": identifier, "split": entry.split}
             for name in POINTS_INTO.keys() & example.keys():
                 example[name] = self._position(name, entry)
             locations = [self.locations[cell] for cell in entry.locations]

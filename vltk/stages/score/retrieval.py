@@ -27,7 +27,8 @@ def rescore(evaluation: Evaluation) -> Scored:
     """From its stored rankings, in which copies of a picture are one image."""
     dataset, rankings = evaluation.dataset, read_parquet(evaluation.artifact.file(PREDICTIONS))
     asked = rankings.filter(pc.field("direction") == "t2i")["query"].combine_chunks()
-    captions = dataset.table("captions", ["id", "media"]).filter(pc.field("id").isin(asked))
+    is_asked = pc.field("id").isin(asked) & pc.field("split").isin(evaluation.split.split("+"))
+    captions = dataset.table("captions", ["id", "media", "split"]).filter(is_asked)
     places = pc.index_in(pc.list_element(captions["media"], 0), dataset.stored(["key"])["key"]).to_numpy()
     captions = captions.append_column("image", pa.array(image_ids([dataset])[0][places]))
     captions = captions.take(places.argsort(kind="stable"))
