@@ -1,10 +1,10 @@
 """The share of VIOLET's training step that is spent waiting for frames.
 
-    python benchmarks/raw_frames.py [--size SIZE...] [--steps N] [--batch-size B]
+    python benchmarks/raw_frames.py [--size SIZE...] [--steps N] [--batch-size B] [--ways N...]
 
 It pretrains on the clips in $VLTK_TEST_DATA/videos/msrvtt, with a caption each so that no batch shares any
-decoding. So few clips would all stay in memory after one epoch: that is turned off, but for the last run.
-Decoders that work ahead take cores from the step, which shows as its time over that of the last run.
+decoding. So few clips would all stay in memory after one epoch: that is turned off, but for one run.
+Decoders that work ahead take cores from the step, which shows as its time over that with frames in memory.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
@@ -28,6 +28,10 @@ from vltk.train.logs import Log
 
 # The bytes of frames that are kept, and the loader's workers.
 WAYS = {"decoded in the step": (0, 0), "decoded ahead (default)": (0, None), "in memory": (1 << 30, None)}
+
+
+class Enough(Exception):
+    """It ends a run, whose model nobody wants."""
 
 
 def fetch_clips(folder):
@@ -48,12 +52,15 @@ def measure(dataset, kept, workers, warming, steps, **options):
         started = time.perf_counter()
         yield
         waits.append((started, time.perf_counter() - started))
+        if len(waits) > warming + steps:
+            raise Enough
 
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(raw_frames, "KEPT_BYTES", kept),
         patch.object(Log, "waiting_for_data", waiting),
         redirect_stderr(StringIO()),
+        suppress(Enough),
     ):
         options |= {"steps": warming + steps + 1, "loader_workers": workers, "output": Path(folder, "model")}
         vltk.pretrain(dataset, arch="violet", **options)
