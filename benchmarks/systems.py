@@ -53,6 +53,7 @@ SHAPES_STEPS = {
     "vilt": 600,
     "unified-vlp": 800,
     "vl-bert": 500,
+    "rvl-bert": 500,
     "oscar": 500,
     "minivlm": 500,
 }

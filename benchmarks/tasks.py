@@ -38,6 +38,7 @@ MEASURES = {
     "translation": ["bleu4"],
 }
 STEPS = {}
+ELSEWHERE = ("generation", "scene-text", "multilingual-retrieval")  # in pictures.py and specialised.py
 CAPTIONS = 5  # of each scene
 ZERO_SHOT = {
     "retrieval": {},
@@ -92,7 +93,8 @@ def main():
         features, arch=arguments.arch, size="tiny", steps=PRETRAINING_STEPS, settings=PRETRAINING, **cores
     )
     print("| Task | Steps | Measure | Score | Chance | Half-way | Far above |\n|---|---|---|---|---|---|---|")
-    for task in arguments.tasks or [name for name, entry in TASKS.items() if not entry.needs_video]:
+    usual = [name for name, entry in TASKS.items() if not entry.needs_video and name not in ELSEWHERE]
+    for task in arguments.tasks or usual:
         if task in ZERO_SHOT:
             options = {"data": features, "settings": ZERO_SHOT[task], **cores}
             print(*lines(pretrained, task, "zero-shot", dataset, **options), sep="\n", flush=True)

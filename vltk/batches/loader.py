@@ -86,6 +86,7 @@ class Loader:
     device: torch.device
     with_spare: bool = True
     graphs_of: Callable[[Examples], Sequence[Graph]] | None = None
+    switch: Callable[[Sequence[str], Draws], list[str]] | None = None  # rewrites the texts of training
     _answer_numbers: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -113,6 +114,8 @@ class Loader:
             else:
                 visual = self.visual(samples[places], lots)
         spare = draws.below(len(self._samples), "spare image", np.arange(SPARE_IMAGES))
+        if augment and self.switch and modality == "pairs":
+            texts = self.switch(texts, draws)
         text = self.tokenizer.encode(texts, self.max_tokens)
         return Batch(
             draws,

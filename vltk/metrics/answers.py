@@ -96,6 +96,14 @@ def vqa(examples: Paired) -> Findings:
     return measures, {"accuracy": "; ".join(rules)} | _by_question_type(examples, earned)
 
 
+def scene_text(examples: Paired) -> Findings:
+    """TextVQA's script normalises every answer, even where the annotators agree."""
+    earned = [
+        vqa_accuracy(_lenient(given), list(map(_lenient, own))) for given, own in examples.having("answers")
+    ]
+    return {"accuracy": mean(np.array(earned))}, {"accuracy": "VQA's accuracy, with every answer normalised"}
+
+
 def exact_match(examples: Paired) -> Findings:
     right = np.array([answer in answers for answer, answers in examples.having("answers")])
     return {"accuracy": mean(right)}, {"accuracy": "exact match"} | _by_question_type(examples, right)

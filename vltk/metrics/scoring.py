@@ -57,6 +57,7 @@ SCORERS = {
     "classification": Scorer(labels.classification, "classification", "label", pa.list_(TEXT)),
     "glue": Scorer(labels.glue, "glue", "label", TEXT),
     "foils": Scorer(foils.foils, "foils", "foil", NUMBERS),
+    "scene-text": Scorer(answers.scene_text, "scene_text", "answers", TEXT),
     "video-qa": Scorer(answers.exact_match, "qa", "answers", TEXT),
     "moments": Scorer(moments.moments, "moments", "start", pa.list_(NUMBERS), "r1_iou70", ["end"]),
     "corpus-moments": Scorer(moments.corpus_moments, "moments", "start", PLACED_WINDOWS, "r1_iou70", ["end"]),

@@ -3,10 +3,10 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any
 
-from vltk.sources.scenes import COLOURS, KINDS, PLACES, Scene, Shape
+from vltk.sources.scenes import COLOURS, GRID, KINDS, PLACES, Scene, Shape
 
 Examples = Iterator[dict[str, Any]]
 
@@ -14,6 +14,8 @@ ANNOTATORS = 10  # as in VQA, whose accuracy counts how many agree
 CHOICES = 4
 CORNERS = {"circle": 0, "triangle": 3, "square": 4, "star": 10, "cross": 12}
 UNSEEN = ("heavy", "sticky", "famous", "borrowed")  # which no picture can confirm or deny
+NONSENSE = list(map("".join, product("bdfgkmptvz", "aeiou", "bdfgkmptvz", "aiou")))
+WORD_SIDES = (0.07, 0.03)  # half of an OCR box's width and height
 ITALIAN_KINDS = {
     "circle": "un cerchio",
     "square": "un quadrato",
@@ -51,6 +53,7 @@ def examples_of(name: str, scene: Scene, earlier: Sequence[tuple[str, Scene]]) -
         "classification": asker.commonest_kind(),
         "glue": asker.sentence_pairs(),
         "foils": asker.foils(),
+        "scene_text": asker.scene_text(),
     }
     return [(table, example) for table, examples in tables.items() for example in examples]
 
@@ -234,6 +237,27 @@ class Asker:
                 "foil": caption.replace(shape.phrase(), foil.phrase()),
                 "subset": subset,
             }
+
+    def scene_text(self) -> Examples:
+        """What an OCR would report if a word were on each shape, and one in an empty place. None is drawn."""
+        taken = [shape.place for shape in self.shapes]
+        row, column = divmod(self.rng.choice([at for at, one in enumerate(PLACES) if one not in taken]), GRID)
+        centres = [
+            *((shape.x, shape.y) for shape in self.shapes),
+            ((column + 0.5) / GRID, (row + 0.5) / GRID),
+        ]
+        words, (across, down) = self.rng.sample(NONSENSE, len(centres)), WORD_SIDES
+        boxes = [[x - across, y - down, x + across, y + down] for x, y in centres]
+        order = self.rng.sample(range(len(words)), len(words))
+        read = {"words": [words[at] for at in order], "boxes": [boxes[at] for at in order]}
+        for shape, word in zip(self.shapes, words, strict=False):
+            question, answer = self.rng.choice(
+                [
+                    (f"what is written on the {shape.colour} one?", word),
+                    (f"which shape is {shape.colour}, and what is on it?", f"{shape.kind} {word}"),
+                ]
+            )
+            yield {"question": question, "answers": [answer] * ANNOTATORS, **read}
 
     def _any(self) -> Shape:
         return self.rng.choice(self.shapes)

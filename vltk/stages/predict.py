@@ -125,8 +125,6 @@ class Predictor:
 
 
 def _obstacle(name: str, are_videos: bool) -> str | None:
-    if name == "generation":
-        return "is done by `vltk generate`"
     if TASKS[name].needs_video and not are_videos:
         return "reads videos"
     return "points into photos" if are_videos and find_task(name).table in POINTING else None
@@ -137,6 +135,8 @@ def _options_of(name: str) -> set[str | None]:
 
 
 def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bool) -> None:
+    if name == "generation":
+        raise UsageError("Pictures are painted by `vltk generate`: use that, or name another --task.")
     needed = _options_of(name)
     if None in needed or name == "scene-text":  # whose OCR words may be none, and so are not needed
         raise UsageError(f"{name} reads more than a photo and a text: give its rows to `vltk eval --data`.")

@@ -144,11 +144,15 @@ class Fusion(System):
         self, texts: Stream, images: Stream, word_rows: np.ndarray = UNREAD, region_rows: np.ndarray = UNREAD
     ) -> Fused:
         pairs, leading = len(texts.layout), len(images.layout) * self.match_head.reads_images
-        word_rows = np.concatenate([texts.layout.firsts, word_rows])
+        word_rows = np.concatenate([self.pooled_rows(texts), word_rows])
         if leading:
             region_rows = np.concatenate([images.layout.firsts, region_rows])
         words, regions = self.meet(texts, images, word_rows, region_rows)
         return Fused(self.match_head.pool(words[:pairs], regions[:leading]), words[pairs:], regions[leading:])
+
+    def pooled_rows(self, texts: Stream) -> np.ndarray:
+        """The row of each encoded text whose final state stands for its pair."""
+        return texts.layout.firsts
 
     def summary(self, encoded: Stream, is_text: bool) -> Tensor:
         """A vector for each sequence of one side, made without the other."""

@@ -70,6 +70,10 @@ class FusionPreset(Preset):
             "hard" not in self.negatives or (self.contrastive_weight > 0 and not self.predict_mismatched),
             "hard negatives need a contrastive_weight, and predict_mismatched=false",
         )
+        self.require(
+            not (self.dictionary and self.node_share),
+            "a switched caption no longer fits its scene graph, so a dictionary needs node_share=0",
+        )
 
     def require_unset(self, reason: str, *names: str) -> None:
         """For shared settings that a system's own mechanism overrules."""

@@ -67,6 +67,9 @@ class Preset:
     adversarial_text: float = off(1e-3)  # the length of a round's step
     adversarial_images: float = off(0.0)
     agreement: float = off(1.5)  # the weight of the divergence between clean and perturbed predictions
+    dictionary: str = off("")  # a file of words and their translations, which code-switch pretraining's texts
+    switch_caption_share: float = off(0.5)
+    switch_word_share: float = off(0.5)  # in those captions, of the words that it has
     text_tower: str = off("")  # a pretrained model's Hub name or folder
     vision_tower: str = off("")
 

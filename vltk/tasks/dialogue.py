@@ -2,19 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from itertools import compress
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
+from vltk.batches.loader import NO_ANSWER, Batch
+from vltk.batches.streams import Stream
 from vltk.errors import UsageError, VltkError
 from vltk.objectives.losses import Loss
-from vltk.tasks.candidates import Matching, by_question, choice_loss, only
+from vltk.systems.specialised.conversing import Conversing, Exchange
+from vltk.systems.specialised.vd_bert import VdBert
+from vltk.tasks.candidates import PAIRS_AT_ONCE, Matching, by_question, choice_loss, only, pair_scores
 from vltk.tasks.faults import require
 from vltk.tasks.task import Row, Settings, TaskBatch, Text
 
 Offered = tuple[int, int, Sequence[int]]  # an example's place in the batch, a round, and some of its options
+Said = tuple[Row, int, str]  # an example, a round, and an answer to it
 
 
 @dataclass(frozen=True)
@@ -24,8 +31,9 @@ class DialogueSettings(Settings):
     rounds: int = 2  # of each dialogue, in a step
     negatives: int = 7  # for each of those
     dense: bool = False  # train on the relevance of all the options of the judged round instead
+    generative: bool = False  # rank options by how likely the model is to write them
 
-    when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "history")
+    when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "history", "generative")
 
 
 def _taught_rounds(true_options: Sequence[int | None] | None) -> list[int]:
@@ -77,7 +85,10 @@ class Dialogue(Matching):
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         offered, weights = zip(*(self._judged if self.settings.dense else self._drawn)(batch), strict=True)
-        return {"answer": choice_loss(self._scores(batch, offered), weights)}
+        losses = {"answer": choice_loss(self._scores(batch, offered), weights)}
+        if isinstance(self.system, Conversing) and not self.settings.dense:
+            return losses | self.system.dialogue_losses(self._true_rounds(batch))
+        return losses
 
     def predict(self, batch: TaskBatch) -> list[Row]:
         offered = [
@@ -85,15 +96,23 @@ class Dialogue(Matching):
             for at, rounds in enumerate(batch["options"])
             for number, options in enumerate(rounds)
         ]
-        scores = iter(by_question(self._scores(batch, offered), [len(options) for *_, options in offered]))
+        found = (self._likelihoods if self.settings.generative else self._scores)(batch, offered)
+        scores = iter(by_question(found, [len(options) for *_, options in offered]))
         return [{"prediction": [next(scores).tolist() for _ in rounds]} for rounds in batch["options"]]
+
+    def exchange_of(self, row: Row, number: int, option: str) -> Exchange:
+        answers, earlier = (
+            row.get("answers") or [None] * number,
+            range(max(number - self.settings.history, 0), number),
+        )
+        past = [row.get("caption"), *(said for at in earlier for said in (row["questions"][at], answers[at]))]
+        return tuple(said or "" for said in (*past, row["questions"][number], option))
 
     def text_of(self, row: Row, number: int, option: str) -> Text:
         """The newest comes first, so that a dialogue that is cut loses its oldest rounds."""
-        answers = row.get("answers") or [None] * number
-        earlier = reversed(range(max(number - self.settings.history, 0), number))
-        past = [row.get("caption"), *(said for at in earlier for said in (row["questions"][at], answers[at]))]
-        return self.joined(f"{row['questions'][number]} {option}", " ".join(filter(None, past)))
+        caption, *past, question, _ = self.exchange_of(row, number, option)
+        newest = [said for at in reversed(range(0, len(past), 2)) for said in past[at : at + 2]]
+        return self.joined(f"{question} {option}", " ".join(filter(None, [caption, *newest])))
 
     def _judged(self, batch: TaskBatch) -> Iterator[tuple[Offered, np.ndarray]]:
         for at, row in enumerate(batch.rows):
@@ -112,14 +131,57 @@ class Dialogue(Matching):
                 yield (at, number, chosen), only(0, len(chosen))
 
     def _scores(self, batch: TaskBatch, offered: Sequence[Offered]) -> Tensor:
-        rows = batch.rows
-        texts = [
-            self.text_of(rows[at], number, rows[at]["options"][number][option])
-            for at, number, options in offered
-            for option in options
-        ]
-        owners = np.array([at for at, _, options in offered for _ in options])
-        return self.match(batch, self.tokens(texts), owners)
+        system, (said, owners) = self.system, _each_option(batch, offered)
+        if not isinstance(system, Conversing):
+            return self.match(batch, self.tokens([self.text_of(*one) for one in said]), owners)
+        text = self._transcribed(said).to(self.device)
+        if self.training:  # a round's options share a mask, since they are compared
+            lots = batch.draws.uniform("mask", batch.places[owners], [number for _, number, _ in said])
+            text = system.under_drawn_masks(text, lots)
+        score = self._by_head if self.head else system.pair_scores
+        return pair_scores(system, score, text, self.encode_images(batch), np.arange(len(owners)), owners)
+
+    def _likelihoods(self, batch: TaskBatch, offered: Sequence[Offered]) -> Tensor:
+        if not isinstance(system := self.system, VdBert):
+            raise UsageError("Only vd-bert learns to write its answers: leave out --set generative.")
+        (said, owners), images = _each_option(batch, offered), self.encode_images(batch)
+        text = self._transcribed(said).to(self.device)
+        parts = np.array_split(np.arange(len(owners)), -(-len(owners) // PAIRS_AT_ONCE))
+        return torch.cat([system.likelihoods(text.select(one), images.select(owners[one])) for one in parts])
+
+    def _transcribed(self, said: Sequence[Said]) -> Stream:
+        assert isinstance(self.system, Conversing)
+        exchanges = [self.exchange_of(*one) for one in said]
+        text = self.system.transcribe(exchanges, self.max_tokens)
+        if self.cut_texts is not None:
+            self.cut_texts.update(
+                map(hash, compress(exchanges, text.layout.marks["is_cut"][text.layout.firsts]))
+            )
+        return text
+
+    def _true_rounds(self, batch: TaskBatch) -> Batch:
+        """A round of each dialogue with its true answer, as pretraining has a caption."""
+        said = []
+        for place, row in enumerate(batch.all_rows):
+            rounds = _taught_rounds(row["true_options"])
+            number = rounds[batch.draws.below(len(rounds), "true round", place)[0]]
+            said.append((row, number, row["options"][number][row["true_options"][number]]))
+        text, answers = self._transcribed(said), np.full(len(said), NO_ANSWER)
+        tokens = text.to(self.device), text.values.numpy()
+        return Batch(batch.draws, *tokens, batch.image_ids, answers, batch.places, batch.visual, spare={})
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"ranked_by": "the answer's likelihood"} if self.settings.generative else super().protocol
+
+
+def _each_option(batch: TaskBatch, offered: Sequence[Offered]) -> tuple[list[Said], np.ndarray]:
+    """And the place in the batch of each one's example."""
+    rows = batch.rows
+    said = [
+        (rows[at], number, rows[at]["options"][number][one]) for at, number, own in offered for one in own
+    ]
+    return said, np.array([at for at, _, own in offered for _ in own])
 
 
 TASK = Dialogue

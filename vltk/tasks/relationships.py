@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, permutations
+from itertools import permutations
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,15 +18,13 @@ from vltk.metrics.boxes import RELATIONSHIP_CUTOFFS
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss, classification
+from vltk.systems.specialised.rvl_bert import RvlBert
 from vltk.systems.system import System
 from vltk.tasks.faults import require, require_positions
+from vltk.tasks.pair_readers import AllAtOnce, PairByPair
 from vltk.tasks.ranker import finite
-from vltk.tasks.regions import NO_REGION, Seen, blend, boxes_of_regions, nearest_regions, obstacle_to_boxes
-from vltk.tasks.spans import Spans
+from vltk.tasks.regions import obstacle_to_boxes
 from vltk.tasks.task import Row, Settings, Task, TaskBatch
-
-BETWEEN = ", "
-GEOMETRY = 12  # two boxes, and where each corner of one is from the other's
 
 Pairs = list[tuple[int, int]]
 
@@ -48,8 +46,6 @@ def _known_pairs(row: Row) -> Pairs:
 
 
 class Relationships(Task):
-    """The system reads an image once, with all its labels as the text. The head reads two boxes at a time."""
-
     table = "relationships"
     inputs = ("boxes",)
     targets = ("subjects", "predicates", "objects")
@@ -61,9 +57,8 @@ class Relationships(Task):
         self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
     ) -> None:
         super().__init__(system, settings, labels, zero_shot)
-        width, thing = system.region_width, system.region_width + system.text_width
-        self.subject, self.object = Linear(thing, width), Linear(thing, width)
-        self.geometry = Linear(GEOMETRY, width)
+        width = system.region_width
+        self.reader = PairByPair(system) if isinstance(system, RvlBert) else AllAtOnce(system)
         self.transform = Transform(self.shape(width))
         self.related, self.predicates = Linear(width, 1), Linear(width, len(labels))
 
@@ -91,8 +86,8 @@ class Relationships(Task):
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         known = list(map(_known_pairs, batch.rows))
-        others = [sorted({*_every_pair(row)} - {*own}) for row, own in zip(batch.rows, known, strict=True)]
-        logits, layout = self._logits(batch, [a + b for a, b in zip(known, others, strict=True)])
+        pairs = [own + self._unrelated(batch, at, own) for at, own in zip(batch.places, known, strict=True)]
+        logits, layout, own_losses = self._logits(batch, pairs)
         is_known = layout.positions < np.array(list(map(len, known)))[layout.owners]
         related = F.binary_cross_entropy_with_logits(
             logits[:, 0], on_device_of(logits, is_known.astype(np.float32)), reduction="sum"
@@ -102,13 +97,13 @@ class Relationships(Task):
         return {
             "predicate": classification(take(logits, np.flatnonzero(is_known))[:, 1:], predicates),
             "related": Loss(related, len(logits)),
-        }
+        } | own_losses
 
     def predict(self, batch: TaskBatch) -> list[Row]:
         """One predicate for each pair, the surest first."""
         given = [[] if self.settings.all_pairs else sorted({*_known_pairs(row)}) for row in batch.rows]
         pairs = [own or _every_pair(row) for own, row in zip(given, batch.rows, strict=True)]
-        logits, layout = self._logits(batch, pairs)
+        logits, layout, _ = self._logits(batch, pairs)
         found = []
         for own, is_given, scores in zip(
             pairs, given, finite(logits).cpu().split(layout.lengths.tolist()), strict=True
@@ -123,35 +118,21 @@ class Relationships(Task):
             found.append({"prediction": triplets})
         return found
 
-    def _logits(self, batch: TaskBatch, pairs: Sequence[Pairs]) -> tuple[Tensor, Layout]:
+    def _unrelated(self, batch: TaskBatch, place: int, known: Pairs) -> Pairs:
+        """Where each pair costs a pass, no more of them than are known."""
+        others = sorted({*_every_pair(batch.all_rows[place])} - {*known})
+        if isinstance(self.reader, AllAtOnce):
+            return others
+        lots = batch.draws.uniform("unrelated", place, np.arange(len(others)))
+        return [others[at] for at in lots.argsort()[: len(known)]]
+
+    def _logits(self, batch: TaskBatch, pairs: Sequence[Pairs]) -> tuple[Tensor, Layout, dict[str, Loss]]:
         """[pairs, 1 + predicates], of which the first says whether the two are related at all."""
-        things, boxes = self._things(batch), np.concatenate(batch["boxes"], dtype=np.float32)
         layout, firsts = Layout(list(map(len, pairs))), Layout(list(map(len, batch["boxes"]))).firsts
         flat = np.array([pair for own in pairs for pair in own], np.int64).reshape(-1, 2)
-        subjects, objects = flat.T + firsts[layout.owners]
-        geometry = np.hstack([boxes[subjects], boxes[objects], boxes[objects] - boxes[subjects]])
-        states = take(self.subject(things), subjects) + take(self.object(things), objects)
-        hidden = self.transform(states + self.geometry(on_device_of(states, geometry)))
-        return torch.cat([self.related(hidden), self.predicates(hidden)], 1).float(), layout
-
-    def _things(self, batch: TaskBatch) -> Tensor:
-        """For each box, the states of its place in the image and of its label."""
-        labels = [row.get("labels") or ["object"] * len(row["boxes"]) for row in batch.rows]
-        tokens = self.tokens(texts := list(map(BETWEEN.join, labels)))
-        spans, regions = Spans.of(texts, tokens, self.system.tokenizer), boxes_of_regions(self.system, batch)
-        named = [
-            (at, end - len(label + BETWEEN), end - len(BETWEEN))
-            for at, own in enumerate(labels)
-            for label, end in zip(own, accumulate(len(label + BETWEEN) for label in own), strict=True)
-        ]
-        mentions = np.full(len(tokens.values), NO_REGION)
-        for span, region in zip(
-            named, np.concatenate(list(map(nearest_regions, batch["boxes"], regions))), strict=True
-        ):
-            mentions[spans.rows(*span)] = region
-        seen = Seen.of(self, batch, tokens.with_marks(mentions=mentions))
-        looks = torch.cat(list(map(blend, batch["boxes"], regions, seen.by_image(seen.regions))))
-        return torch.cat([looks, spans.means(seen.words, named)], 1)
+        states, losses = self.reader(self, batch, *(flat.T + firsts[layout.owners]))
+        hidden = self.transform(states)
+        return torch.cat([self.related(hidden), self.predicates(hidden)], 1).float(), layout, losses
 
     @property
     def protocol(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vltk.batches.mixture import Ingredient, dataset_of, read_mixture
 from vltk.progress import say
 from vltk.stages.adopt import refuse_held_out_tars
 from vltk.stages.hardware import Hardware
+from vltk.stages.pretrain.dictionary import switcher_for, with_switched
 from vltk.stages.pretrain.scene_graphs import common_phrases, graphs_to_mask
 from vltk.stages.training.history import INHERITS, earlier_stages
 from vltk.stages.training.inputs import NO_VALIDATION, as_read_by_system, open_given, order_of
@@ -61,8 +62,9 @@ class Pretraining(Training):
         del mixture  # its copy of the text
 
         pictured = np.flatnonzero(training["sample"] != NO_SAMPLE)
+        switcher = switcher_for(request.preset, training)
         material = Material(
-            lambda: training.spread(VOCABULARY_TEXTS).texts(),
+            lambda: with_switched(training.spread(VOCABULARY_TEXTS).texts(), switcher),
             training.every("samples"),
             training.commonest_answers(MOST_ANSWERS),
             phrases=partial(common_phrases, request.preset, inputs, training),
@@ -74,6 +76,7 @@ class Pretraining(Training):
             training, visuals, model.tokenizer, model.preset.max_tokens, config.data.answers, hardware.device
         )
         loader.with_spare, loader.graphs_of = model.needs_spare_images, graphs_to_mask(model.preset, inputs)
+        loader.switch = switcher
         return Course(
             model,
             config,

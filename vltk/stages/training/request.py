@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from vltk.batches.switching import dictionary_fingerprint
 from vltk.devices import can_run_triton
 from vltk.errors import UsageError, unknown
 from vltk.stages.hardware import choose_team_device
@@ -78,12 +79,14 @@ class Request:
     @property
     def options(self) -> dict[str, Any]:
         """As the manifest lists them."""
+        switches = self.preset.dictionary and self.stage == Request.stage
         return {
             "arch": self.arch,
             "size": self.size,
             **self.length,
             "seed": self.seed,
             **self.towers.options(self.preset),
+            **({"dictionary_words": dictionary_fingerprint(self.preset.dictionary)} if switches else {}),
             "train_split": self.train_split,
             "val_split": self.val_split,
             "precision": self.precision,

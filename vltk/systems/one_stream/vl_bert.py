@@ -80,7 +80,10 @@ class VlBert(RegionBert):
         shown = images.layout.firsts[texts.layout.owners]
         naming, named = self.mentions(texts, images)
         shown[naming] = named
-        words = texts.with_values(texts.values + take(self.word_picture_norm(images.values), shown))
+        return self.embed_showing(texts, images, take(self.word_picture_norm(images.values), shown))
+
+    def embed_showing(self, texts: Stream, images: Stream, word_pictures: Tensor) -> Stream:
+        words = texts.with_values(texts.values + word_pictures)
         regions = self._regions(images, self.positions_after(texts.layout, images.layout))
         ends = Layout(np.ones(len(texts.layout)))
         end = self.region_words.weight[END] + self.positions_after(texts.layout, ends, steps=1)
