@@ -3,10 +3,11 @@
     python benchmarks/video_tasks.py time [ARCH...] [--home DIR]
     python benchmarks/video_tasks.py tasks [TASK...] [--arch NAME] [--home DIR]
 
-`time` trains each system, at size tiny and from the start, for questions and for moments. The questions of
-direction are scored again with the frames shuffled. The moments are held against the one fixed window that
-does best on the training split. `tasks` scores each other task again with every example given another's
-video. A score is far above its baseline if it is at least half-way from that to 100.
+`time` trains each system, at size tiny and from the start, for questions, segmentation and moments in turn.
+The questions of direction are scored again with the frames shuffled. The moments are held against the one
+fixed window that does best on the training split. `tasks` goes on from such a model to each other task, and
+scores it again with every example given another's video. A score is far above its baseline if it is at least
+half-way from that to 100.
 
 Subtitles are left out, since they tell when each shape is on screen. Every stage keeps its output in --home,
 so the same command goes on from where it was.
@@ -29,8 +30,8 @@ from vltk.store.artifact import Artifact
 from vltk.systems import SYSTEMS, find_system
 
 FEATURES = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64}
-STEPS = {"video-qa": 400}
-USUAL_STEPS = 200
+FIRST_TASKS = ["video-qa", "segmentation", "moments"]
+FIRST_STEPS, FURTHER_STEPS = 600, 150
 MEASURES = {
     "retrieval": "t2i_r10",
     "choices": "accuracy",
@@ -45,14 +46,14 @@ MEASURES = {
 LIMITS = {"corpus-moments": 50}
 
 
-def trained(arch, task, features, arguments):
+def trained(arch, features, arguments):
     has_subtitles = hasattr(find_system(arch).load().PRESETS["tiny"], "subtitles")
     return vltk.finetune(
-        task=task,
+        task=FIRST_TASKS,
         arch=arch,
         size="tiny",
         data=features,
-        steps=arguments.steps or STEPS.get(task, USUAL_STEPS),
+        steps=arguments.steps,
         settings={"subtitles": False} if has_subtitles else {},
         workers=arguments.workers,
     )
@@ -80,23 +81,26 @@ def against(figure, baseline):
 def use_of_time(features, arguments):
     print("| System | Direction | Shuffled frames | Far above | Moments | Fixed window | Far above |")
     print("|---" * 7 + "|")
-    baseline, cores = fixed_window(Artifact.open(features).first_input), {"workers": arguments.workers}
+    baseline, cores = fixed_window(Artifact.open(features[0]).first_input), {"workers": arguments.workers}
     for arch in arguments.names or [name for name, entry in SYSTEMS.items() if entry.video]:
-        model = trained(arch, "video-qa", features, arguments)
+        model = trained(arch, features, arguments)
         seen, shuffled = (
             report(model, shuffle_frames=shuffles, **cores)["protocol"]["by_question_type"]["direction"]
             for shuffles in (False, True)
         )
-        found = report(trained(arch, "moments", features, arguments), **cores)["scores"]["r1_iou70"]
+        found = report(model, task="moments", **cores)["scores"]["r1_iou70"]
         print(f"| {arch} | {against(seen, shuffled)} | {against(found, baseline)} |", flush=True)
 
 
 def other_tasks(features, arguments):
     print("| Task | Measure | Score | Another's video | Far above |\n|---|---|---|---|---|")
+    first = trained(arguments.arch, features, arguments)
     for task in arguments.names or MEASURES:
-        model, limit = trained(arguments.arch, task, features, arguments), LIMITS.get(task)
+        model, cores = first, {"workers": arguments.workers}
+        if task not in FIRST_TASKS:
+            model = vltk.finetune(first, task=task, steps=FURTHER_STEPS, **cores)
         seen, chance = (
-            report(model, shuffle_images=shuffles, limit=limit, workers=arguments.workers)["scores"]
+            report(model, shuffle_images=shuffles, task=task, limit=LIMITS.get(task), **cores)["scores"]
             for shuffles in (False, True)
         )
         measure = MEASURES[task]
@@ -109,12 +113,14 @@ def main():
     parser.add_argument("names", nargs="*", metavar="ARCH|TASK")
     parser.add_argument("--arch", default="hero")
     parser.add_argument("--home", type=Path, default=Path("vltk-out/video-tasks"))
-    parser.add_argument("--features", type=Path, help="those of shapes-video, if they are already extracted")
-    parser.add_argument("--steps", type=int)
+    parser.add_argument(
+        "--features", type=Path, nargs="+", help="those of shapes-video, if already extracted"
+    )
+    parser.add_argument("--steps", type=int, default=FIRST_STEPS, help="of the first three tasks")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     os.environ["VLTK_HOME"], cores = str(arguments.home), {"workers": arguments.workers}
-    features = arguments.features or vltk.extract(vltk.fetch("shapes-video", **cores), **FEATURES, **cores)
+    features = arguments.features or [vltk.extract(vltk.fetch("shapes-video", **cores), **FEATURES, **cores)]
     (use_of_time if arguments.part == "time" else other_tasks)(features, arguments)
 
 

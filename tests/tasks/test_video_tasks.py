@@ -24,7 +24,7 @@ from vltk.batches.visuals import CPU, cut_into_patches
 from vltk.errors import UsageError, VltkError
 from vltk.media.videos import sample_frames
 from vltk.metrics.measures import estimate, median
-from vltk.sources.moving_shapes import ACTIONS
+from vltk.sources import moving_shapes
 from vltk.stages.model_inputs import visual_source
 from vltk.tasks.candidates import ABSENT
 from vltk.tasks.moments import nearest_span, span_scores, without_overlaps
@@ -92,6 +92,18 @@ def test_moments_are_exported_as_tvrs_server_takes_them(films, task, name):
     submission = json.loads(file.read_text())
     assert len(submission[name]) == 3 * len(submission["video2idx"]) == 3 * len(films.files)
     assert vltk.score(task, predictions=file, references=films.dataset.path)["scores"] == found.scores
+
+
+def test_a_test_that_hides_its_videos_is_searched_among_those_of_its_split(films, monkeypatch):
+    secret = [("moments", {"text": "the red star grows", "is_unplaced": True})]
+    annotated = moving_shapes.annotated
+    monkeypatch.setattr(moving_shapes, "annotated", lambda *film: annotated(*film)._replace(examples=secret))
+    dataset = vltk.fetch("shapes-video", split="val", limit=3, workers=1)
+    found = scored(films, "corpus-moments", data=dataset, split="val")
+    assert not found.scores and found.protocol["videos"] == 3
+    [file] = vltk.export(found.folder).iterdir()
+    for row in json.loads(file.read_text())["VCMR"]:
+        assert {span[0] for span in row["predictions"]} == {0, 1, 2}
 
 
 @pytest.mark.parametrize("task", ["moments", "corpus-moments", "steps", "segmentation", "sentiment"])
@@ -191,7 +203,7 @@ def test_a_file_gets_the_answer_that_eval_gives(films):
     for task, table in [("moments", "moments"), ("steps", "steps"), ("sentiment", "sentiment")]:
         row = next(row for row in films.dataset.table(table).to_pylist() if row["media"] == [key])
         expected = next(one["prediction"] for one in scored(films, task).rows if one["id"] == row["id"])
-        [found] = ask(file, task=task, text=row.get("text") or (), choices=ACTIONS * (task == "steps"))
+        [found] = ask(file, task=task, text=row.get("text") or (), choices=row.get("labels", ()))
         np.testing.assert_allclose(np.ravel(found["prediction"])[:6], np.ravel(expected)[:6], atol=0.02)
     [found] = ask(list(films.files.values())[:2], task="corpus-moments", text="the red star grows")
     assert {span["video"] for span in found["prediction"]} == set(found["photos"])

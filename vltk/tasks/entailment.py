@@ -1,5 +1,8 @@
 """Visual entailment: the image is the premise, and a sentence the hypothesis. Any labels will do."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 import numpy as np
 
 from vltk.objectives.losses import Loss, classification
@@ -9,6 +12,7 @@ from vltk.tasks.task import TaskBatch
 
 class Entailment(Classifying):
     table, inputs, targets = "statements", ("sentence",), ("label",)
+    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {"violin": {"split": "test"}}
 
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         numbers = {label.lower(): number for label, number in self.numbers.items()}
