@@ -47,7 +47,7 @@ GALLERY, TEXTS_AT_ONCE = 100, 5
 # The split, and how many of its pictures.
 HELD_OUT = {"shapes": ("val", 200), "shapes-video": ("val", 100), "flickr8k": ("dev", 300)}
 BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "shapes-video": 300, "flickr8k": 300}
-# Systems that need longer on `shapes` or `shapes-video`.
+# Systems that need other numbers of steps on `shapes` or `shapes-video`.
 SHAPES_STEPS = {
     "soho": 600,
     "vilt": 600,
@@ -56,6 +56,8 @@ SHAPES_STEPS = {
     "rvl-bert": 500,
     "oscar": 500,
     "minivlm": 500,
+    "actbert": 200,
+    "violet": 200,
 }
 # As the other systems' `tiny` presets have it.
 SETTINGS = {"vilt": ["swap_half=false", "matching_weight=4"]}
