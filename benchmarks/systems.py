@@ -56,6 +56,10 @@ SHAPES_STEPS = {
     "rvl-bert": 500,
     "oscar": 500,
     "minivlm": 500,
+    "m6": 200,
+    "xgpt": 200,
+    "tden": 150,
+    "vivo": 200,
     "actbert": 200,
     "violet": 200,
 }

@@ -104,6 +104,21 @@ def pixel_codes(tmp_path_factory):
     return extract(dataset, features="codes", **options, output=folder / "codes")
 
 
+@pytest.fixture(scope="session")
+def tiny_wav2vec(tmp_path_factory):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("wav2vec")
+    sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(**sizes, conv_dim=[16] * 7)).save_pretrained(
+        folder
+    )
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    return folder
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

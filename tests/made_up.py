@@ -15,7 +15,11 @@ WORDS = ["a", "the", "red", "blue", "dog", "dogs", "cat", "runs", "sits", "on", 
 TOKENIZER = Tokenizer.build(2 * WORDS, size=100)
 CLASSES = ["dog", "cat", "red dog", "blue cat", "grass", "water", "dogs on grass"]
 DATA = DataShape(
-    {"features": 24, "boxes": 4, "classes": 7, "attributes": 5}, ["yes", "no", "two"], CLASSES, codes=11, grid=3
+    {"features": 24, "boxes": 4, "classes": 7, "attributes": 5},
+    ["yes", "no", "two"],
+    CLASSES,
+    codes=11,
+    grid=3,
 )
 
 

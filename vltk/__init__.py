@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vltk.stages.fetch import fetch as fetch
     from vltk.stages.filter import filter_dataset as filter_dataset
     from vltk.stages.finetune import finetune as finetune
+    from vltk.stages.generate import generate as generate
     from vltk.stages.import_features import import_features as import_features
     from vltk.stages.import_model import import_model as import_model
     from vltk.stages.load import load_model as load_model
@@ -41,6 +42,7 @@ _MODULES = {
     "predict": "stages.predict",
     "Predictor": "stages.predict",
     "search": "stages.search",
+    "generate": "stages.generate",
     "import_features": "stages.import_features",
     "import_model": "stages.import_model",
     "export": "stages.export",

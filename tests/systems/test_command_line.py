@@ -9,7 +9,7 @@ from tests import made_up
 from vltk.cli import main
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
-from vltk.systems import SYSTEMS
+from vltk.systems import SYSTEMS, painting
 from vltk.train.stopping import Stopped
 
 
@@ -35,6 +35,8 @@ def test_it_resumes_to_the_same_bits_and_fine_tunes_on_a_task_of_its_paper(arch,
     if "image_size" in small:
         small |= {"image_size": 32, "patch_size": 8}
     data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else [regions]
+    if arch in painting.SYSTEMS:
+        data = [request.getfixturevalue("pixel_codes")]
     command = ["pretrain", *data, f"--arch={arch}", "--size=tiny", "--steps=4", "--batch-size=8"]
     command += [f"--set={name}={value}" for name, value in small.items()]
     vltk(*command, "-o", tmp_path / "whole")

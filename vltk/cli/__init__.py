@@ -25,6 +25,7 @@ COMMANDS = (
     "score",
     "predict",
     "search",
+    "generate",
     "import",
     "export",
     "inspect",

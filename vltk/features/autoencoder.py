@@ -2,11 +2,13 @@
 
 van den Oord et al. 2017, "Neural Discrete Representation Learning". Codes are short unit vectors, as in
 Yu et al. 2022, "Vector-quantized Image Modeling with Improved VQGAN", which keeps most of them in use.
+`Relaxed` is trained as DALL-E's is instead: Ramesh et al. 2021, "Zero-Shot Text-to-Image Generation".
 """
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 CODE_WIDTH, FINE_WIDTH, COARSE_WIDTH = 16, 64, 128
 FINE_PATCH = 4  # the first layer reads, and the last one paints, squares of this side
 COMMITMENT, QUANTISING_WEIGHT = 0.25, 0.1
+FIRST_SHARPNESS, LAST_TEMPERATURE, DIVERGENCE_WEIGHT, ANNEALED_SHARE = 30, 1 / 16, 6.6, 0.5
+MARGIN = 0.1  # pixels are mapped into 0.1..0.9, where their logits are finite
+NARROWEST_SPREAD = 0.05  # with no floor, flat areas would take all the gradient
 
 
 class Residual(nn.Sequential):
@@ -39,6 +44,8 @@ class Residual(nn.Sequential):
 
 
 class Autoencoder(nn.Module):
+    channels = 3  # that the decoder gives for a pixel
+
     def __init__(self, vocabulary: int, patch_size: int) -> None:
         super().__init__()
         halvings = (patch_size // FINE_PATCH).bit_length() - 1
@@ -51,12 +58,16 @@ class Autoencoder(nn.Module):
         self.decoder = nn.Sequential(nn.Conv2d(CODE_WIDTH, widths[-1], 3, padding=1), Residual(widths[-1]))
         for fine, coarse in reversed(list(pairwise(widths))):
             self.decoder.extend([nn.ConvTranspose2d(coarse, fine, 2, 2), Residual(fine)])
-        self.decoder.extend([nn.Conv2d(FINE_WIDTH, 3 * FINE_PATCH**2, 1), nn.PixelShuffle(FINE_PATCH)])
+        self.decoder.extend(
+            [nn.Conv2d(FINE_WIDTH, self.channels * FINE_PATCH**2, 1), nn.PixelShuffle(FINE_PATCH)]
+        )
 
-    @classmethod
-    def restored(cls, tensors: dict[str, np.ndarray], patch_size: int) -> Self:
+    @staticmethod
+    def restored(tensors: dict[str, np.ndarray], patch_size: int) -> "Autoencoder":
         with torch.random.fork_rng([]):
-            model = cls(len(tensors["vectors"]), patch_size)
+            model = (Relaxed if "log_sharpness" in tensors else Autoencoder)(
+                len(tensors["vectors"]), patch_size
+            )
         model.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
         return model.requires_grad_(False)
 
@@ -71,8 +82,10 @@ class Autoencoder(nn.Module):
         with in_precision(states.device, dtype):
             return self.decoder(CODE_WIDTH**0.5 * states.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).float()
 
-    def loss(self, pixels: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """With the codes that were used."""
+    def loss(
+        self, pixels: Tensor, dtype: torch.dtype, spent: float, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """With the codes that were used. `spent` is the share of the training that is done."""
         states, codes = self.encode(pixels, dtype)
         chosen = functional.embedding(codes, self.vectors)
         painted = self.decode(states + (chosen - states).detach(), dtype)  # the gradient skips the choice
@@ -85,7 +98,51 @@ class Autoencoder(nn.Module):
             raise UsageError(
                 f"Codes must be [images, rows, columns], each from 0 to {len(self.vectors) - 1}."
             )
-        return ((self.decode(self.vectors[numbers]) + 1) * 127.5).round().clamp(0, 255).byte().numpy()
+        pixels = self.as_pixels(self.decode(self.vectors[numbers]))
+        return ((pixels + 1) * 127.5).round().clamp(0, 255).byte().numpy()
+
+    def as_pixels(self, decoded: Tensor) -> Tensor:
+        return decoded
+
+
+class Relaxed(Autoencoder):
+    """A cell's logits are its cosines with the codes, so the likeliest code is also the nearest."""
+
+    channels = 6  # the centre and the spread of each colour's logit
+
+    def __init__(self, vocabulary: int, patch_size: int) -> None:
+        super().__init__(vocabulary, patch_size)
+        self.log_sharpness = nn.Parameter(torch.tensor(math.log(FIRST_SHARPNESS)))
+
+    def loss(
+        self, pixels: Tensor, dtype: torch.dtype, spent: float, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The negative evidence bound for each value, with a Gumbel-softmax in place of the choice."""
+        (states, codes), (temperature, weight) = self.encode(pixels, dtype), annealed(spent)
+        chances = (self.log_sharpness.exp() * states @ self.vectors.T).log_softmax(-1)
+        waits = torch.from_numpy(rng.standard_exponential(tuple(chances.shape), np.float32)).to(pixels.device)
+        noisy = (chances - waits.clamp(min=1e-10).log()) / temperature
+        # Far below its largest, a softmax is denormal, which a CPU multiplies a hundred times slower.
+        chosen = (noisy - noisy.detach().amax(-1, keepdim=True)).clamp(min=-30).softmax(-1)
+        centres, spreads = self.decode(chosen @ self.vectors, dtype).chunk(2, -1)
+        divergence = (chances.clamp(min=-30).exp() * chances).sum(-1) + math.log(len(self.vectors))
+        mapped = 0.5 + (0.5 - MARGIN) * pixels
+        surprise = logit_laplace(mapped, centres, NARROWEST_SPREAD + functional.softplus(spreads))
+        return (surprise.sum() + weight * divergence.sum()) / pixels.numel(), codes
+
+    def as_pixels(self, decoded: Tensor) -> Tensor:
+        return (decoded[..., :3].sigmoid() - 0.5) / (0.5 - MARGIN)
+
+
+def annealed(spent: float) -> tuple[float, float]:
+    """The temperature and the divergence's weight."""
+    left = (1 + math.cos(math.pi * min(spent / ANNEALED_SHARE, 1))) / 2
+    return LAST_TEMPERATURE + (1 - LAST_TEMPERATURE) * left, DIVERGENCE_WEIGHT * (1 - left)
+
+
+def logit_laplace(values: Tensor, centres: Tensor, spreads: Tensor) -> Tensor:
+    """The negative log density of values in 0..1 whose logits have a Laplace distribution."""
+    return (values.logit() - centres).abs() / spreads + (2 * spreads * values * (1 - values)).log()
 
 
 class PixelEncoder(ImageExtractor):

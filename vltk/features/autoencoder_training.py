@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vltk.errors import VltkError
-from vltk.features.autoencoder import Autoencoder
+from vltk.features.autoencoder import Autoencoder, Relaxed
 from vltk.features.codes import PixelCodes
 from vltk.features.threads import core_pool
 from vltk.store.files import atomic, on_disk
@@ -31,7 +31,7 @@ class Training:
         self.plan, self.images, self.device, self.dtype = plan, images, device, dtype
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(plan.seed)
-            self.model = Autoencoder(plan.vocabulary, plan.patch_size).to(device)
+            self.model = (Relaxed if plan.dvae else Autoencoder)(plan.vocabulary, plan.patch_size).to(device)
         self.weights = list(self.model.parameters())
         self.moments = [torch.zeros(2, *weight.shape, device=device) for weight in self.weights]
         self.step = 0
@@ -49,7 +49,7 @@ class Training:
                 if self.step == 0:
                     pool.submit(self.restart, used).result()
                 for _ in range(min(ROUND_STEPS, self.plan.steps - self.step)):
-                    results = list(pool.map(self.gradients, self.batch().chunk(parts)))
+                    results = list(pool.map(self.gradients, self.batch().chunk(parts), range(parts)))
                     pool.submit(self.update, [gradients for gradients, _ in results]).result()
                     used[torch.cat([codes for _, codes in results])] = True
                     on_progress(1)
@@ -71,8 +71,9 @@ class Training:
     def pixels(self, images: Tensor) -> Tensor:
         return images.to(self.device) / 127.5 - 1
 
-    def gradients(self, images: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        loss, codes = self.model.loss(self.pixels(images), self.dtype)
+    def gradients(self, images: Tensor, part: int) -> tuple[tuple[Tensor, ...], Tensor]:
+        rng = np.random.default_rng([self.plan.seed, self.step, 2, part])
+        loss, codes = self.model.loss(self.pixels(images), self.dtype, self.step / self.plan.steps, rng)
         return torch.autograd.grad(loss * len(images) / BATCH_SIZE, self.weights), codes.flatten()
 
     @torch.no_grad()

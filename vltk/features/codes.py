@@ -111,11 +111,11 @@ class PixelCodes(CodesPlan):
     image_size: int
     patch_size: int
     steps: int
+    dvae: bool = False
 
     @property
     def preprocessing(self) -> Preprocessing:
-        side = self.image_size
-        return Preprocessing(side, None, (0.5,) * 3, (0.5,) * 3, crop=(side, side), filter="bicubic")
+        return square_crop(self.image_size)
 
     @property
     def cells(self) -> tuple[int, int]:
@@ -123,7 +123,7 @@ class PixelCodes(CodesPlan):
 
     @property
     def fitting_options(self) -> dict[str, Any]:
-        names = ("image_size", "patch_size", "vocabulary", "steps", "seed")
+        names = ("image_size", "patch_size", "vocabulary", "steps", "seed", *["dvae"] * self.dvae)
         return {"over": PIXELS} | {name: getattr(self, name) for name in names}
 
     @property
@@ -140,6 +140,11 @@ class PixelCodes(CodesPlan):
         return PixelEncoder(self, device)
 
 
+def square_crop(side: int) -> Preprocessing:
+    """What the autoencoder sees of an image."""
+    return Preprocessing(side, None, (0.5,) * 3, (0.5,) * 3, crop=(side, side), filter="bicubic")
+
+
 def plan(codebook: str | None = None, **options: Any) -> CodesPlan:
     if codebook is None:
         return unfitted(**options)
@@ -151,9 +156,8 @@ def plan(codebook: str | None = None, **options: Any) -> CodesPlan:
     found = unfitted(**own | options)
     for name, value in found.fitting_options.items():
         if name not in MODEL_NAMES and value != own.get(name):
-            raise UsageError(
-                f"The codebook was fitted with {flag(name)} {own.get(name)}: leave that option out."
-            )
+            how = f"with {flag(name)} {own[name]}" if name in own else f"without {flag(name)}"
+            raise UsageError(f"The codebook was fitted {how}: leave that option out.")
     return replace(found, codebook=book, is_given=True)
 
 
@@ -173,7 +177,13 @@ def unfitted(over: str | None = None, vocabulary: int = 1024, seed: int = 0, **o
 
 
 def over_pixels(
-    vocabulary: int, seed: int, image_size: int = 64, patch_size: int = 8, steps: int = 2000, **foreign: Any
+    vocabulary: int,
+    seed: int,
+    image_size: int = 64,
+    patch_size: int = 8,
+    steps: int = 2000,
+    dvae: bool = False,
+    **foreign: Any,
 ) -> PixelCodes:
     if foreign:
         raise UsageError(
@@ -188,7 +198,7 @@ def over_pixels(
     if steps < 1:
         raise UsageError(f"--steps must be at least 1, not {steps}.")
     return PixelCodes(
-        vocabulary=vocabulary, seed=seed, image_size=image_size, patch_size=patch_size, steps=steps
+        vocabulary=vocabulary, seed=seed, image_size=image_size, patch_size=patch_size, steps=steps, dvae=dvae
     )
 
 

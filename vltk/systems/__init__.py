@@ -1,7 +1,7 @@
 """The published systems. Each family's package lists its own."""
 
 from vltk.errors import unknown
-from vltk.systems import dual, generative, grids, one_stream, two_streams, video
+from vltk.systems import dual, generative, grids, one_stream, painting, specialised, two_streams, video
 from vltk.systems.entry import Entry
 
 __all__ = ["SIZES", "SYSTEMS", "Entry", "find_system"]
@@ -13,6 +13,8 @@ SYSTEMS = (
     | grids.SYSTEMS
     | dual.SYSTEMS
     | generative.SYSTEMS
+    | painting.SYSTEMS
+    | specialised.SYSTEMS
     | video.SYSTEMS
 )
 

@@ -28,6 +28,7 @@ class DataShape:
     classes: list[str] = field(default_factory=list)  # the names of the stored regions' classes
     phrases: list[list[str]] = field(default_factory=list)  # common nodes of the captions' scene graphs
     codes: int = 0  # in the codebook of a stream of codes
+    grid: int = 0  # the codes along a picture's side, if they can be turned back into pixels
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,9 @@ class System(nn.Module):
     def fit_videos(self, sample: Visual, code_vectors: Tensor | None) -> None:
         """The same, where frames or joined streams are read. `code_vectors` are what any codes stand for."""
         self.fit_features(sample["features"].values)
+
+    def fit_codebook(self, vectors: Tensor) -> None:
+        """Learn what each stored code stands for, before training."""
 
     def fit_pixels(self, sample: Callable[[], Visual]) -> None:
         """Learn what it must of the training images, before training."""

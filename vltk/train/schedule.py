@@ -10,7 +10,11 @@ from vltk.systems.presets import Preset
 from vltk.systems.system import System
 
 # How the names begin of the objectives that a batch of each modality can teach.
-TAUGHT_BY = {"pairs": ("",), "texts": ("mlm", "prefix_lm"), "images": ("region_", "frame_", "tag_set")}
+TAUGHT_BY = {
+    "pairs": ("",),
+    "texts": ("mlm", "next_word", "prefix_lm"),
+    "images": ("region_", "next_code", "frame_", "tag_set"),
+}
 
 
 @dataclass(frozen=True)

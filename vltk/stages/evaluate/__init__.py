@@ -161,7 +161,9 @@ def evaluate(
         protocol["weights_chosen_on"] = held_out
     if len(some) < len(examples):
         protocol["incomplete"] = f"--limit chose {limit:,} of its images"
-    elif not isinstance(exam, ObjectivesExam) and (faults := list(shortfalls(dataset, split, exam.size, source))):
+    elif not isinstance(exam, ObjectivesExam) and (
+        faults := list(shortfalls(dataset, split, exam.size, source))
+    ):
         protocol["incomplete"] = "; ".join(faults)
     if shuffle_frames:
         protocol["shuffled_frames"] = True

@@ -16,7 +16,7 @@ from vltk.stages.model_inputs import (
     extractor_differences,
     extractor_of,
 )
-from vltk.stages.own_data import own_input
+from vltk.stages.own_data import codebook_of, own_input, with_own_codebook
 from vltk.stages.task_data import open_task_data, table_of
 from vltk.store.artifact import Artifact, PathLike
 from vltk.systems import find_system
@@ -64,7 +64,9 @@ def source_for(
         raise UsageError("This model reads imported features: give --data those that `vltk import` makes.")
     if kind == "codes" and is_imported(trained):
         raise UsageError("An imported model does not have its codebook: give --data the codes themselves.")
-    alike = options_like(own_data()) if kind == "codes" else own["options"]  # which names their codebook
+    alike = with_own_codebook(trained, own["options"])
+    if kind == "codes" and not codebook_of([trained]):
+        alike = options_like(own_data())  # which names their codebook
     system, at_hand = find_system(config.arch), [one for one in [JOINED in own and own_input(trained)] if one]
     source = artifact_for(system, given, dry_run, **alike, **hardware)
     streams = wanted_streams(system, own, at_hand)

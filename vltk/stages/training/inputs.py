@@ -13,7 +13,7 @@ from vltk.stages.adopt import open_data
 from vltk.stages.extract import options_like
 from vltk.stages.joining import one_for_each_dataset, wanted_streams, with_streams
 from vltk.stages.model_inputs import artifact_for, cure_for_differences, extractor_differences, extractor_of
-from vltk.stages.own_data import own_input
+from vltk.stages.own_data import own_input, with_own_codebook
 from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
@@ -55,7 +55,8 @@ def as_read_by_system(
         # What is extracted is like the features so far, and so shares any codebook.
         examples = [*(inputs[number] for number in videos_first), *own]
         example = next((one for one in examples if one.kind == "features"), None)
-        alike = options_like(example) if example else wanted["options"] if wanted else {}
+        earlier = with_own_codebook(request.init, wanted["options"]) if wanted else {}
+        alike = options_like(example) if example else earlier
         if (one := given[at]).kind == "dataset" and system.reads == "features":
             _refuse_to_extract(one, alike)
         found = artifact_for(system, one, dry_run, **alike, **hardware)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from vltk.batches.loader import Batch
 from vltk.batches.task_loader import TaskBatch
 from vltk.devices import PRECISIONS
@@ -78,4 +80,14 @@ class Needs:
             disk_bytes=self.parameters * each
             - sum(path.stat().st_size for path in folder.glob("*.safetensors")),
             seconds=self.seconds,
+        )
+
+
+def refuse_too_large(model: System) -> None:
+    """Before its weights are drawn on the host, when the system would kill the process without a word."""
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    if size > (memory := Hardware(torch.device("cpu"), "fp32", 1).memory_bytes()):
+        raise VltkError(
+            f"This model's weights take {format_bytes(size)}, and this machine has {format_bytes(memory)} "
+            "of memory: use a smaller --size."
         )

@@ -17,14 +17,16 @@ from vltk.batches.task_loader import TaskBatch
 from vltk.batches.visuals import VisualSource
 from vltk.devices import PRECISIONS
 from vltk.errors import if_out_of_memory
+from vltk.features.codebook import CODEBOOK
 from vltk.nn.encoders import set_execution
 from vltk.progress import say
 from vltk.stages.hardware import Hardware, choose_team_device
-from vltk.stages.own_data import recipe_options
+from vltk.stages.own_data import codebook_of, recipe_options
 from vltk.stages.training.inputs import find_output
 from vltk.stages.training.needs import Needs
 from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import Artifact, PathLike
+from vltk.store.files import copy
 from vltk.store.names import AVERAGE_WEIGHTS, CHECKPOINT, CONFIG, LAST_WEIGHTS, MODEL_FILES, TOKENIZER
 from vltk.store.output import Output
 from vltk.store.paths import locate
@@ -118,6 +120,7 @@ class Training:
         set_execution(model, execution.recompute, execution.compile)  # after the trial, with its own shapes
         trainer = Trainer(model, optimiser, team, needs.micro_batch, course.varies)
 
+        codebook = codebook_of([*inputs, request.init]) if model.data.grid else None
         team.wait()  # until every rank has seen the folder as it was
         with ExitStack() as stack:
             with team.leader_first():
@@ -130,6 +133,8 @@ class Training:
                         out.manifest.details[JOINED] = places
                     out.save()
                     course.config.write(out.path, model.tokenizer)
+                    if codebook:
+                        copy(codebook, out.path / CODEBOOK)
             run = Run(out.path, optimiser, team)
             if run.step:
                 say(f"{stage}: continuing after step {run.step:,}.")
@@ -150,7 +155,8 @@ class Training:
             )
             if team.leads and not stop:
                 counts = {"parameters": needs.parameters, "steps": run.step, "examples": course.examples}
-                out.finish(counts, files=[*MODEL_FILES, *[AVERAGE_WEIGHTS] * bool(preset.average_decay)])
+                optional = {AVERAGE_WEIGHTS: preset.average_decay, CODEBOOK: codebook}
+                out.finish(counts, files=[*MODEL_FILES, *filter(optional.get, optional)])
                 (out.path / CHECKPOINT).unlink(missing_ok=True)
                 self.end(run)
         team.wait()

@@ -16,10 +16,12 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import StoredFeatures, VisualSource
 from vltk.convert.towers import Towers
 from vltk.errors import UsageError
+from vltk.features.codebook import PIXELS
 from vltk.nn.layers import copy_rows, initial_scale, initialise
 from vltk.progress import say
 from vltk.stages.import_model import require_feature_width
 from vltk.stages.model_inputs import extractor_of, leading_input, read_by, stored_source, visual_source
+from vltk.stages.training.needs import refuse_too_large
 from vltk.stages.training.request import Request
 from vltk.store.artifact import Artifact
 from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
@@ -95,6 +97,8 @@ def _new_model(
         shape = DataShape(features.widths if features else {}, answers, classes, phrases)
         if features and features.code_vectors is not None:
             shape = replace(shape, codes=len(features.code_vectors))
+        if extractor and (options := extractor["options"]).get("over") == PIXELS:
+            shape = replace(shape, grid=options["image_size"] // options["patch_size"])
     elif earlier:
         shape, extractor = earlier.data, earlier.extractor
     else:
@@ -117,6 +121,7 @@ def _new_model(
 
     torch.manual_seed(request.seed)
     model = config.build(tokenizer)
+    refuse_too_large(model)
     initialise(model, initial_scale(model.preset.width))
     towers.load_into(model)
     weights: dict[str, Tensor] = {}
@@ -131,6 +136,8 @@ def _new_model(
         model.fit_videos(features.some(material.some_samples), features.code_vectors)
     elif features:
         model.fit_features(features.some_rows(material.some_samples))
+        if features.code_vectors is not None:
+            model.fit_codebook(features.code_vectors)
     for name in tasks:
         _start_head(cast(FineTuned, model), name, weights, earlier.tasks.get(name) if earlier else None)
     return model, config
