@@ -27,7 +27,7 @@ from vltk.progress import show_table
 from vltk.train.logs import Log
 
 # The bytes of frames that are kept, and the loader's workers.
-WAYS = {"decoded in the step": (0, 0), "decoded ahead (default)": (0, None), "in memory": (1 << 30, None)}
+WAYS = {"decoded in the step": (0, 0), "decoded ahead": (0, 2), "in memory": (1 << 30, 0)}
 
 
 class Enough(Exception):

@@ -12,7 +12,6 @@ from torch.distributed import Store
 
 from vltk.batches.joined import JOINED, apart
 from vltk.batches.loader import Batch
-from vltk.batches.raw_frames import RawFrames
 from vltk.batches.task_loader import TaskBatch
 from vltk.batches.visuals import VisualSource
 from vltk.devices import PRECISIONS
@@ -42,7 +41,7 @@ from vltk.train.validation import Validation
 
 # A CPU has no core to spare, and MPS must be used from one thread.
 LOADER_WORKERS = {"cpu": 0, "mps": 0, "cuda": 3}
-WAITING_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait, for a store or for video decoders
+STORE_LOADER_WORKERS = LOADER_WORKERS | {"cpu": 2}  # which mostly wait
 
 
 @dataclass(frozen=True)
@@ -169,7 +168,6 @@ class Training:
         """On the leader, once the model is complete."""
 
     def _workers(self, course: Course, hardware: Hardware) -> int:
-        visuals = course.visuals
-        waits = visuals and (visuals.samples.is_remote or isinstance(visuals, RawFrames))
-        usual = (WAITING_LOADER_WORKERS if waits else LOADER_WORKERS)[hardware.device.type]
+        is_remote = course.visuals and course.visuals.samples.is_remote
+        usual = (STORE_LOADER_WORKERS if is_remote else LOADER_WORKERS)[hardware.device.type]
         return usual if self.execution.loader_workers is None else self.execution.loader_workers
