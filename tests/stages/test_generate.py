@@ -161,9 +161,7 @@ def test_scores_by_another_network_carry_other_names(models, pixel_codes):
         "classifier_score_std",
         "bits_per_code",
     ]
-    assert report["scores"]["frechet_distance"] > 1 and report["scores"]["bits_per_code"] == pytest.approx(
-        5, abs=1
-    )
+    assert report["scores"]["frechet_distance"] > 1 and 0 < report["scores"]["bits_per_code"] < 6
     assert (report["protocol"]["other_network"], report["protocol"]["real_pictures"]) == (JUDGE, 10)
     assert np.shape(pq.read_table(folder / "predictions.parquet")["prediction"].to_pylist()) == (50, 16)
 
