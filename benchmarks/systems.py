@@ -49,6 +49,8 @@ HELD_OUT = {"shapes": ("val", 200), "shapes-video": ("val", 100), "flickr8k": ("
 BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "shapes-video": 300, "flickr8k": 300}
 # Systems that need other numbers of steps on `shapes` or `shapes-video`.
 SHAPES_STEPS = {
+    "univl": 150,
+    "victor": 150,
     "soho": 600,
     "vilt": 600,
     "unified-vlp": 800,
