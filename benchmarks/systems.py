@@ -67,7 +67,7 @@ SHAPES_STEPS = {
 }
 # As the other systems' `tiny` presets have it.
 SETTINGS = {"vilt": ["swap_half=false", "matching_weight=4"]}
-SETTINGS["vx2text"] = ["subtitles=false"]  # which name the shapes
+SETTINGS["hero"] = SETTINGS["vx2text"] = ["subtitles=false"]  # which name the shapes
 
 
 def prepare(arguments):
