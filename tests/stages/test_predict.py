@@ -160,6 +160,8 @@ def test_choices_are_classes_to_a_model_that_only_matches(bordered):
     [found] = predictor(photo, choices=["a", "b", "c"], settings={"prompts": "{}"})
     matches = {row["text"]: row["prediction"] for row in predictor(photo, text=["a", "b", "c"])}
     assert found["prediction"] == sorted(matches, key=matches.get, reverse=True)
+    with pytest.raises(UsageError, match="a --choice for each class"):
+        predictor(photo, choices=["a|b", "c"])
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,11 @@ def test_a_bad_file_is_explained(scored, predictions, message):
         scored("vqa", predictions, {"r.csv": QA})
 
 
+def test_a_mistyped_folder_is_named(tmp_path):
+    with pytest.raises(VltkError, match="scroes does not exist"):
+        score(predictions=tmp_path / "scroes")
+
+
 def test_a_part_is_scored_only_on_request_and_says_so(test_data, tmp_path):
     path = test_data / "coco-mini/annotations/captions_val2017.json"
     captions = {row["image_id"]: row["caption"] for row in json.loads(path.read_bytes())["annotations"]}

@@ -43,7 +43,8 @@ def score(
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score predictions, and return `task`, `scores` and `protocol`. See `vltk score` for the keywords."""
-    path = locate(predictions)
+    if not (path := locate(predictions)).exists():
+        raise UsageError(f"{path} does not exist: check the path of the predictions.")
     paths = list(map(locate, [references] if isinstance(references, str | os.PathLike) else references))
     folder, predicted = path.parent if path.name == PREDICTIONS else path, None
     caveats = {}
