@@ -29,7 +29,13 @@ from vltk.sources.moving_shapes import SECONDS
 from vltk.store.artifact import Artifact
 from vltk.systems import SYSTEMS, find_system
 
-FEATURES = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64}
+FEATURES = {"features": "frame", "model": "timm/resnet18.a1_in1k", "image_size": 64, "classes": True}
+REGIONS = {
+    "features": "region",
+    "fps": 0.25,
+    "regions": 2,
+    "image_size": 64,
+}  # ActBERT's own would take hours
 FIRST_TASKS = ["video-qa", "segmentation", "moments"]
 FIRST_STEPS, FURTHER_STEPS = 600, 150
 MEASURES = {
@@ -48,6 +54,9 @@ LIMITS = {"corpus-moments": 50}
 
 def trained(arch, features, arguments):
     has_subtitles = hasattr(find_system(arch).load().PRESETS["tiny"], "subtitles")
+    if "region" in find_system(arch).joins and not arguments.features:
+        dataset = Artifact.open(features[0]).first_input
+        features = [*features, vltk.extract(dataset.path, **REGIONS, workers=arguments.workers)]
     return vltk.finetune(
         task=FIRST_TASKS,
         arch=arch,

@@ -99,7 +99,7 @@ class VideoSource:
         Such a line is left out of the subtitles, where it would give itself away.
         """
         framing = self.framing
-        around = np.full((len(numbers), 2), np.nan, np.float32) if around is None else np.float32(around)
+        around = np.full((len(numbers), 2), np.nan, np.float32) if around is None else around.astype("f4")
         spans = [None if np.isnan(span).any() else span for span in around]
         told = spans if narrated else [None] * len(spans)
         windows = [

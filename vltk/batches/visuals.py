@@ -24,7 +24,8 @@ CPU = torch.device("cpu")
 
 
 class VisualSource(Protocol):
-    samples: Samples
+    @property
+    def samples(self) -> Samples: ...
 
     def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
         """`lots` are each image's random numbers, where it may be augmented."""

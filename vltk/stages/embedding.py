@@ -153,7 +153,7 @@ def with_model_input(plan: Plan, given: Artifact, dry_run: bool, **hardware: Any
     embedder, rows = Embedder(system, source, torch.device("cpu"), plan.fps), list[Arrays]()
     try:
         flops = forward_flops(system, lambda: rows.extend(embedder.rows(np.zeros(1, int))))
-        flops /= len(rows[0]["features"])
+        flops //= len(rows[0]["features"])
     except VltkError:  # that image is damaged, and will be counted as such
         flops = 0
     others = tuple((name, str(one.path), one.revision) for name, one in others_of(source).items())
