@@ -14,7 +14,11 @@ TOUCH_SECONDS = 1e-3  # spans that share less do not overlap
 
 def spans_of(layout: Layout) -> np.ndarray:
     """[rows, 2]."""
-    return layout.marks[SPAN] if SPAN in layout.marks else np.tile(np.float32(STILL), (layout.offsets[-1], 1))
+    return (
+        layout.marks[SPAN]
+        if SPAN in layout.marks
+        else np.tile(np.array(STILL, np.float32), (layout.offsets[-1], 1))
+    )
 
 
 def frames_in(layout: Layout) -> tuple[Layout, np.ndarray]:

@@ -39,7 +39,7 @@ class Track:
         source = self._sources[self._owners[number]]
         if source and "times" in source.widths:
             return source.times(self._numbers[number])
-        return np.float32([STILL])
+        return np.array([STILL], np.float32)
 
     def load(self, numbers: np.ndarray, windows: Sequence[Window]) -> Visual:
         owners, pieces = self._owners[numbers].copy(), {}
@@ -54,7 +54,9 @@ class Track:
                 parts.append(self._blank(len(places)))
             elif pieces:
                 parts.append(
-                    source.load_pieces(self._numbers[numbers[places]], list(map(pieces.get, places)))
+                    source.load_pieces(
+                        self._numbers[numbers[places]], [pieces.get(at) for at in places.tolist()]
+                    )
                 )
             else:
                 parts.append(source.load(self._numbers[numbers[places]]))
