@@ -19,7 +19,7 @@ from vltk.nn.library import Wrapper, build_network
 
 IMAGENET = Preprocessing(224, None, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop=(224, 224))
 PLAIN = {"plain8": (32, 64), "plain16": (32, 64, 128)}  # the channels of vltk's own, named for their strides
-GROUP_CHANNELS = 8
+GROUP_CHANNELS, LONGEST_STRIDE = 8, 32
 THREE_STAGES = "-c4"  # after a ResNet's name, it leaves out the last stage
 
 
@@ -59,7 +59,9 @@ class Convolutions(Wrapper):
         cells, owners = [], []
         for size in sorted(set(sizes)):
             chosen = np.flatnonzero([own == size for own in sizes])
-            with in_precision(patches.values.device, dtype):
+            # On a CPU in bf16, a kernel that is wider than a map of one cell gets wrong gradients.
+            is_too_small = min(size) <= LONGEST_STRIDE and patches.values.is_cpu
+            with in_precision(patches.values.device, torch.float32 if is_too_small else dtype):
                 maps = self._maps(self._pixels(patches.select(chosen).values, size))
             self._map_sizes[size] = rows, columns = maps.shape[2], maps.shape[3]
             cells.append(maps.permute(0, 2, 3, 1).reshape(-1, self.width).to(dtype))
