@@ -27,7 +27,7 @@ from vltk.progress import show_table
 from vltk.train.logs import Log
 
 # The bytes of frames that are kept, and the loader's workers.
-WAYS = {"decoded in the step": (0, 0), "decoded ahead": (0, 2), "in memory": (1 << 30, 0)}
+WAYS = {"decoded in the step": (0, 0), "decoded ahead": (0, 2), "in memory": (1 << 30, 2)}
 
 
 class Enough(Exception):

@@ -164,6 +164,12 @@ def test_t5_equals_transformers_with_the_published_weights():
     [found] = search(writer.generator(memory.select(np.array([0]))), 20, tokenizer.end_id, Strategy(beams=3))
     best = theirs.generate(tokens[:1], attention_mask=mask[:1], num_beams=3, max_new_tokens=20)
     assert found.tokens.tolist() == best[0, 1:].tolist()
+    unnamed = vx2text.Vx2text(
+        replace(towers.preset, layers=1), tokenizer, DataShape(DATA.widths), towers.design
+    )
+    towers.load_into(unnamed)
+    unnamed.fit_videos(made_up.batch().visual, None)
+    assert unnamed.class_embeddings(0).std() > 5  # as T5's words; a random table's is below 0.1
     with pytest.raises(UsageError, match="not a T5"):
         Towers.open(towers.preset.override({"text_tower": "google-bert/bert-base-uncased"}), {})
 

@@ -55,9 +55,9 @@ class BiasedGrid(Grid):
         super().__init__(layout, distances.embedding_dim, distances.weight.device)
         self.bias = distances.between(*2 * [np.arange(self.longest)])
 
-    def attend(self, attention: Attention, states: Tensor) -> Tensor:
+    def attend(self, attention: Attention, states: Tensor, pattern: Tensor | None = None) -> Tensor:
         projected = attention.project(states, self)
-        return attention.mix(projected, projected, self.bias)
+        return attention.mix(projected, projected, self.bias if pattern is None else self.bias + pattern)
 
 
 class WordEmbedder(nn.Module):

@@ -44,7 +44,8 @@ def lowest(layout: Layout, keys: np.ndarray, counts: np.ndarray) -> np.ndarray:
 class _Watched(Grid):
     received: Tensor | float = 0  # [sequences, longest]
 
-    def attend(self, attention: Attention, states: Tensor) -> Tensor:
+    def attend(self, attention: Attention, states: Tensor, pattern: Tensor | None = None) -> Tensor:
+        assert pattern is None, "a plain stack has none"
         projected = attention.project(states, self)
         query, key, _ = projected.padded
         scores = (query @ key.mT).float() * query.shape[-1] ** -0.5

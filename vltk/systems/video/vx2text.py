@@ -4,7 +4,7 @@ Its one loss is `reconstruction`, of a text that is dropped whole: it captions.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -119,10 +119,12 @@ class Vx2text(VideoFusion):
         if self.names:
             features = self.look(sample)["features"]
             scores = pooled(sample["classes"], features.layout)
-            self.tokenisers[0].fit(features.values[:, : self.data.widths["features"]], scores)
-        for table in self.unnamed.values() if self.design.text else ():  # so that they are on T5's scale
-            words = np.resize(writable(self.tokenizer), table.num_embeddings)
-            table.weight.copy_(take(self.text_embedder.words.weight, words))
+            cast(ClassTokeniser, self.tokenisers[0]).fit(
+                features.values[:, : self.data.widths["features"]], scores
+            )
+        for table in self.unnamed.parameters() if self.design.text else ():  # so that they are on T5's scale
+            words = np.resize(np.array(writable(self.tokenizer)), len(table))
+            table.copy_(take(self.text_embedder.words.weight, words))
 
     # Encoding
 
@@ -132,7 +134,7 @@ class Vx2text(VideoFusion):
     def class_embeddings(self, stream: int) -> Tensor:
         """A class is the mean of the language model's embeddings of its name."""
         if str(stream) in self.unnamed or not self.names:
-            return self.unnamed[str(stream)].weight
+            return cast(nn.Embedding, self.unnamed[str(stream)]).weight
         layout, words = self.names.layout, self.text_embedder.words
         is_inside = (layout.positions > 0) & (layout.positions < (layout.lengths - 1).clip(2)[layout.owners])
         pieces = self.names.only(is_inside).to(words.weight.device)
