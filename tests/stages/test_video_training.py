@@ -21,6 +21,7 @@ from vltk.batches.videos import Framing
 from vltk.batches.visuals import CPU, StoredFeatures
 from vltk.errors import UsageError
 from vltk.sources.moving_shapes import encode, make_film
+from vltk.stages.model_inputs import visual_source
 from vltk.stages.own_data import own_input
 from vltk.stages.training.history import data_of
 from vltk.store import samples
@@ -134,6 +135,18 @@ def test_joined_features_are_recorded_and_found_or_extracted_again_by_later_stag
     assert "also reads" not in capsys.readouterr().err
     assert "perplexity" in report(vltk.evaluate(model, data=narrated, split="train", workers=1))["scores"]
     assert "also reads grid features" in capsys.readouterr().err
+
+
+def test_predict_extracts_every_joined_stream_of_a_file(videos, cells, tmp_path):
+    model, file = pretrain([videos.features, cells], "univl"), tmp_path / "first.mp4"
+    file.write_bytes(encode(make_film(Artifact.open(videos.dataset).stored(["source_id"])[0][0].as_py())))
+    (found,) = vltk.predict(model, file, text="a star grows", device="cpu", precision="fp32", workers=1)
+    system = vltk.load_model(model)
+    text = system.encode_text(system.tokenizer.encode(["a star grows"], 20))
+    visual = visual_source([own_input(Artifact.open(model))], system, 1).load(np.array([0]))
+    assert found["prediction"] == pytest.approx(
+        float(system.pair_scores(text, system.encode_images(visual)).detach()), abs=0.05
+    )
 
 
 def test_inputs_that_cannot_be_joined_are_refused(videos, cells, tmp_path):
