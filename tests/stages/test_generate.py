@@ -101,7 +101,9 @@ def test_a_band_of_a_photo_is_redrawn_and_the_rest_is_kept(models, tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)).save(
         tmp_path / "a.png"
     )
-    folder = generate(models["cm3"], text="a star", count=6, image=tmp_path / "a.png", redraw=(0.25, 0.75))
+    folder = generate(
+        models["cm3"], text="a star", count=6, temperature=5, image=tmp_path / "a.png", redraw=(0.25, 0.75)
+    )
     assert np.ptp(codes_in(folder), axis=0).any(1).tolist() == [False, True, True, False]
 
 

@@ -163,7 +163,7 @@ def test_only_cm3_infills_from_what_lies_below(monkeypatch):
     changed[:, 20] = (codes[:, 20] + 1) % made_up.DATA.codes
     first, second = (uncached_logits(model, text, one, band) for one in (codes, changed))
     assert ((first - second).abs().amax(2) > 1e-5).all()
-    painted = model.paint(text, Strategy(temperature=1), Draws(0, 0), np.arange(3), codes[0], band)
+    painted = model.paint(text, Strategy(temperature=50), Draws(0, 0), np.arange(3), codes[0], band)
     differs = (painted.reshape(3, -1) != codes[0].numpy()).any(0)
     assert np.flatnonzero(differs).tolist() == list(band)
     with pytest.raises(UsageError, match="cannot see what lies below"):

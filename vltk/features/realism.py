@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -98,7 +99,7 @@ class TimmClassifier(Network):
             raise UsageError(f"{name} is not a timm classifier: name one, such as timm/resnet50.a1_in1k.")
         preprocessing = Preprocessing.of_timm(checkpoint, None)
         assert preprocessing.fixed_size
-        self.model: torch.nn.Module = load_timm(checkpoint, preprocessing.fixed_size, device)
+        self.model: Any = load_timm(checkpoint, preprocessing.fixed_size, device)
         self.pixels = PixelBatches(preprocessing, device, torch.float32)
 
     def run(self, pictures: np.ndarray) -> tuple[Tensor, Tensor]:

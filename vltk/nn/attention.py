@@ -73,12 +73,12 @@ class Grid:
         self.layout, self.heads, self.device = layout, heads, device
         self.tokens, self.longest = int(layout.offsets[-1]), int(layout.lengths.max())
 
-    def attend(self, attention: "Attention", states: Tensor, pattern: Tensor | None = None) -> Tensor:
-        """`pattern` is a bias by the positions of query and key, for at least the longest sequence."""
+    def attend(self, attention: "Attention", states: Tensor) -> Tensor:
         projected = attention.project(states, self)
-        return attention.mix(projected, projected, self.cut(pattern))
+        return attention.mix(projected, projected)
 
     def cut(self, pattern: Tensor | None) -> Tensor | None:
+        """From a bias by the positions of query and key, the part that these sequences reach."""
         return None if pattern is None else pattern[: self.longest, : self.longest]
 
     @cached_property

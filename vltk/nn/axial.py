@@ -38,7 +38,10 @@ class Patterned:
     pattern: Tensor
 
     def attend(self, attention: Attention, states: Tensor) -> Tensor:
-        return self.context.attend(attention, states, self.pattern)
+        if isinstance(self.context, Cache):
+            return self.context.attend(attention, states, self.pattern)
+        projected = attention.project(states, self.context)
+        return attention.mix(projected, projected, self.context.cut(self.pattern))
 
 
 class AxialStack(Stack):

@@ -53,9 +53,10 @@ Sized = TypeVar("Sized", bound=PainterPreset)
 
 def sizes(base: Sized, **laptop: Any) -> dict[str, Sized]:
     laptop |= {"code_likeness": True, "heads": 4}
+    tiny, small = replace(base, **TINY | laptop), replace(base, **SMALL | laptop)
     return {
-        "tiny": replace(base, **TINY | {"layers": 3, "max_tokens": 32, "batch_size": 32} | laptop),
-        "small": replace(base, **SMALL | {"layers": 6, "max_tokens": 40} | laptop),
+        "tiny": replace(tiny, layers=3, max_tokens=32, batch_size=32),
+        "small": replace(small, layers=6, max_tokens=40),
         "base": base,
     }
 

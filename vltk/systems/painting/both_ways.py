@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Layout, Stream, on_device_of, one_each, take
+from vltk.batches.streams import Stream, on_device_of, one_each
 from vltk.batches.tokenizer import Tokenizer
 from vltk.nn.decoding.generators import StackGenerator
 from vltk.nn.decoding.search import Generator
 from vltk.nn.decoding.writers import Writer
 from vltk.nn.packing import linear
+from vltk.objectives.likelihood import log_likelihoods
 from vltk.systems.designs import OWN, Design
 from vltk.systems.painting.base import Painter, PainterPreset
 from vltk.systems.painting.documents import Document, Parts
@@ -66,10 +66,8 @@ class BothWays(Painter):
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
         """The mean log-probability of the text's tokens, after the picture."""
-        writer, lengths = self.writer(), texts.layout.lengths - 1
-        logits = writer.logits(writer.states(images, texts)).float()
-        losses = F.cross_entropy(logits, take(texts.values, texts.layout.tails(lengths)), reduction="none")
-        return -Stream(losses[:, None], Layout(lengths)).mean()[:, 0]
+        writer = self.writer()
+        return log_likelihoods(writer, writer.states(images, texts), texts)
 
 
 @dataclass
