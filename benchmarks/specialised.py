@@ -9,7 +9,7 @@ held-out scenes. Every stage keeps its output in --home, so the same command goe
 import argparse
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import vltk
@@ -26,18 +26,17 @@ FEW_OPTIONS = {"rounds": 1, "negatives": 3}
 class Trial:
     measure: str
     pretraining: int  # steps
-    tuning: int  # steps; with none, the task is scored zero-shot
-    settings: dict = field(default_factory=dict)  # of the task
-    also: dict = field(default_factory=dict)  # settings for a second way of scoring
+    tunings: tuple = ()  # each stage's steps and settings; with none, the task is scored zero-shot
+    scorings: tuple = ({},)  # the settings of each way of scoring
 
 
 TRIALS = {
-    "vd-bert": Trial("mrr", 300, 150, FEW_OPTIONS, also={"generative": True}),
-    "visdial-bert": Trial("mrr", 200, 100, FEW_OPTIONS),
-    "rvl-bert": Trial("r50", 500, 150),
-    "m3p": Trial("t2i_r10", 300, 0),
-    "tap": Trial("accuracy", 300, 200),
-    "kaleido-bert": Trial("t2i_r1", 250, 0, {"gallery": 10}),
+    "vd-bert": Trial("mrr", 300, ((150, FEW_OPTIONS),), ({}, {"generative": True})),
+    "visdial-bert": Trial("mrr", 200, ((100, FEW_OPTIONS),)),
+    "rvl-bert": Trial("r50", 500, ((150, {}),)),
+    "m3p": Trial("t2i_r10", 300),
+    "tap": Trial("accuracy", 300, ((200, {}), (350, {"text_aware_weight": 0}))),
+    "kaleido-bert": Trial("t2i_r1", 250, scorings=({"gallery": 10},)),
 }
 
 
@@ -52,16 +51,17 @@ def rows(arch, features, home, **cores):
     settings = {"dictionary": dictionary(home)} if arch == "m3p" else {}
     options = {"arch": arch, "size": "tiny", "steps": trial.pretraining, "settings": settings}
     model = vltk.pretrain(features, **options, output=home / arch / "model", **cores)
-    if trial.tuning:
-        model = vltk.finetune(model, task=task, steps=trial.tuning, settings=trial.settings, **cores)
-    for scoring in [{} if trial.tuning else trial.settings, *filter(None, [trial.also])]:
+    for steps, settings in trial.tunings:
+        model = vltk.finetune(model, task=task, steps=steps, settings=settings, **cores)
+    length = " + ".join(map(str, [trial.pretraining, *(steps for steps, _ in trial.tunings)]))
+    for scoring in trial.scorings:
         folders = (
             vltk.evaluate(model, task=task, settings=scoring, shuffle_images=shuffled, **cores)
             for shuffled in (False, True)
         )
         scores = [json.loads((one / "scores.json").read_text())["scores"][trial.measure] for one in folders]
         named = ", ".join([task, *(f"{key}={str(value).lower()}" for key, value in scoring.items())])
-        yield arch, named, f"{trial.pretraining} + {trial.tuning}", trial.measure, *scores
+        yield arch, named, length, trial.measure, *scores
 
 
 def main():

@@ -318,6 +318,11 @@ def test_kaleido_patches_are_the_squares_of_five_grids():
     torch.testing.assert_close(seen["patches"].values.mean((1, 2, 3)) / 255, expected, atol=0.1, rtol=0)
 
 
+def test_a_kaleido_patch_must_give_its_network_more_than_one_cell():
+    with pytest.raises(UsageError, match="patch_side must exceed"):
+        made_up.model("kaleido-bert", patch_side=4)(made_up.batch(2))
+
+
 def test_each_scale_is_spoiled_as_its_answer_says():
     model, batch = made_up.model("kaleido-bert"), made_up.batch(12)
     spoiled, spare = model.corrupt(batch).regions, model.look(batch.spare)["patches"].values

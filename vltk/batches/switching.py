@@ -68,7 +68,8 @@ class Switcher:
 
     def __call__(self, texts: Sequence[str], draws: Draws) -> list[str]:
         switched = list(texts)
-        for place in np.flatnonzero(draws.uniform("switch", np.arange(len(texts))) < self.caption_share):
+        is_switched = draws.uniform("switch", np.arange(len(texts))) < self.caption_share
+        for place in np.flatnonzero(is_switched).tolist():
             parts = _parts(texts[place])
             words = np.arange(1, len(parts), 2)
             for at, (lot, which) in zip(

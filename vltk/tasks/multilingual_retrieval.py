@@ -1,6 +1,5 @@
 """Retrieval between images and the translations of their captions."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,6 +7,8 @@ import pyarrow as pa
 
 from vltk.tasks import retrieval
 from vltk.tasks.translation import Translation
+
+OFFICIAL: dict[str, dict[str, object]] = {"multi30k": {"split": "test_2016_flickr", "gallery": 0}}
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,7 @@ class Settings(retrieval.Settings):
 class MultilingualRetrieval(retrieval.Retrieval):
     table, inputs = "translations", ("translation",)
     defaults = Settings()
-    official: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "multi30k": {"split": "test_2016_flickr", "gallery": 0}
-    }
+    official = OFFICIAL
 
     @classmethod
     def choose(cls, rows: pa.Table, settings: Any, training: bool) -> pa.Table:

@@ -70,7 +70,7 @@ class Oscar(RegionBert):
             self.ranks_by = None
 
     @property
-    def merge(self) -> Literal["sum", "raw"]:
+    def merge(self) -> Literal["sum", "normed", "raw"]:
         return "sum" if self.preset.region_norm else "raw"
 
     def encode_regions(self, visual: Visual) -> Stream:

@@ -115,6 +115,8 @@ class KaleidoBert(OneStream):
         # It normalises them in place.
         alone = {"patches": Stream(patches.values.flatten(1).clone(), each), "cells": Stream(corners, each)}
         cells = self.convolutions(alone, self.region_embedder.features.weight.dtype)
+        # On a map of one cell, torch's bf16 convolutions for the CPU give garbage gradients.
+        self.preset.require(cells.layout.lengths[0] > 1, "patch_side must exceed the network's stride")
         return self.region_embedder(patches.with_values(cells.mean()), visual["boxes"])
 
     def mask_regions(self, batch: Batch, visual: Visual) -> Masked:
