@@ -45,16 +45,6 @@ def clip(tmp_path_factory):
     return write_numbered(tmp_path_factory.mktemp("clip") / "h264.mp4", range(60))
 
 
-@pytest.fixture(scope="module")
-def tiny_wav2vec(tmp_path_factory):
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("wav2vec")
-    config = transformers.Wav2Vec2Config(**TINY, intermediate_size=64, conv_dim=[16] * 7)
-    transformers.Wav2Vec2Model(config).save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
-    return folder
-
-
 @torch.inference_mode()
 def test_frames_equal_timm_by_default(test_data):
     path, plan = test_data / "videos/msvd/UXs3eq68ZjE_250_255.avi", make_plan("frame")

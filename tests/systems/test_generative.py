@@ -102,7 +102,7 @@ def test_simvlm_has_no_loss_on_a_prefix_and_with_none_it_captions():
 def test_simvlm_learns_a_bias_for_each_offset_between_cells():
     model = made_up.model("simvlm", cells=2)
     model(made_up.batch())["prefix_lm"].total.backward()
-    assert model.stack.offsets.tables.grad[..., -9:].all()
+    assert model.offsets.tables.grad[..., -9:].all()
 
 
 def test_simvlm_at_base_sees_14_by_14_cells_of_a_resnets_third_stage():
@@ -205,7 +205,7 @@ def test_tdens_second_pass_reads_samples_of_its_guesses_and_is_taught_the_true_w
     assert np.array_equal(np.delete(filled.values.numpy(), rows), np.delete(batch.tokens, rows))
     true = torch.cat([following(batch.text), batch.text.values[rows]])
     loss = model(only(batch, "second_pass"))["second_pass"]
-    assert loss.total == pytest.approx(-model.word_head.bias[true].sum(), rel=1e-3)
+    assert loss.total.item() == pytest.approx(-model.word_head.bias[true].sum().item(), rel=1e-3)
 
 
 def test_a_sets_loss_is_that_of_its_likeliest_order_whatever_order_it_is_given_in():
@@ -332,9 +332,10 @@ def test_opt_does_not_hear_the_sound_that_it_must_predict():
     assert torch.equal(*predicted)
 
 
-def test_opt_extracts_a_videos_sound_and_learns_from_it_and_from_codes(videos):
+def test_opt_learns_from_the_sound_and_the_codes_of_videos(videos, tiny_wav2vec):
     small = {"width": 32, "one_objective": False}
-    inputs = [videos.features, videos.codes]
+    sound = extract(videos.dataset, features="audio", model=tiny_wav2vec, fps=2, workers=1)
+    inputs = [videos.features, sound, videos.codes]
     model = pretrain(inputs, arch="opt", size="tiny", steps=2, batch_size=8, settings=small)
     assert {"audio_feature", "audio_contrast", "image_rebuilding"} < {*load_model(model).objectives}
     assert (evaluate(model) / "scores.json").exists()

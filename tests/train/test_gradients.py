@@ -1,5 +1,6 @@
 """One batch gives one gradient, however it is divided."""
 
+import faulthandler
 from dataclasses import replace
 from functools import cache
 
@@ -23,6 +24,7 @@ CASES = {arch: (arch, {}) for arch in SYSTEMS} | {
         "lxmert",
         {"contrastive_weight": 1, "adversarial_steps": 3, "adversarial_text": 0.1},
     ),
+    "m6 with experts": ("m6", {"experts": 4}),
     "lxmert with contrast": ("lxmert", {"contrastive_weight": 2, "swap_half": True}),
 }
 # As (micro-batch, sharded). Every case is divided in the first two ways, and some in all.
@@ -51,6 +53,7 @@ undivided = cache(gradients_of)
 
 def on_two_ranks(team, store):
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(600, exit=True)  # ranks that fall out of step would wait for ever
     with team.assembled(torch.device("cpu"), store):
         found = {
             (case, micro_batch, sharded): gradients_of(case, micro_batch, team, sharded)

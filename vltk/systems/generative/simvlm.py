@@ -58,9 +58,11 @@ PRESETS = {
 class CellStack(Stack):
     """Attention between two tokens that have the mark `cell` is biased by their offset in the grid."""
 
-    def __init__(self, shape: Shape, depth: int, cells: int) -> None:
+    offsets: RelativeBias
+
+    def __init__(self, shape: Shape, depth: int, offsets: RelativeBias) -> None:
         super().__init__(shape, depth)
-        self.offsets = RelativeBias(depth, shape.heads, 1, cells)
+        vars(self)["offsets"] = offsets  # not a part of it, since a text tower must fill all of those
 
     def forward(self, stream: Stream, keep: np.ndarray | None = None) -> Tensor:
         if self.is_skipped:
@@ -82,8 +84,8 @@ class SimVlm(EncoderDecoder, OnCells):
     ) -> None:
         own = TextDesign(vocabulary=tokenizer.size, positions=512, segments=1, norm="pre", eps=1e-6)
         super().__init__(preset, tokenizer, data, replace(design, text=design.text or own))
-        self.design = design
-        self.stack = CellStack(self.shape, preset.layers, preset.cells)
+        self.offsets = RelativeBias(preset.layers, preset.heads, 1, preset.cells)
+        self.stack = CellStack(self.shape, preset.layers, self.offsets)
         self.cell_positions = nn.Embedding(preset.cells**2, preset.width)
         self.cell_norm = self.shape.layer_norm()
         self.decoder = Decoder(self.shape, preset.decoder_layers)
