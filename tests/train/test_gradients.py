@@ -53,16 +53,18 @@ undivided = cache(gradients_of)
 
 def on_two_ranks(team, store):
     torch.set_num_threads(1)
-    faulthandler.dump_traceback_later(600, exit=True)  # ranks that fall out of step would wait for ever
+    found = {}
     with team.assembled(torch.device("cpu"), store):
-        found = {
-            (case, micro_batch, sharded): gradients_of(case, micro_batch, team, sharded)
-            for case, micro_batch, sharded in RANKED
-        }
+        for case, micro_batch, sharded in RANKED:
+            # Ranks that fall out of step would wait for ever. The last line names the case.
+            print(case, micro_batch, sharded, flush=True)
+            faulthandler.dump_traceback_later(90, exit=True)
+            found[case, micro_batch, sharded] = gradients_of(case, micro_batch, team, sharded)
         found |= {
             ("bf16", 2, sharded): gradients_of("lxmert with contrast", 2, team, sharded, torch.bfloat16)
             for sharded in (False, True)
         }
+    faulthandler.cancel_dump_traceback_later()
     return {key: {name: value.numpy() for name, value in values.items()} for key, values in found.items()}
 
 

@@ -108,20 +108,11 @@ class Projections(nn.Module):
         linears = ([one for one in side.modules() if isinstance(one, Linear)] for side in self.children())
         return [found[0].in_features if found else self.width for found in linears]
 
-    def forward(self, texts: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Vectors whose products are the logits."""
-        return self.text_vectors(texts), self.image_vectors(images)
-
     def text_vectors(self, texts: Tensor) -> Tensor:
         return self.scale * F.normalize(self.text(texts).float())
 
     def image_vectors(self, images: Tensor) -> Tensor:
         return F.normalize(self.vision(images).float())
-
-    def logits(self, texts: Tensor, images: Tensor) -> Tensor:
-        """[texts, images]."""
-        texts, images = self(texts, images)
-        return texts @ images.T
 
 
 class ContrastHead(Projections):

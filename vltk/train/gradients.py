@@ -66,7 +66,8 @@ class Gradients:
         model, team = self._model, self._team
         if self._replica is None and team.size > 1 and not self._optimiser.is_sharded:
             has_idle = self._varies or _leaves_weights_idle(model, parts[0].split(len(parts[0].places))[0])
-            self._replica = DistributedDataParallel(model, find_unused_parameters=has_idle)
+            [on_any_rank] = team.sums(has_idle)  # ranks that differ in this wait for each other for ever
+            self._replica = DistributedDataParallel(model, find_unused_parameters=on_any_rank > 0)
         # Each loss is divided by its count in the whole batch, which must be known before any backward pass.
         synchronised = self._replica or model
         is_one_pass = len(parts) == 1 and not model.preset.adaptive

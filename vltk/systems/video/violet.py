@@ -259,6 +259,8 @@ class Violet(VideoFusion, OneStream):
             word_keys = by_weight(paid[joined.layout.tails(layout.lengths)], lots)
             word_keys[layout.firsts] = word_keys[layout.lasts] = np.inf
             chosen[rows] = lowest(layout, word_keys, np.bincount(layout.owners, chosen[rows]))
+        elif self.training and preset.attended_share:  # under FSDP, every rank must run the layers as often
+            attention_received(self.stack, self.encode_text(batch.text.select(batch.places[:1])))
         return chosen, lowest(patches, keys, np.ceil(preset.patch_share * patches.lengths))
 
     def own_losses(self, batch: Batch, corrupted: Corrupted, done: Pass) -> dict[str, Loss]:
