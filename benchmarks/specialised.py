@@ -3,7 +3,8 @@
     python benchmarks/specialised.py [ARCH...] [--home DIR]
 
 A system is pretrained on `shapes`, fine-tuned unless its task is scored zero-shot, and scored on the
-held-out scenes. Every stage keeps its output in --home, so the same command goes on from where it was.
+held-out scenes. One that navigates learns that from the start, in `shapes-world`.
+Every stage keeps its output in --home, so the same command goes on from where it was.
 """
 
 import argparse
@@ -38,6 +39,9 @@ TRIALS = {
     "tap": Trial("accuracy", 300, ((200, {}), (350, {"text_aware_weight": 0}))),
     "kaleido-bert": Trial("t2i_r1", 250, scorings=({"gallery": 10},)),
 }
+VIEWS = {"features": "grid", "grid": "1x4", "crops": True, "model": "timm/resnet18.a1_in1k", "image_size": 32}
+NAVIGATING = {"prevalent": 200, "vln-bert": 200, "recurrent-vln-bert": 200}  # steps
+SHORT_WALKS = {"moves": 5, "count_exploring": False}
 
 
 def dictionary(home):
@@ -64,6 +68,16 @@ def rows(arch, features, home, **cores):
         yield arch, named, length, trial.measure, *scores
 
 
+def navigation_rows(arch, **cores):
+    views, steps = vltk.extract(vltk.fetch("shapes-world", **cores), **VIEWS, **cores), NAVIGATING[arch]
+    options = {"arch": arch, "size": "tiny", "steps": steps, "settings": SHORT_WALKS}
+    model = vltk.finetune(task="navigation", data=views, **options, **cores)
+    folders = [vltk.evaluate(model, shuffle_images=shuffled, **cores) for shuffled in (False, True)]
+    for measure in ("success_rate", "spl"):
+        scores = [json.loads((one / "scores.json").read_text())["scores"][measure] for one in folders]
+        yield arch, "navigation", f"0 + {steps}", measure, *scores
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("systems", nargs="*", metavar="ARCH")
@@ -76,8 +90,9 @@ def main():
 
     features = arguments.features or vltk.extract(vltk.fetch("shapes", **cores), **FEATURES, **cores)
     print(f"| System | Task | Steps | Measure | Score | Shuffled | Far above |\n{'|---' * 7}|")
-    for arch in arguments.systems or TRIALS:
-        for *names, seen, shuffled in rows(arch, features, arguments.home, **cores):
+    for arch in arguments.systems or [*TRIALS, *NAVIGATING]:
+        found = rows(arch, features, arguments.home, **cores) if arch in TRIALS else None
+        for *names, seen, shuffled in found or navigation_rows(arch, **cores):
             is_far = "yes" if seen >= (shuffled + 100) / 2 else "NO"
             print(f"| {' | '.join(names)} | {seen:.1f} | {shuffled:.1f} | {is_far} |", flush=True)
 

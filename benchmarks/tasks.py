@@ -38,7 +38,8 @@ MEASURES = {
     "translation": ["bleu4"],
 }
 STEPS = {}
-ELSEWHERE = ("generation", "scene-text", "multilingual-retrieval")  # in pictures.py and specialised.py
+# In pictures.py and specialised.py.
+ELSEWHERE = ("generation", "scene-text", "multilingual-retrieval", "navigation")
 CAPTIONS = 5  # of each scene
 ZERO_SHOT = {
     "retrieval": {},

@@ -105,6 +105,18 @@ def pixel_codes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    """The views of ten buildings of `shapes-world`, of which one is held out."""
+    from vltk.stages.extract import extract
+    from vltk.stages.fetch import fetch
+
+    folder = tmp_path_factory.mktemp("world")
+    dataset = fetch("shapes-world", limit=80, output=folder / "dataset", workers=1)
+    options = {"grid": "1x4", "crops": True, "model": "timm/resnet18.a1_in1k", "image_size": 32, "workers": 1}
+    return extract(dataset, features="grid", **options, output=folder / "views")
+
+
+@pytest.fixture(scope="session")
 def tiny_wav2vec(tmp_path_factory):
     import torch
     import transformers

@@ -26,7 +26,9 @@ def fetched(folder, task, text, name="rows.csv"):
     return [row | {"media": [names[key] for key in row["media"]]} for row in rows]
 
 
-@pytest.mark.parametrize("task", [name for name, entry in TASKS.items() if not entry.needs_video])
+@pytest.mark.parametrize(  # a row of navigation is a whole building, which shapes has none of
+    "task", [name for name, entry in TASKS.items() if not entry.needs_video and name != "navigation"]
+)
 def test_each_tasks_table_comes_back_from_a_csv(task, shapes, folder):
     kind, dataset = find_task(task), Artifact.open(shapes.dataset)
     rows = dataset.table(table_for(task, kind.table, dataset.table_names())).to_pylist()[:6]

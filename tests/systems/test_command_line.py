@@ -37,6 +37,8 @@ def test_it_resumes_to_the_same_bits_and_fine_tunes_on_a_task_of_its_paper(arch,
     data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else [regions]
     if arch in painting.SYSTEMS:
         data = [request.getfixturevalue("pixel_codes")]
+    if SYSTEMS[arch].task == "navigation":
+        data = [request.getfixturevalue("world")]
     command = ["pretrain", *data, f"--arch={arch}", "--size=tiny", "--steps=4", "--batch-size=8"]
     command += [f"--set={name}={value}" for name, value in small.items()]
     vltk(*command, "-o", tmp_path / "whole")

@@ -32,7 +32,7 @@ HEADS = (
     "match_head.classifier",
 )
 # LXMERT uses only segment 0, which its authors' code never trains.
-IDLE = {"lxmert": ["text_embedder.segments.weight"]}
+IDLE = {arch: ["text_embedder.segments.weight"] for arch in ("lxmert", "prevalent")}
 # T5 writes by its word table. VX2TEXT's head waits for masked words to be asked for.
 TRANSFORM = [f"transform.{part}.{name}" for part in ("dense", "norm") for name in ("weight", "bias")]
 IDLE["vx2text"] = [f"word_head.{name}" for name in ["bias", *TRANSFORM]]

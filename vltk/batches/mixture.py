@@ -16,7 +16,7 @@ from vltk.errors import UsageError, VltkError, unknown
 from vltk.sources.source import TRAIN
 from vltk.store.artifact import Artifact
 from vltk.store.shards import FILTERED, REPLACED, concat
-from vltk.store.splits import TEST, VALIDATION_NAMES, resolve_splits, validation_split
+from vltk.store.splits import SEEN, TEST, VALIDATION_NAMES, resolve_splits, validation_split
 
 
 def dataset_of(artifact: Artifact) -> Artifact:
@@ -216,4 +216,5 @@ def _images_by_split(dataset: Artifact, ids: np.ndarray) -> dict[str, np.ndarray
         note(elsewhere := pa.concat_tables(strays), dataset.stored(["key"])["key"], ids)
         alone = alone.filter(pc.invert(pc.is_in(alone["key"], elsewhere["key"])))
     note(alone, alone["key"], alone["image"].to_numpy())
+    found.pop(SEEN, None)  # which holds out no image
     return {split: np.concatenate(parts) for split, parts in found.items()}

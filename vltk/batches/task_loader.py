@@ -29,6 +29,7 @@ class TaskBatch:
     visual: Visual  # the images of each of the part's examples in turn; empty if they have none
     images: Layout  # which of those belong to which example: see its `firsts` and `owners`
     task: str = ""
+    source: VisualSource | None = None  # in place of `visual`, where a task loads the images that it reaches
 
     @property
     def rows(self) -> list[Row]:
@@ -64,7 +65,9 @@ class TaskLoader:
         chosen = self.examples.take(numbers)
         rows, places = chosen.table.to_pylist(), np.array_split(np.arange(len(numbers)), ranks)[rank]
         images = Layout([len(rows[place]["samples"]) for place in places])
-        visual = {}
+        visual: Visual = {}
+        if "links" in chosen.table.column_names:  # an example has a whole building, and visits little of it
+            return TaskBatch(draws, rows, chosen["image"], places, visual, images, self.task, self.source)
         if self.source and images.offsets[-1]:
             samples = np.array([sample for place in places for sample in rows[place]["samples"]])
             where = places[images.owners, None], images.positions[:, None], np.arange(LOTS)

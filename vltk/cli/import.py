@@ -21,7 +21,7 @@ from vltk.cli import conventions
 def command(files: tuple[str, ...], data: str | None, **options: Any) -> None:
     """Import region features, and join them to a dataset by its images' own ids.
 
-    FILES are bottom-up TSV, LXMERT TSV, Oscar or VinVL TSV, or UNITER npz files, or folders of them.
+    FILES are bottom-up TSV, LXMERT TSV, Oscar or VinVL TSV, UNITER npz or Room-to-Room TSV files, or folders.
     The format is told from the content. A transformers folder, a Hub name, or a checkpoint by the authors
     of UNITER, VILLA, LXMERT, Oscar or VinVL is imported as a model.
     """

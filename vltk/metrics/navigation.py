@@ -1,6 +1,7 @@
 """Room-to-Room's scores (Anderson et al., 2018), with distances along the graph of viewpoints."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import groupby, pairwise
 
@@ -13,6 +14,15 @@ from vltk.metrics.measures import mean
 NEAR = 3.0  # metres
 
 Graph = Mapping[str, Mapping[str, float]]  # from each viewpoint, the distance to each of its neighbours
+
+
+def graph_of(
+    viewpoints: Sequence[str], positions: Sequence[Sequence[float]], links: Sequence[Sequence[int]]
+) -> Graph:
+    return {
+        name: {viewpoints[at]: math.dist(position, positions[at]) for at in neighbours}
+        for name, position, neighbours in zip(viewpoints, positions, links, strict=True)
+    }
 
 
 def distances(graph: Graph, origin: str) -> dict[str, float]:
@@ -28,7 +38,10 @@ def distances(graph: Graph, origin: str) -> dict[str, float]:
 
 
 def navigation(examples: Paired, *, graphs: Mapping[str, Graph] | None = None) -> Findings:
-    """A prediction lists the viewpoints visited. `graphs` has one for each `scan` of the references."""
+    """A prediction lists the viewpoints visited. `graphs` has one for each `scan`, unless the rows do."""
+    if graphs is None and all(examples["links"]):
+        rows = {scan: own for _, scan, *own in examples.having("scan", "viewpoints", "positions", "links")}
+        graphs = {scan: graph_of(*own) for scan, own in rows.items()}
     if graphs is None or (lacking := set(examples["scan"]) - graphs.keys()):
         which = "each scan" if graphs is None else min(lacking)
         raise UsageError(

@@ -67,6 +67,8 @@ DATASETS = {name: Dataset(*entry) for name, *entry in [
     ("sugarcrepe", "catalogue.foils:SUGARCREPE.source", "test", "COCO's captions, subtly changed (--from)"),
     ("winoground", "catalogue.foils:WINOGROUND.source", "test", "Two photos and two captions (--from)"),
     ("glue", "catalogue.glue:source", "train dev test", "One of GLUE's tasks on text (--from)"),
+    ("shapes-world", "shapes_world:source", "train val", "Generated buildings, with ways to follow in them"),
+    ("r2r", "catalogue.room_to_room:source", "train val_seen val_unseen test", "Room-to-Room (--from)"),
     ("shapes-video", "moving_shapes:source", "train val", "Generated videos of shapes that move in turn"),
     ("msrvtt", "catalogue.msrvtt:OFFICIAL.source", "train val test", "10,000 clips with 20 captions each"),
     ("msrvtt-1ka", "catalogue.msrvtt:JSFUSION.source", "train test", "MSR-VTT's 1k-A, for retrieval"),
@@ -93,6 +95,7 @@ OTHER_NAMES = {
     "mscoco": "coco",
     "coyo-700m": "coyo",
     "mosi": "cmu-mosi",
+    "room-to-room": "r2r",
 }
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pybase64
 
 from vltk.errors import UsageError
+from vltk.sources.buildings import VIEW_BOXES
 from vltk.sources.tars import UNPACKERS
 
 Arrays = dict[str, np.ndarray]  # [regions, width], by member
@@ -64,6 +65,11 @@ def _in_pixels(boxes: bytes, features: bytes, count: bytes, width: bytes, height
 def _bottom_up(cells: list[bytes]) -> Arrays:
     _, width, height, count, boxes, features = cells
     return _in_pixels(boxes, features, count, width, height)
+
+
+def _views(cells: list[bytes]) -> Arrays:
+    _, _, _, _, _, features = cells  # after the scan, the viewpoint, a view's sides and its field
+    return {"features": _floats(features, len(VIEW_BOXES)), "boxes": np.array(VIEW_BOXES)}
 
 
 def _lxmert(cells: list[bytes]) -> Arrays:
@@ -144,6 +150,7 @@ FORMATS = {
     ),
     "oscar": Format("Oscar or VinVL TSV", _of_line(_oscar)),
     "uniter": Format("UNITER npz", _uniter),
+    "views": Format("Room-to-Room TSV", _of_line(_views)),
 }
 BY_COLUMNS = {6: "bottom-up", 10: "lxmert", 3: "oscar"}
 LINES_TO_TELL_BY = 5  # a header or a damaged line may come first
@@ -166,6 +173,8 @@ def format_of(path: Path) -> str | None:
             cells = _cells(file.readline(LONGEST_LINE))
             if len(cells) == 2 and b'"features"' in cells[1] and b'"num_boxes"' in cells[1]:
                 return "oscar"
+            if len(cells) == 6 and [*map(_is_number, cells[2:])] == [True, True, True, False]:
+                return "views"
             if len(cells) in BY_COLUMNS and _is_number(cells[1]) and not _is_number(cells[-1]):
                 return BY_COLUMNS[len(cells)]
     return None
@@ -189,7 +198,8 @@ def entries(path: Path, format_name: str) -> Iterator[Entry]:
             aspect = float(cells[size_columns[0]]) / float(cells[size_columns[1]]) if size_columns else None
         except (ValueError, IndexError, ZeroDivisionError):
             aspect = None
-        yield Entry(cells[0].decode(errors="replace"), path, offset, size, aspect)
+        name = b"_".join(cells[:2]) if format_name == "views" else cells[0]
+        yield Entry(name.decode(errors="replace"), path, offset, size, aspect)
 
 
 def _lines(path: Path) -> Iterator[tuple[bytes, int, int]]:

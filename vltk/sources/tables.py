@@ -81,6 +81,15 @@ TABLES: dict[str, list[tuple[str, pa.DataType]]] = {
         ("objects", pa.list_(NUMBER)),
     ],
     "scene_text": [("question", TEXT), ("answers", TEXTS), ("words", TEXTS), ("boxes", BOXES)],  # an OCR's
+    "paths": [  # a row has its whole building: `media` are its viewpoints, of which the first is the start
+        ("instruction", TEXT),
+        ("scan", TEXT),  # the building's name
+        ("heading", pa.float32()),  # at the start, in radians
+        ("path", TEXTS),  # from the start to the goal
+        ("viewpoints", TEXTS),
+        ("positions", pa.list_(pa.list_(pa.float64()))),  # x, y, z in metres
+        ("links", pa.list_(pa.list_(NUMBER))),  # each viewpoint's neighbours, by number
+    ],
     "classification": [("label", TEXT)],
     "glue": [
         ("sentence1", TEXT),

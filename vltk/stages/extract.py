@@ -234,6 +234,8 @@ def plan_for(source: Artifact, features: str, settings: dict[str, Any]) -> Plan:
         raise UsageError(
             f"{source.path} holds {media}, which needs no extraction: give it to `vltk pretrain`."
         )
+    if source.manifest.options.get("source") == "r2r":
+        raise UsageError(f"{source.path} has no panoramas: `vltk import` the features of its views.")
     if (features, media) == ("codes", "video") and not (settings.get("over") or settings.get("codebook")):
         settings = settings | {"over": "frame"}
     if (features, media) == (EMBEDDING, "video") and settings.get("fps") is None:

@@ -19,6 +19,7 @@ OFFICIAL_COUNTS = {  # by dataset and split: of examples or, where those are cap
     "nocaps": {"val": 4500, "test": 10_600},
     "visdial": {"val": 2064, "test": 8000},
     "multi30k": {"val": 1014, "test_2016_flickr": 1000, "test_2017_flickr": 1000},
+    "r2r": {"val_seen": 1020, "val_unseen": 2349, "test": 4173},
     "tvr": {"val": 10_895, "test_public": 5445},
 }
 

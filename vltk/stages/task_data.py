@@ -22,6 +22,7 @@ from vltk.store.output import current_command
 from vltk.tasks import find_task, task_columns
 
 NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "status")
+PLACE_NAMES = ("scan", "path", "viewpoints")
 
 
 def open_task_data(path: PathLike, task: str, workers: int | None, as_split: str | None = None) -> Artifact:
@@ -89,7 +90,7 @@ def chosen(task: str, examples: Examples, settings: Any, training: bool) -> Exam
 def texts_of(task: str, examples: Examples) -> Iterator[str]:
     """All the words that the task may meet or write."""
     for name, _ in columns_of(find_task(task).table):
-        if name in examples.table.column_names and name not in NOT_PROSE:
+        if name in examples.table.column_names and name not in (*NOT_PROSE, *PLACE_NAMES):
             values = examples.table[name]
             while pa.types.is_list(values.type):
                 values = pc.list_flatten(values)

@@ -6,12 +6,13 @@ from collections.abc import Collection
 from vltk.errors import unknown
 
 VALIDATION_NAMES = ("val", "dev", "validation", "valid", "minival")
+SEEN, UNSEEN = "val_seen", "val_unseen"  # in navigation: new paths in the buildings of training, or in others
 TRAINING = re.compile(r"train|^restval$|^nominival$", re.IGNORECASE)  # the names that hold nothing out
 TEST = re.compile(r"(?<![a-z])test", re.IGNORECASE)  # testA, testdev, public_test
 
 
 def validation_split(available: Collection[str]) -> str | None:
-    return next((name for name in VALIDATION_NAMES if name in available), None)
+    return next((name for name in (*VALIDATION_NAMES, UNSEEN) if name in available), None)
 
 
 def resolve_splits(names: str, available: Collection[str]) -> list[str]:

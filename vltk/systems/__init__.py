@@ -1,7 +1,17 @@
 """The published systems. Each family's package lists its own."""
 
 from vltk.errors import unknown
-from vltk.systems import dual, generative, grids, one_stream, painting, specialised, two_streams, video
+from vltk.systems import (
+    dual,
+    generative,
+    grids,
+    navigation,
+    one_stream,
+    painting,
+    specialised,
+    two_streams,
+    video,
+)
 from vltk.systems.entry import Entry
 
 __all__ = ["SIZES", "SYSTEMS", "Entry", "find_system"]
@@ -15,6 +25,7 @@ SYSTEMS = (
     | generative.SYSTEMS
     | painting.SYSTEMS
     | specialised.SYSTEMS
+    | navigation.SYSTEMS
     | video.SYSTEMS
 )
 

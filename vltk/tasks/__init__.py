@@ -40,6 +40,7 @@ TASKS = {
     "glue": Entry("glue", "Classify or score a text or a pair of texts"),
     "foils": Entry("foils", "Prefer a true caption to a slightly wrong one, with no training"),
     "scene-text": Entry("scene_text", "Answer a question about the text in an image, given its OCR words"),
+    "navigation": Entry("navigation", "Follow an instruction through a building: success rate and SPL"),
     "video-qa": Entry("video_qa", "Answer a question about a video", needs_video=True),
     "moments": Entry("moments", "Find the span of a video that a text describes", needs_video=True),
     "corpus-moments": Entry("corpus_moments", "Find that span among many videos", needs_video=True),

@@ -117,8 +117,8 @@ def find_feature_files(files: Names) -> tuple[str, list[Path]]:
     if not titles:
         raise UsageError(
             f"{named[0]} is in none of the formats that can be imported: give UNITER's npz files, or lines "
-            "that end in a line feed and have 6 (bottom-up), 10 (LXMERT), 2 or 3 (Oscar, VinVL) "
-            "tab-separated cells."
+            "that end in a line feed and have 6 (bottom-up, Room-to-Room), 10 (LXMERT), 2 or 3 "
+            "(Oscar, VinVL) tab-separated cells."
         )
     if len(titles) > 1:
         raise UsageError(f"These files mix {' and '.join(titles)}, whose features differ: import each apart.")

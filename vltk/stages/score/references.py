@@ -1,6 +1,5 @@
 """References, from official annotation files or any table, in the columns of a task's table."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ import pyarrow as pa
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.navigation import Graph
 from vltk.metrics.scoring import scorer_of
+from vltk.sources.buildings import Building
 from vltk.sources.catalogue import foils, glue
 from vltk.sources.cells import as_texts
 from vltk.sources.columns import plain
@@ -20,7 +20,7 @@ from vltk.stages.score.files import Given, Record, column, explaining, first_nam
 from vltk.stages.score.predictions import id_names
 
 SPAN = pa.list_(pa.float64())
-OTHER_COLUMNS = {"moments": [("windows", pa.list_(SPAN))], "paths": [("scan", TEXT), ("path", TEXTS)]}
+OTHER_COLUMNS = {"moments": [("windows", pa.list_(SPAN))]}
 OTHER_NAMES = {"answers": "answer", "caption": "captions", "media": "image_id"}
 
 
@@ -122,7 +122,7 @@ def _records(task: str, file: Given, paths: Sequence[Path]) -> list[Record]:
 
     ids = id_names(task)
     records = file.records(list(map(plain, ids)), plain(truth))
-    columns = ["media", "split", *dict(TABLES.get(scorer_of(task).table, ())), "windows", "scan", "path"]
+    columns = ["media", "split", *dict(TABLES.get(scorer_of(task).table, ())), "windows"]
     names = {
         "id": first_name(records, ids),
         truth: first_name(records, [truth, OTHER_NAMES.get(truth, truth)]),
@@ -231,19 +231,9 @@ def _glue(file: Given) -> list[Record] | None:
 
 
 def _graphs(folders: Sequence[Path], scans: set[str]) -> dict[str, Graph]:
-    """From Matterport's `connectivity` files, in which a pose is a 4 x 4 matrix."""
     graphs: dict[str, Graph] = {}
     for path in (path for folder in folders for path in folder.glob("*_connectivity.json")):
         if (scan := path.name.removesuffix("_connectivity.json")) in scans:
             with explaining(path, "graph of viewpoints"):
-                places = Given(path).document
-                graphs[scan] = {
-                    place["image_id"]: {
-                        other["image_id"]: math.dist(place["pose"][3:12:4], other["pose"][3:12:4])
-                        for other, is_open in zip(places, place["unobstructed"], strict=True)
-                        if is_open and other["included"]
-                    }
-                    for place in places
-                    if place["included"]
-                }
+                graphs[scan] = Building.from_connectivity(Given(path).document).graph
     return graphs
