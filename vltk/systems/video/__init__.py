@@ -46,7 +46,7 @@ SYSTEMS = {
         "features",
         "Words and regions meet only through the actions' queries",
         DESCRIPTION,
-        departs="Actions are labelled by their network's own classes, not by verbs; the streams have one width",
+        departs="Actions have their network's own classes, not verbs; the streams have one width",
         task="retrieval",
         extraction={"features": "frame", "classes": True},
         video=True,
