@@ -8,7 +8,7 @@ The score is text-to-image recall in galleries of 100. On `shapes`, a system tha
 instead for each masked colour and kind of shape, and VIVO for its tags.
 Either way it is scored again with the pictures shuffled.
 The video systems are scored likewise on `shapes-video`, and only there unless they are named.
-On Flickr8k every system gets the same number of pairs: two thirds to pretrain, a third to learn retrieval.
+On Flickr8k the image-text systems get one number of pairs: two thirds to pretrain, a third for retrieval.
 Pairs a second and peak memory are those of the whole `pretrain` command on one core, by its CPU time.
 
 Results are kept in --home. The systems that are named are run again; with none named, those not yet run.
@@ -44,6 +44,7 @@ from vltk.store.artifact import Artifact
 from vltk.systems import SYSTEMS, painting
 
 GALLERY, TEXTS_AT_ONCE = 100, 5
+MATCHING_FAMILIES = ("one_stream.", "grids.", "two_streams.", "dual.")
 # The split, and how many of its pictures.
 HELD_OUT = {"shapes": ("val", 200), "shapes-video": ("val", 100), "flickr8k": ("dev", 300)}
 BATCH_SIZE, USUAL_STEPS = 64, {"shapes": 300, "shapes-video": 300, "flickr8k": 300}
@@ -224,6 +225,8 @@ def main():
     (folder := arguments.home / f"{arguments.data}-results").mkdir(parents=True, exist_ok=True)
     usual = [arch for arch, entry in SYSTEMS.items() if entry.video == (arguments.data == "shapes-video")]
     usual = [arch for arch in usual if arch not in painting.SYSTEMS]  # which have pictures.py
+    if arguments.data == "flickr8k":
+        usual = [arch for arch in usual if SYSTEMS[arch].module.startswith(MATCHING_FAMILIES)]
     files = {arch: folder / f"{arch}.json" for arch in arguments.systems or usual}
     context = get_context("forkserver")
     context.set_forkserver_preload(["__main__", "vltk.stages.pretrain", "torch._dynamo"])

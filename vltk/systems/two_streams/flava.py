@@ -54,6 +54,7 @@ class FlavaPreset(TowersPreset):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_unset("FLAVA pools a class token of its own", "pooler")
+        self.require_unset("FLAVA masks blocks of the whole grid", "most_regions")
         self.require_unset("FLAVA gives a patch one code", "region_distribution_weight")
         self.require_unset("FLAVA's masked losses share one pass", "separate_passes")
 
