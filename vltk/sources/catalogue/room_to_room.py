@@ -54,7 +54,7 @@ def source(request: Request) -> Source:
 def _rows(files: Holdings, splits: list[str]) -> dict[str, list[Row]]:
     """A building is in the first split that has it, as val_seen's are in train."""
     homes: dict[str, tuple[str, Building]] = {}
-    episodes = defaultdict(list)
+    episodes: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for split in splits:
         for record in files.value(SPLITS[split]):
             if (scan := record["scan"]) not in homes:
