@@ -57,6 +57,7 @@ SHAPES_STEPS = {
     "unified-vlp": 800,
     "vl-bert": 500,
     "rvl-bert": 500,
+    "kaleido-bert": 600,
     "oscar": 500,
     "minivlm": 500,
     "m6": 200,
