@@ -36,12 +36,12 @@ TRIALS = {
     "visdial-bert": Trial("mrr", 200, ((100, FEW_OPTIONS),)),
     "rvl-bert": Trial("r50", 500, ((150, {}),)),
     "m3p": Trial("t2i_r10", 300),
-    "tap": Trial("accuracy", 300, ((200, {}), (350, {"text_aware_weight": 0}))),
+    "tap": Trial("accuracy", 300, ((200, {}),)),
     "kaleido-bert": Trial("t2i_r1", 250, scorings=({"gallery": 10},)),
 }
 VIEWS = {"features": "grid", "grid": "1x4", "crops": True, "model": "timm/resnet18.a1_in1k", "image_size": 32}
-NAVIGATING = {"prevalent": 200, "vln-bert": 200, "recurrent-vln-bert": 200}  # steps
-SHORT_WALKS = {"moves": 5, "count_exploring": False}
+NAVIGATING = {"prevalent": 100, "vln-bert": 150, "recurrent-vln-bert": 100}  # steps
+SHORT_WALKS = {"moves": 5, "reinforcement_weight": 0, "count_exploring": False}  # imitation alone is quicker
 
 
 def dictionary(home):
@@ -70,7 +70,7 @@ def rows(arch, features, home, **cores):
 
 def navigation_rows(arch, **cores):
     views, steps = vltk.extract(vltk.fetch("shapes-world", **cores), **VIEWS, **cores), NAVIGATING[arch]
-    options = {"arch": arch, "size": "tiny", "steps": steps, "settings": SHORT_WALKS}
+    options = {"arch": arch, "size": "tiny", "steps": steps, "settings": SHORT_WALKS, "precision": "fp32"}
     model = vltk.finetune(task="navigation", data=views, **options, **cores)
     folders = [vltk.evaluate(model, shuffle_images=shuffled, **cores) for shuffled in (False, True)]
     for measure in ("success_rate", "spl"):
