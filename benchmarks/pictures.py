@@ -23,13 +23,10 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 import vltk
-from vltk.batches.streams import Stream
 from vltk.features.autoencoder import Autoencoder
 from vltk.features.codebook import Codebook
 from vltk.features.codes import square_crop
 from vltk.features.pixels import fit
-from vltk.metrics.retrieval import ranks
-from vltk.nn.layers import set_precision
 from vltk.sources.scenes import COLOURS, GRID, KINDS, PLACES, make_scene
 from vltk.sources.shapes import describe, draw
 from vltk.stages.generate.sheet import contact_sheet
@@ -37,7 +34,7 @@ from vltk.systems import painting
 
 SIDE, CODEBOOK_IMAGES, MORE_IMAGES, CODEBOOK_STEPS, STEPS = 48, 5000, 10_000, 1200, 1000
 JUDGE_SCENES, JUDGE_STEPS, CAPTIONS, CANDIDATES, SHEET_ROWS = 1500, 600, 200, 8, 6
-COOLER, GALLERY, QUERIES = 0.7, 100, 50
+COOLER = 0.7
 NO_COLOUR = len(COLOURS)
 
 
@@ -104,19 +101,6 @@ def report(name, pictures, scenes, judge):
     print(f"| {name} | {both:.0f} | {chances[1]:.0f} | {colour:.0f} | {chances[0]:.0f} |", flush=True)
 
 
-@torch.no_grad()
-def recall(model, captions, codes):
-    """Text-to-image R@10 by the caption loss, and the same with the pictures shuffled."""
-    set_precision(model, torch.bfloat16)
-    images = model.encode_images({"codes": Stream.pack(list(codes[:GALLERY].flatten(1)[..., None].numpy()))})
-    texts = (model.tokenizer.encode([one], model.preset.max_tokens) for one in captions[:QUERIES])
-    scores, right = (
-        torch.cat([model.similarity(text, images) for text in texts]).numpy(),
-        np.eye(QUERIES, GALLERY, dtype=bool),
-    )
-    return [100 * (ranks(one, right) <= 10).mean() for one in (scores, np.roll(scores, 1, axis=1))]
-
-
 def painted(model, captions, **options):
     folder = vltk.generate(model, text=captions, count=1, **options)
     listing = json.loads((folder / "pictures.json").read_text())["pictures"]
@@ -168,13 +152,6 @@ def main():
         for name, way in ways.items():
             report(name, pictures := painted(model, captions, **way, **cores), scenes, judge)
         columns.append(pictures)
-    for arch, path in models.items():
-        if (model := vltk.load_model(path)).ranks_by:
-            print(
-                "\n{}: R@10 {:.0f}, and {:.0f} with shuffled pictures".format(
-                    arch, *recall(model, captions, own_codes)
-                )
-            )
     if arguments.sheet:
         contact_sheet(list(zip(captions, np.stack([real, *columns], 1)[:SHEET_ROWS], strict=False))).save(
             arguments.sheet

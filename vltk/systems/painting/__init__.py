@@ -10,10 +10,10 @@ SYSTEMS = {
         "features",
         "Paints a grid of codes after a padded text, through row, column and window masks",
         DESCRIPTION,
-        departs="A small autoencoder; BERT's tokenizer; the masks save no work, since attention is dense",
+        departs="Vector-quantised codes by default; BERT's tokenizer; the masks save no work",
         task="generation",
         parameters=12_000,
-        extraction=CODES | {"dvae": True},
+        extraction=CODES,
     ),
     "cogview": Entry(
         "painting.cogview",
