@@ -176,7 +176,8 @@ class Violet(VideoFusion, OneStream):
         states = self.projection(self.swin(visual["patches"]))
         states = perturbed("images", states.flatten(0, 1), layout).view_as(states)
         places = frames.positions.clip(max=self.frame_positions.num_embeddings - 1)
-        vectors = F.pad(states, (0, 0, 0, 1)) + self.patch_positions.weight
+        # A class vector that began empty would have to learn which patches are its frame's.
+        vectors = torch.cat([states, states.mean(1, keepdim=True)], 1) + self.patch_positions.weight
         vectors = self.dropout(
             self.video_norm(vectors + self.frame_positions(on_device_of(states, places))[:, None])
         )
