@@ -72,6 +72,10 @@ class Layout:
         """The positions to embed. In decoding, the few tokens of a step stand for later ones of a text."""
         return self.marks.get("place", self.positions)
 
+    def padded_rows(self, length: int = 0) -> np.ndarray:
+        """[sequences, `length` or the longest]: each sequence's rows, and then its last one repeated."""
+        return np.minimum(self.firsts[:, None] + np.arange(length or self.lengths.max()), self.lasts[:, None])
+
     def heads(self, counts: np.ndarray) -> np.ndarray:
         """The rows of each sequence's first `counts` tokens."""
         return np.flatnonzero(self.positions < counts[self.owners])

@@ -118,7 +118,7 @@ class Padding:
         steps = np.arange(self.longest)
         filled = steps < layout.lengths[:, None]  # [sequences, longest]
         # Padding repeats the sequence's last token: it is masked as a key, and dropped as a query.
-        tokens = np.minimum(layout.firsts[:, None] + steps, layout.lasts[:, None])
+        tokens = layout.padded_rows()
         self._tokens = send(torch.from_numpy(tokens), device)
         slots = torch.from_numpy(layout.owners * heads * self.longest + layout.positions)
         self.tokens, self._slots = len(slots), send(round_rows(slots[:, None]), device)

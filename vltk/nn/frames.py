@@ -15,9 +15,7 @@ KERNEL = 5  # frames, of the convolutions that find a span's ends
 def padded(stream: Stream, length: int = 0) -> Tensor:
     """[sequences, `length` or the longest, width]. A sequence is filled up with its last row."""
     layout = stream.layout
-    rows = np.minimum(
-        layout.firsts[:, None] + np.arange(length or layout.lengths.max()), layout.lasts[:, None]
-    )
+    rows = layout.padded_rows(length)
     return take(stream.values, rows.ravel()).unflatten(0, rows.shape)
 
 

@@ -33,7 +33,7 @@ class RelativeBias(nn.Module):
 
     def contexts(self, layout: Layout, kinds: np.ndarray, numbers: np.ndarray) -> list["Biased"]:
         """One for each layer. A word's number is its position, and cells are numbered row by row."""
-        rows = np.minimum(layout.firsts[:, None] + np.arange(layout.lengths.max()), layout.lasts[:, None])
+        rows = layout.padded_rows()
         side, farthest = 2 * self.grid - 1, self.words - 1
         # Spread out so that each offset in rows and columns is another difference.
         spread = np.where(kinds == CELL, numbers // self.grid * side + numbers % self.grid, numbers)

@@ -17,7 +17,7 @@ def grounding(batch: Batch, phrases: Stream, regions: Stream, pairs: Pairs) -> L
     """A hinge between each image's true pair and its false one, where both have phrases."""
     owners, counts = phrases.layout.owners, phrases.layout.lengths
     steps, lengths = np.arange(regions.layout.lengths.max()), regions.layout.lengths
-    rows = np.minimum(regions.layout.firsts[:, None] + steps, regions.layout.lasts[:, None])[owners]
+    rows = regions.layout.padded_rows(len(steps))[owners]
     candidates = take(F.normalize(regions.values.float()), rows.ravel()).unflatten(0, rows.shape)
     cosines = (candidates @ F.normalize(phrases.values.float())[:, :, None])[
         ..., 0

@@ -41,6 +41,6 @@ def _padded(stream: Stream) -> tuple[Tensor, Tensor]:
     """Unit vectors as [sequences, longest, width], and which of them are real."""
     layout = stream.layout
     steps = np.arange(layout.lengths.max())
-    rows = np.minimum(layout.firsts[:, None] + steps, layout.lasts[:, None])
+    rows = layout.padded_rows()
     vectors = take(F.normalize(stream.values.float()), rows.ravel()).unflatten(0, rows.shape)
     return vectors, on_device_of(vectors, steps < layout.lengths[:, None])

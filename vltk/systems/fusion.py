@@ -26,7 +26,7 @@ from vltk.objectives.similar import similar_scores
 from vltk.objectives.transport import alignment
 from vltk.systems.designs import TextDesign
 from vltk.systems.fusion_presets import FusionPreset
-from vltk.systems.system import Fused, System
+from vltk.systems.system import Fused, System, every_pair
 
 # The stream that each loss on regions predicts.
 REGION_TARGETS = {
@@ -178,9 +178,7 @@ class Fusion(System):
         return scores
 
     def similarity(self, texts: Stream, images: Stream) -> Tensor:
-        numbers = np.indices((len(texts.layout), len(images.layout)))
-        pairs = texts.select(numbers[0].ravel()), images.select(numbers[1].ravel())
-        scores = self.match_scores(*pairs).view(numbers.shape[1:])
+        scores = every_pair(self.match_scores, texts, images)
         return (
             scores + self.text_vectors(texts) @ self.image_vectors(images).T if self.has_vectors else scores
         )

@@ -191,6 +191,10 @@ class System(nn.Module):
 
     def similarity(self, texts: Stream, images: Stream) -> Tensor:
         """[texts, images] scores."""
-        numbers = np.indices((len(texts.layout), len(images.layout)))
-        pairs = texts.select(numbers[0].ravel()), images.select(numbers[1].ravel())
-        return self.pair_scores(*pairs).view(numbers.shape[1:])
+        return every_pair(self.pair_scores, texts, images)
+
+
+def every_pair(score: Callable[[Stream, Stream], Tensor], texts: Stream, images: Stream) -> Tensor:
+    """[texts, images], from the score of each text with the image in its place."""
+    numbers = np.indices((len(texts.layout), len(images.layout)))
+    return score(texts.select(numbers[0].ravel()), images.select(numbers[1].ravel())).view(numbers.shape[1:])
