@@ -1,0 +1,30 @@
+"""CSV files in which text stays text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vltk.store.files import atomic
+
+# Where a spreadsheet may begin a formula: at the start of a cell, and after what some of them split cells at.
+FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """The byte-order mark is what makes Excel read UTF-8."""
+    with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_cell, header))
+        writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    """An apostrophe goes before text that would be taken for a formula. Numbers stay numbers."""
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, list | tuple | dict):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return FORMULA.sub(r"\1'", str(value).replace("\0", "\ufffd"))
