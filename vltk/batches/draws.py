@@ -31,5 +31,9 @@ class Draws:
             bits = _mix(bits, counter)
         return (bits >> np.uint64(11)) * 2.0**-53
 
+    def gumbel(self, purpose: str, *coordinates: ArrayLike) -> np.ndarray:
+        """Noise for logits, after which the highest is a draw from their softmax."""
+        return -np.log(-np.log(self.uniform(purpose, *coordinates) + 1e-300))
+
     def below(self, limit: ArrayLike, purpose: str, *coordinates: ArrayLike) -> np.ndarray:
         return (self.uniform(purpose, *coordinates) * np.asarray(limit)).astype(np.int64)

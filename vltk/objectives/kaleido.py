@@ -61,9 +61,7 @@ def spoil(batch: Batch, patches: Stream, spare: Tensor, tasks: Collection[str], 
     """The mark `answer` is the number of the turn, order or foreign patch, on all that scale's patches."""
     original, draws, places = patches.values, batch.draws, batch.places
     seen, chosen, answers = original.clone(), np.zeros(len(original), bool), np.zeros(len(original), np.int64)
-    # With Gumbel noise, the highest are a draw by the odds.
-    lots = draws.uniform("kaleido", places[:, None], np.arange(len(SIDES)))
-    urges = np.log(odds + 1e-30) - np.log(-np.log(lots + 1e-300))
+    urges = np.log(odds + 1e-30) + draws.gumbel("kaleido", places[:, None], np.arange(len(SIDES)))
     for task in tasks:
         rows = patches.layout.firsts[:, None] + PATCHES[task]
         drawn = (-urges[:, PATCHES[task]]).argsort(1)[:, : SPOILED.get(task)]

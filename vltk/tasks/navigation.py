@@ -154,9 +154,8 @@ class Navigation(Task):
         """The loss of advantage actor-critic, on walks that are drawn from the policy."""
 
         def draw(number: int, going: np.ndarray, walkers: list[Walker], shares: Tensor) -> np.ndarray:
-            lots = batch.draws.uniform("move", batch.places[going, None], number, np.arange(shares.shape[1]))
-            # With Gumbel noise, the highest is a draw from the softmax.
-            return (shares.detach().cpu().numpy() - np.log(-np.log(lots + 1e-300))).argmax(1)
+            noise = batch.draws.gumbel("move", batch.places[going, None], number, np.arange(shares.shape[1]))
+            return (shares.detach().cpu().numpy() + noise).argmax(1)
 
         walkers, steps = self._walk(eyes, episodes, texts, draw, self.settings.moves)
         returns = [returns_of([one.episode.to_goal[name] for name in one.path]) for one in walkers]

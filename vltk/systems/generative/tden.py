@@ -115,10 +115,8 @@ class Tden(WithDecoder):
         masked, (rows, _) = words.stream.select(batch.places), words.targets(batch.places)
         logits, tokens = self._guess(masked, images, rows).float().topk(min(CANDIDATES, self.tokenizer.size))
         where = batch.places[masked.layout.owners[rows], None], masked.layout.positions[rows, None]
-        # With Gumbel noise, the highest is a draw from the softmax.
-        lots = batch.draws.uniform("second pass", *where, tokens.cpu().numpy())
-        noise = on_device_of(logits, -np.log(-np.log(lots + 1e-300)).astype(np.float32))
-        sampled = tokens.gather(1, (logits + noise).argmax(1, keepdim=True))[:, 0]
+        noise = batch.draws.gumbel("second pass", *where, tokens.cpu().numpy()).astype(np.float32)
+        sampled = tokens.gather(1, (logits + on_device_of(logits, noise)).argmax(1, keepdim=True))[:, 0]
         return masked.with_values(masked.values.index_copy(0, on_device_of(sampled, rows), sampled)), rows
 
     def _guess(self, text: Stream, images: Stream, rows: np.ndarray) -> Tensor:
