@@ -6,7 +6,7 @@ The stages are functions that take the options of their commands, and return the
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from vltk.batches.torch_dataset import ArtifactDataset as ArtifactDataset

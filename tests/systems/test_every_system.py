@@ -3,8 +3,10 @@
 from types import SimpleNamespace
 
 import numpy as np
+import open_clip
 import pytest
 import torch
+import transformers
 
 from tests import made_up
 from vltk.errors import UsageError
@@ -46,22 +48,44 @@ def gradient(model):
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)
-def test_every_size_has_a_preset(arch):
-    assert tuple(SYSTEMS[arch].load().PRESETS) == SIZES
+def test_the_sizes_grow_and_large_is_refused_where_base_is_not_bert_s_width(arch):
+    tiny, small, base = (SYSTEMS[arch].preset(size) for size in SIZES[:3])
+    assert tiny.width < small.width < base.width
+    if base.width == 768:
+        assert SYSTEMS[arch].preset("large").width == 1024
+    else:
+        with pytest.raises(UsageError, match="has no --size large"):
+            SYSTEMS[arch].preset("large")
 
 
-@pytest.mark.parametrize("arch", [arch for arch, entry in SYSTEMS.items() if entry.parameters])
-def test_base_has_the_published_number_of_parameters(arch):
+def test_large_has_the_parameters_of_bert_large_and_of_clip_s_vit_l_14():
+    clip = open_clip.get_model_config("ViT-L-14")
+    with torch.device("meta"):
+        bert = transformers.BertConfig(
+            hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096
+        )
+        published = {"uniter": transformers.BertModel(bert), "clip": open_clip.CLIP(**clip)}
+    for arch, peer in published.items():
+        assert millions(arch, "large") * 1e6 == pytest.approx(
+            sum(map(torch.numel, peer.parameters())), rel=0.01
+        )
+
+
+def millions(arch, size):
     system = SYSTEMS[arch].load()
     widths = {"features": FEATURE_WIDTHS.get(arch, 2048), "boxes": 4, "classes": 1601, "attributes": 400}
     tokenizer = SimpleNamespace(size=VOCABULARIES.get(arch, 30522), encode=made_up.TOKENIZER.encode)
     codes, grid = CODEBOOKS.get(arch, (0, 0))
     data = DataShape(widths, classes=1601 * ["dog"], codes=codes, grid=grid)
     with torch.device("meta"):
-        model = system.SYSTEM(system.PRESETS["base"], tokenizer, data)
+        model = system.SYSTEM(SYSTEMS[arch].preset(size), tokenizer, data)
     trained = {name: one.numel() for name, one in model.named_parameters() if one.requires_grad}
-    count = sum(size for name, size in trained.items() if not name.startswith(HEADS))
-    assert count / 1e6 == pytest.approx(SYSTEMS[arch].parameters, rel=0.02)
+    return sum(count for name, count in trained.items() if not name.startswith(HEADS)) / 1e6
+
+
+@pytest.mark.parametrize("arch", [arch for arch, entry in SYSTEMS.items() if entry.parameters])
+def test_base_has_the_published_number_of_parameters(arch):
+    assert millions(arch, "base") == pytest.approx(SYSTEMS[arch].parameters, rel=0.02)
 
 
 @pytest.mark.parametrize("arch", SYSTEMS)

@@ -186,12 +186,14 @@ def test_mvptr_recovers_tags_before_the_joint_layers_and_grounds_phrases_after_t
     assert model.phrase_table.weight.grad.any()
 
 
-def test_mvptr_with_phrases_learns_the_same_from_a_batch_in_parts():
+@pytest.mark.parametrize(("negatives", "objectives"), [("random", None), ("hard", frozenset(["grounding"]))])
+def test_mvptr_with_phrases_learns_the_same_from_a_batch_in_parts(negatives, objectives):
     captions = [f"{phrase} {word}" for phrase in ("red dog", "blue cat", "a") for word in made_up.WORDS[:4]]
+    batch = replace(made_up.batch(captions=captions), objectives=objectives)
     found = [
-        Gradients(model, Optimiser(model, torch.float32), ALONE, size).fill(made_up.batch(captions=captions))
+        Gradients(model, Optimiser(model, torch.float32), ALONE, size).fill(batch)
         | {"gradient": model.phrase_table.weight.grad}
-        for model, size in ((mvptr(negatives="random"), 12), (mvptr(negatives="random"), 5))
+        for model, size in ((mvptr(negatives=negatives), 12), (mvptr(negatives=negatives), 5))
     ]
     assert found[0]["grounding"] > 0
     assert_close(*found)

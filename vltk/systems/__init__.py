@@ -16,7 +16,7 @@ from vltk.systems.entry import Entry
 
 __all__ = ["SIZES", "SYSTEMS", "Entry", "find_system"]
 
-SIZES = ("tiny", "small", "base")
+SIZES = ("tiny", "small", "base", "large")
 SYSTEMS = (
     two_streams.SYSTEMS
     | one_stream.SYSTEMS

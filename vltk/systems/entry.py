@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from vltk.systems.presets import Preset
 
 TRANSFORMERS, DESCRIPTION = "against transformers", "from its description"
 
@@ -24,3 +27,8 @@ class Entry:
 
     def load(self) -> ModuleType:
         return import_module(f"vltk.systems.{self.module}")
+
+    def preset(self, size: str) -> "Preset":
+        """A system lists `large` only if its paper's is not `base` enlarged in the usual way."""
+        presets = self.load().PRESETS
+        return presets["base"].enlarged() if size == "large" and size not in presets else presets[size]

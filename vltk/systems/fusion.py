@@ -101,6 +101,7 @@ class Fusion(System):
             self.contrast_head = ContrastHead(shape.width, region_shape.width, shape.width)
         self.has_vectors = self.contrast_head is not None
         self.needs_spare_images = self.needs_spare_images or preset.region_replace_share > 0
+        self.mines_negatives = "hard" in preset.negatives
         scorers = {"matching logit": preset.matching_weight, "contrastive logit": preset.contrastive_weight}
         self.ranks_by = " + ".join(name for name, weight in scorers.items() if weight) or None
 
@@ -249,8 +250,7 @@ class Fusion(System):
         if self.preset.negatives == "hardest":
             return logits
         # With Gumbel noise, the highest is a draw from the softmax.
-        lots = batch.draws.uniform("hard negative", batch.places[:, None], np.arange(len(texts)))
-        return logits - np.log(-np.log(lots + 1e-300))
+        return logits + batch.draws.gumbel("hard negative", batch.places[:, None], np.arange(len(texts)))
 
     # Learning
 

@@ -116,6 +116,11 @@ class Preset:
         return True
 
     @property
+    def reads_class_names(self) -> bool:
+        """If so, a vocabulary of its own has their words."""
+        return not self.needs_captions
+
+    @property
     def towers(self) -> dict[str, str]:
         return {setting: name for setting in TOWERS if (name := getattr(self, setting))}
 
@@ -130,6 +135,21 @@ class Preset:
     @property
     def odds(self) -> dict[str, float]:
         return _named_numbers("objective_odds", self.objective_odds)
+
+    def enlarged(self) -> Self:
+        """By BERT's step from base to large: stacks 768 wide become 1,024, and those 12 deep 24."""
+        if self.width != 768:
+            raise UsageError(
+                f"This system is {self.width:,} wide at its published size, and has no --size large: "
+                "use base, and --set its width, heads and layers."
+            )
+        changes: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if name.endswith("layers") and value == 12:
+                changes[name] = 24
+            elif name.endswith("width") and value == 768:
+                changes |= {name: 1024, name.replace("width", "heads"): 16}
+        return replace(self, **changes)
 
     def settings(self) -> dict[str, Any]:
         idle = {one.name for one in fields(self) if one.metadata and getattr(self, one.name) == one.default}

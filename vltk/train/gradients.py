@@ -142,12 +142,13 @@ def _leaves_weights_idle(model: System, batch: Batch) -> bool:
 
 @torch.no_grad()
 def _preview(model: System, parts: list[Batch], forward: Forward) -> list[Losses]:
-    """Counts do not depend on the weights, so the layers run only for coupled or adaptive losses."""
-    with skipping_layers():
-        previews = [forward(model, part) for part in parts]
-    if model.preset.adaptive or any(loss.coupling for loss in previews[0].values()):
-        return [forward(model, part) for part in parts]
-    return previews
+    """Counts seldom depend on the weights, so the layers run only where they or the losses are needed."""
+    if not (model.preset.adaptive or model.mines_negatives):
+        with skipping_layers():
+            previews = [forward(model, part) for part in parts]
+        if not any(loss.coupling for loss in previews[0].values()):
+            return previews
+    return [forward(model, part) for part in parts]
 
 
 def _along(coupling: Coupling | None, slopes: Sequence[Tensor], places: np.ndarray) -> Tensor:

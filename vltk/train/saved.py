@@ -51,7 +51,7 @@ class Config:
 
     def settled_preset(self) -> Preset:
         """Settings that are not listed were off, whatever the size's own preset now says."""
-        return type(find_system(self.arch).load().PRESETS[self.size])(**self.preset)
+        return type(find_system(self.arch).preset(self.size))(**self.preset)
 
     def build(self, tokenizer: Tokenizer) -> System:
         """The model, with weights that are yet to be initialised or loaded."""

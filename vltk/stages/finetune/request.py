@@ -73,8 +73,8 @@ class TuningRequest(Request):
 
 def _rates(arch: str, size: str, preset: Preset) -> dict[str, float]:
     """For weights that are trained. They do not depend on the rate with which that was done."""
-    system = find_system(arch).load()
-    if preset.muon and system.PRESETS[size].muon:
-        return {"learning_rate": system.PRESETS[size].learning_rate / 2, "head_rate": 2}
-    rate = (FUSION_RATE if system.SYSTEM.fuses else DUAL_RATE) * BASE_WIDTH / preset.width
+    system = find_system(arch)
+    if preset.muon and system.preset(size).muon:
+        return {"learning_rate": system.preset(size).learning_rate / 2, "head_rate": 2}
+    rate = (FUSION_RATE if system.load().SYSTEM.fuses else DUAL_RATE) * BASE_WIDTH / preset.width
     return {"learning_rate": float(f"{rate:.2g}"), "head_rate": HEAD_RATE}

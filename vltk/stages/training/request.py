@@ -134,7 +134,7 @@ def system_of(arch: str | None, size: str | None, init: Artifact | None) -> tupl
     system, size = find_system(arch), size or "base"
     if size not in SIZES:
         raise unknown("size", size, SIZES)
-    return arch, size, system.load().PRESETS[size]
+    return arch, size, system.preset(size)
 
 
 @dataclass(frozen=True)

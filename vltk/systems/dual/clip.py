@@ -47,6 +47,7 @@ PRESETS = {
     "tiny": ClipPreset(**TINY_DUAL, layers=2, image_size=64, patch_size=16),
     "small": ClipPreset(**SMALL_DUAL, layers=6, image_size=128, patch_size=16),
     "base": ClipPreset(),
+    "large": ClipPreset(width=1024, heads=16, layers=24, patch_size=14, text_width=768, text_heads=12),
 }
 
 

@@ -1,6 +1,6 @@
 """ERNIE-ViL (Yu et al., 2021): ViLBERT, taught to recover a caption's objects, attributes and relations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vltk.systems.two_streams.vilbert import SIZES, Vilbert, VilbertPreset
 
@@ -12,4 +12,5 @@ class ErnieVilPreset(VilbertPreset):
 
 
 PRESETS = {size: ErnieVilPreset(**settings) for size, settings in SIZES.items()}
+PRESETS["large"] = replace(PRESETS["base"].enlarged(), region_heads=16, region_widening=4)
 SYSTEM = Vilbert
