@@ -21,6 +21,12 @@ def off(value: Any) -> Any:
     return field(default=value, metadata={"off": True})
 
 
+def in_force(values: Any) -> dict[str, Any]:
+    """The fields of a dataclass of settings, without those that are `off`."""
+    idle = {one.name for one in fields(values) if one.metadata and getattr(values, one.name) == one.default}
+    return {name: value for name, value in asdict(values).items() if name not in idle}
+
+
 @dataclass(frozen=True)
 class Socket:
     """Where a system takes a pretrained tower."""
@@ -152,8 +158,7 @@ class Preset:
         return replace(self, **changes)
 
     def settings(self) -> dict[str, Any]:
-        idle = {one.name for one in fields(self) if one.metadata and getattr(self, one.name) == one.default}
-        return {name: value for name, value in asdict(self).items() if name not in idle}
+        return in_force(self)
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:

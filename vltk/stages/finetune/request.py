@@ -8,7 +8,7 @@ from vltk.errors import UsageError, unknown
 from vltk.stages.import_model import open_model
 from vltk.stages.training.request import Request, system_of
 from vltk.systems import find_system
-from vltk.systems.presets import Preset
+from vltk.systems.presets import Preset, in_force
 from vltk.tasks import find_task
 from vltk.tasks.task import Settings
 from vltk.tasks.tuned import Tuning, changed
@@ -67,7 +67,7 @@ class TuningRequest(Request):
 
     @property
     def options(self) -> dict[str, Any]:
-        settings = {name: asdict(own) for name, own in self.tasks.items()}
+        settings = {name: in_force(own) for name, own in self.tasks.items()}
         return super().options | {"task": "+".join(self.tasks), "tasks": settings} | asdict(self.tuning)
 
 
