@@ -12,6 +12,8 @@ from torch import Tensor
 # Span ids. Every token sees its sequence's open tokens; a causal token is seen only from its position on.
 # An unseen token, such as a mask that asks for the next word, is seen by itself alone.
 OPEN, CAUSAL, UNSEEN = 0, 1, 2
+# The one mark that outlives `join`, by which attention is traced to words and regions. 0 is neither.
+ORIGIN = "origin"
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:
@@ -157,8 +159,16 @@ def join(*streams: Stream) -> Stream:
     """Sequence i of the result is sequence i of each stream in turn."""
     order = np.concatenate([stream.layout.owners for stream in streams]).argsort(kind="stable")
     spans = np.concatenate([stream.layout.spans for stream in streams])[order]
-    layout = Layout(sum(stream.layout.lengths for stream in streams), spans)
+    layout = Layout(sum(stream.layout.lengths for stream in streams), spans, origins_of(streams, order))
     return Stream(take(torch.cat([stream.values for stream in streams]), order), layout)
+
+
+def origins_of(streams: Sequence[Stream], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The mark ORIGIN, if any stream has it, for these rows of them all in turn. A later row has none."""
+    if not any(ORIGIN in stream.layout.marks for stream in streams):
+        return {}
+    each = [one.layout.marks.get(ORIGIN, np.zeros(one.layout.offsets[-1], np.int64)) for one in streams]
+    return {ORIGIN: np.concatenate([*each, np.zeros(1, np.int64)]).take(rows, mode="clip")}
 
 
 def end_to_end(*streams: Stream) -> Stream:

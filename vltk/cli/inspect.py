@@ -11,8 +11,8 @@ from vltk.cli import conventions
 def command(artifact: str | None, as_json: bool) -> None:
     """Say what an artifact holds and what made it."""
     artifact = conventions.find_input(artifact)
-    from vltk.cli.display import flatten
     from vltk.progress import format_bytes, show_table
+    from vltk.reports.wording import flatten
     from vltk.stages.inspect import inspect
 
     summary = inspect(artifact)

@@ -69,8 +69,8 @@ def command(what: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(rows))
     elif rows:
-        from vltk.cli.display import flatten
         from vltk.progress import show_table
+        from vltk.reports.wording import flatten
 
         show_table(list(rows[0]), [[value for _, value in flatten(row)] for row in rows], stdout=True)
     else:

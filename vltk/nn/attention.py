@@ -1,9 +1,12 @@
 """Multi-head attention over flat streams: the only place where anything is padded."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,6 +24,26 @@ if TYPE_CHECKING:
 LONGEST_SHORT, SHORT_HEAD_SIZES = 64, (16, 32, 64)
 # Not cuDNN's, which builds a plan for every new shape.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Attended(NamedTuple):
+    queries: Layout
+    keys: Layout
+    weights: Tensor  # [sequences, heads, queries, keys], padded
+
+
+_recorded: ContextVar[list[Attended] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording_attention() -> Iterator[list[Attended]]:
+    """The weights of all the attention inside, in turn. It must run in fp32 or on a CPU."""
+    found: list[Attended] = []
+    token = _recorded.set(found)
+    try:
+        yield found
+    finally:
+        _recorded.reset(token)
 
 
 def round_rows(values: Tensor) -> Tensor:
@@ -201,13 +224,19 @@ class Attention(nn.Module):
         (query, _, _), (_, key, value) = queries.padded, keys.padded
         if (mask := keys.grid.padding.bias) is not None:
             bias = mask if bias is None else bias + mask
+        if (recorded := _recorded.get()) is not None:
+            recorded.append(Attended(queries.grid.layout, keys.grid.layout, _weights(query, key, bias)))
         return _Unpad.apply(self.weigh(query, key, value, bias), queries.grid.padding)
 
     def weigh(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         """Over [sequences, heads, tokens, head size]."""
         bias = None if bias is None else bias.to(query.dtype)
         if query.is_cpu:  # the fused CPU kernel has no dropout, and its bf16 backward is ten times slower
-            scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]))
-            return self.dropout((scores if bias is None else scores.add_(bias)).softmax(-1)) @ value
+            return self.dropout(_weights(query, key, bias)) @ value
         with sdpa_kernel(KERNELS):
             return F.scaled_dot_product_attention(query, key, value, bias, self.dropout.rate * self.training)
+
+
+def _weights(query: Tensor, key: Tensor, bias: Tensor | None) -> Tensor:
+    scores = (query @ key.mT).mul_(1 / math.sqrt(query.shape[-1]))
+    return (scores if bias is None else scores.add_(bias)).softmax(-1)

@@ -14,6 +14,7 @@ from vltk.store.files import write_text
 
 COLOURS = ("#3b82f6", "#e8710a", "#10a372", "#d6409f", "#8e6cf0", "#0e9fb8", "#e5484d", "#a38a00")
 LONGEST_TEXT = 400
+SIGNATURE = b'<meta name="generator" content="vltk">'  # near the start of every page
 UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
 
 Corners = Sequence[float]  # x0, y0, x1, y1, in 0..1 of the upright image

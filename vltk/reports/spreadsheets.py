@@ -11,6 +11,7 @@ from vltk.store.files import atomic
 
 # Where a spreadsheet may begin a formula: at the start of a cell, and after what some of them split cells at.
 FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+NUMBER = re.compile(r"[+-][\d.]+(e[+-]?\d+)?")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -19,6 +20,11 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
         writer = csv.writer(file)
         writer.writerow(map(_cell, header))
         writer.writerows(map(_cell, row) for row in rows)
+
+
+def is_formula(text: str) -> bool:
+    """For files whose cells may not be changed, such as a leaderboard's. A signed number is none."""
+    return bool(FORMULA.search(text)) and not NUMBER.fullmatch(text)
 
 
 def _cell(value: Any) -> Any:

@@ -145,6 +145,10 @@ class Shard:
         """The keys whose rows and examples in earlier shards no longer count."""
         return json.loads(self._metadata(REPLACES_KEY) or "[]")
 
+    def was_made_from(self, source: "Shard") -> bool:
+        """From it as it is now. This spares checking a whole input for the sake of a few samples."""
+        return self._metadata(SOURCE_KEY).decode() == source.digest()
+
     def loans(self) -> dict[Path, Loan]:
         recorded = json.loads(self._metadata(LOANS_KEY) or "{}")
         return {self.tar_of(name): Loan(*loan) for name, loan in recorded.items()}
