@@ -15,6 +15,8 @@ from vltk.errors import UsageError, VltkError
 if TYPE_CHECKING:
     from vltk.store.manifest import Kind
 
+MOST_PIPED_BYTES = 10_000_000
+
 output_option = click.option(
     "-o", "--output", metavar="DIR", help="Where to write. Default: a folder in ./vltk-out or $VLTK_HOME."
 )
@@ -96,7 +98,11 @@ def _stdin_is_pipe() -> bool:
 def _read_pipe() -> list[str]:
     name = click.get_current_context().info_name
     click.echo(f"{name}: waiting for a path on stdin.", err=True)
-    paths = [os.fsdecode(line) for line in sys.stdin.buffer.read().splitlines() if line.strip()]
+    if len(piped := sys.stdin.buffer.read(MOST_PIPED_BYTES + 1)) > MOST_PIPED_BYTES:
+        raise UsageError(
+            f"The pipe into `vltk {name}` holds over {MOST_PIPED_BYTES:,} bytes: it takes paths."
+        )
+    paths = [os.fsdecode(line) for line in piped.splitlines() if line.strip()]
     if not paths:
         raise VltkError(
             f"The pipe into `vltk {name}` was empty: fix the command before it, or name the input."

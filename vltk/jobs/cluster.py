@@ -1,6 +1,7 @@
 """Running jobs on a Ray cluster. Only the driver holds the artifact, and hands each job to one worker."""
 
 import logging
+import math
 import os
 import queue
 import threading
@@ -76,7 +77,7 @@ class RayRunner(Runner):
         if not self._nodes:
             raise VltkError("The Ray cluster has no cores: add a machine with `ray start --address`.")
         offered = sum(node.cores for node in self._nodes)
-        self.cores = offered if workers is None else min(worker_count(workers), offered)
+        self.cores = offered if workers is None else min(worker_count(workers, math.inf), offered)
         self._nodes = sorted(self._nodes, key=lambda node: (-node.gpus, -node.cores))[: self.cores]
         self.machines = len(self._nodes)
 

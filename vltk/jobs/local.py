@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 from vltk.errors import UsageError, VltkError
 
 POLL_SECONDS = 0.2
+MOST_WORKERS = 1024  # on one machine
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -28,12 +29,14 @@ _on_progress: ContextVar[Callable[[int], None]] = ContextVar("on_progress")
 _supply: "ContextVar[Queue[bytes]]" = ContextVar("supply")
 
 
-def worker_count(requested: int | None = None) -> int:
+def worker_count(requested: int | None = None, most: float = MOST_WORKERS) -> int:
     """`requested`, or else the number of cores that this process may use."""
     if requested is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if requested < 1:
         raise UsageError(f"There must be at least one worker, not {requested}.")
+    if requested > most:
+        raise UsageError(f"--workers must be at most {most:,}, not {requested:,}.")
     return requested
 
 

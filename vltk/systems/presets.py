@@ -15,6 +15,22 @@ TOWERS = ("text_tower", "vision_tower")
 BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
+# The most that a whole number may be, by the end of its name. Each of the counts is the length of a loop.
+COUNTS = ("layers", "experts", "beams", "samples", "negatives", "moves", "rewrites", "iterations", "_steps")
+LARGEST = {
+    COUNTS: 1024,
+    ("image_size",): 4096,
+    ("width", "lora"): 65_536,
+    ("seed",): 2**63 - 1,
+    ("",): 2**31 - 1,
+}
+
+
+def _refuse_huge(name: str, value: Any) -> None:
+    most = next(most for endings, most in LARGEST.items() if name.endswith(endings))
+    if type(value) is int and value > most:
+        raise UsageError(f"{name} must be at most {most:,}, not {value:,}.")
+
 
 def off(value: Any) -> Any:
     """The default of a setting that is listed nowhere until it is given another value."""
@@ -179,6 +195,7 @@ class Preset:
                 parsed[name] = BOOLEANS[str(value).lower()] if kind is bool else kind(str(value))
             except (ValueError, KeyError):
                 raise UsageError(f"{name} must be {TYPE_PHRASES[kind]}, not {value!r}.") from None
+            _refuse_huge(name, parsed[name])
         return parsed
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from vltk.batches.switching import dictionary_fingerprint
 from vltk.devices import can_run_triton
 from vltk.errors import UsageError, unknown
+from vltk.jobs.local import MOST_WORKERS
 from vltk.stages.hardware import choose_team_device
 from vltk.stages.import_model import open_model
 from vltk.stages.training.tower_choice import NO_TOWERS, TowerChoice, with_tower_rates
@@ -22,6 +23,7 @@ from vltk.train.schedule import Budget
 from vltk.train.stopping import Allowance
 
 LENGTHS = ("steps", "epochs", "minutes")
+LONGEST_RUN = 10**12  # in any of those
 # With another value of one of these, a model's weights could still fit, and would mean something else.
 KEPT_WITH_WEIGHTS = (
     "tokenizer",
@@ -68,6 +70,8 @@ class Request:
         for name, value in [*length.items(), *(("mix", weight) for weight in given["mix"] or ())]:
             if not 0 < value < math.inf:
                 raise UsageError(f"--{name} must be more than 0, not {value}.")
+            if name in LENGTHS and value > LONGEST_RUN:
+                raise UsageError(f"--{name} must be at most {LONGEST_RUN:,}, not {value}.")
         rest = (given[name] for name in ("seed", "train_split", "val_split", "precision"))
         return cls(arch, size, preset, towers, init, given["mix"], length or {"epochs": preset.epochs}, *rest)
 
@@ -156,6 +160,9 @@ class Execution:
         for name, least in {"devices": 1, "micro_batch_size": 1, "loader_workers": 0}.items():
             if given[name] is not None and given[name] < least:
                 raise UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {given[name]}.")
+        for name in ("devices", "loader_workers"):
+            if (given[name] or 0) > MOST_WORKERS:
+                raise UsageError(f"--{name.replace('_', '-')} must be at most {MOST_WORKERS:,}.")
         team = Team.of_this_process()
         if team.size == 1:
             team = Team(size=given["devices"], local_size=given["devices"])
