@@ -1,7 +1,10 @@
 # Each target first makes .venv and installs vltk into it. PYTHON names the interpreter to use.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+PYTEST := "$(BIN)/pytest" --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of commands, each of which would compile vltk again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-all lint
 
@@ -11,10 +14,10 @@ demo: .venv/.installed
 	bash pipelines/demo.sh
 
 test: .venv/.installed-dev
-	"$(BIN)/pytest" -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: .venv/.installed-dev
-	"$(BIN)/pytest"
+	$(PYTEST)
 
 lint: .venv/.installed-dev
 	"$(BIN)/ruff" check .

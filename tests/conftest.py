@@ -10,6 +10,9 @@ from hypothesis import settings
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on the other workers' cores
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 VLTK = [sys.executable, "-m", "vltk"]
 
 

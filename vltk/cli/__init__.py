@@ -1,6 +1,8 @@
 """The command line: a module per command, which parses, calls the library and prints."""
 
+import atexit
 import errno
+import gc
 import shlex
 import sys
 from importlib import import_module
@@ -23,6 +25,7 @@ COMMANDS = (
     "finetune",
     "eval",
     "score",
+    "compare",
     "predict",
     "search",
     "generate",
@@ -80,3 +83,4 @@ def main() -> None:
 
     To resume a stage, run the same command again.
     """
+    atexit.register(gc.freeze)  # or Python spends half a second searching torch's objects for cycles
