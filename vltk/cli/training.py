@@ -1,4 +1,4 @@
-"""The options that `pretrain` and `finetune` share."""
+"""The options that the commands which train or score a model share."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -15,6 +15,20 @@ def _weights(context: click.Context, parameter: click.Parameter, text: str | Non
         return None if text is None else [float(weight) for weight in text.replace(":", ",").split(",")]
     except ValueError:
         raise click.BadParameter(f"it takes a number for each input, as in 3,1, not {text!r}.") from None
+
+
+def _gallery(context: click.Context, parameter: click.Parameter, text: str | None) -> int | str | None:
+    if text and text != "all" and not (text.isdecimal() and int(text) > 1):
+        raise UsageError(f"--gallery takes a number above 1 or 'all', not {text!r}.")
+    return None if text == "all" else int(text) if text else "usual"
+
+
+gallery_option = click.option(
+    "--gallery",
+    callback=_gallery,
+    metavar="N|all",
+    help="Images to rank among. Default: 100, or the official number.",
+)
 
 
 def settings_of(assignments: tuple[str, ...]) -> dict[str, str]:

@@ -1,6 +1,10 @@
 """What a stage expects to need, said before it starts."""
 
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 
 from vltk.errors import VltkError
@@ -16,6 +20,34 @@ FLOP_RATES = {
 }
 
 
+@dataclass(frozen=True)
+class Estimate:
+    work: str
+    output: Path
+    disk_bytes: float
+    seconds: float
+
+    @property
+    def stage(self) -> str:
+        return self.work.partition(":")[0]
+
+
+_listener: ContextVar[Callable[[Estimate], bool] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def overheard(listener: Callable[[Estimate], bool]) -> Iterator[None]:
+    """For a stage that runs others. An estimate that `listener` accepts is neither printed nor checked.
+
+    A stage writes nothing before it announces, so a listener that raises has stopped it in time.
+    """
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def announce(
     work: str, output: Path, *, disk_bytes: float, seconds: float, rows: int | None = None, rows_done: int = 0
 ) -> None:
@@ -23,6 +55,8 @@ def announce(
 
     Where the disk use grows with `rows` source rows, after `rows_done`, a refusal names a --limit that fits.
     """
+    if (listener := _listener.get()) and listener(Estimate(work, output, disk_bytes, seconds)):
+        return
     need, duration = format_bytes(disk_bytes), format_seconds(max(seconds, 1))
     if is_remote(output):
         say(f"{work}: about {need} on {store_of(output)} and {duration}.")

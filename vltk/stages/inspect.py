@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
-from vltk.store.names import METRICS, SCORES
+from vltk.store.names import COMPARISON, METRICS, SCORES
 from vltk.store.shards import read_parquet, survey_loans
 
 
@@ -37,6 +37,10 @@ def inspect(path: PathLike) -> dict[str, Any]:
         summary["last_step"] = steps.slice(len(steps) - 1).to_pylist()[0]
     if (folder / SCORES).exists():
         summary |= json.loads((folder / SCORES).read_bytes())
+    if manifest.complete and manifest.kind == "comparison":
+        found = json.loads(artifact.file(COMPARISON).read_bytes())
+        scores = {row["name"]: row["score"] for row in found["variants"]}
+        summary |= {"measure": found["measure"], "scores": scores}
     return summary
 
 

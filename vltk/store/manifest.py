@@ -13,7 +13,7 @@ MANIFEST = "vltk.json"
 FORMAT_VERSION = 2
 UNNAMED_INPUT = "<input>"  # ends a command that found its own input, which may have moved since
 
-Kind = Literal["dataset", "features", "model", "scores"]
+Kind = Literal["dataset", "features", "model", "scores", "comparison"]
 SHARDED_KINDS = ("dataset", "features")
 
 

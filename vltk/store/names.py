@@ -1,4 +1,4 @@
-"""The files of a model artifact and of a scores artifact."""
+"""The files of the artifacts that have no shards."""
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -12,3 +12,5 @@ MODEL_FILES = (CONFIG, TOKENIZER, LAST_WEIGHTS, BEST_WEIGHTS, METRICS)
 SCORES = "scores.json"
 PREDICTIONS = "predictions.parquet"
 SCORES_FILES = (SCORES, PREDICTIONS)
+
+COMPARISON = "comparison.json"

@@ -1,6 +1,9 @@
 """The workspace: where artifacts go by default, and which one the last stage worked on."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from vltk.store.artifact import Artifact
@@ -10,13 +13,26 @@ from vltk.store.paths import follow, locate, reference
 
 LAST = ".last"
 
+_is_pinned = ContextVar("is_pinned", default=False)
+
 
 def home() -> Path:
     return locate(os.environ.get("VLTK_HOME") or "vltk-out")
 
 
 def remember(folder: Path) -> None:
-    write_text(home() / LAST, reference(folder, home()))
+    if not _is_pinned.get():
+        write_text(home() / LAST, reference(folder, home()))
+
+
+@contextmanager
+def pinned() -> Iterator[None]:
+    """The stages that another stage runs do not become the last, so its command finds its input again."""
+    token = _is_pinned.set(True)
+    try:
+        yield
+    finally:
+        _is_pinned.reset(token)
 
 
 def last_artifact() -> Artifact | None:
