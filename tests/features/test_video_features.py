@@ -100,6 +100,25 @@ def test_a_video_is_not_affected_by_its_neighbours_or_its_decoder(clip, tmp_path
     assert np.array_equal(slides["features"][:4], slides["features"][4:8])  # one frame, on screen for both
 
 
+def test_any_number_of_cores_gives_the_same_rows_in_the_same_order(clip, tmp_path):
+    long, broken = write_numbered(tmp_path / "vp9.webm", range(200)), tmp_path / "broken.mp4"
+    broken.write_bytes(b"<html>")
+    paths = [long, clip, broken, clip, long]
+    samples = [Sample({"key": key}, path, 0, path.stat().st_size) for key, path in enumerate(paths)]
+    extractor = make_plan("frame", model=RESNET, image_size=32, fps=5).load(CPU, torch.float32)
+
+    def described(sample, found):
+        return sample.row["key"], found["features"].tolist() if isinstance(found, dict) else str(found)
+
+    alone = [described(sample, *extractor.extract([sample])) for sample in samples]
+    assert list(extractor.run(samples, 3, described)) == alone
+    assert [len(rows) for _, rows in alone[:2]] == [40, 12]
+
+    extractor.images = lambda frames: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        list(extractor.run(samples, 3, described))
+
+
 def test_memory_does_not_grow_with_the_frames(tmp_path):
     video = ["-f", "lavfi", "-i", "testsrc2=size=320x240:rate=1:duration=400", "-preset", "ultrafast"]
     path = run_ffmpeg(*video, tmp_path / "long.mp4")

@@ -59,6 +59,17 @@ def test_frames_by_time_are_those_of_a_sequential_decode(tmp_path, name):
                 assert np.array_equal(frame.pixels, plain[number])
 
 
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_a_known_timeline_gives_the_same_frames_with_no_scan(tmp_path, monkeypatch, name):
+    path, times = write_numbered(tmp_path / name, range(90)), [1.9, 2, 3.5]
+    with Video(path) as video:
+        timeline, expected = video.timeline, list(video.frames(times))
+    monkeypatch.delattr("vltk.media.videos.scan")
+    with Video(path, timeline) as video:
+        for ours, theirs in zip(video.frames(times), expected, strict=True):
+            assert ours.seconds == theirs.seconds and np.array_equal(ours.pixels, theirs.pixels)
+
+
 @pytest.mark.parametrize("name", ["h264.mp4", "open-gop.mp4", "h264.mkv", "h264.ts", "vp9.webm", "av1.mp4"])
 def test_every_frame_is_reached_without_starting_from_the_beginning(tmp_path, monkeypatch, name):
     monkeypatch.delattr(decoding, "decode_in_order")

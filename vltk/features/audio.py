@@ -8,7 +8,7 @@ from vltk.errors import UsageError
 from vltk.features.checkpoint import Checkpoint
 from vltk.features.interface import Cost, Extent, Plan
 from vltk.features.preprocessing import PROCESSOR
-from vltk.features.spans import checked_rate
+from vltk.features.spans import checked_rate, details_of_timed_rows
 
 if TYPE_CHECKING:
     import torch
@@ -44,14 +44,8 @@ class AudioPlan(Plan):
 
     @property
     def details(self) -> dict[str, Any]:
-        return {
-            "widths": {"features": self.width, "boxes": 4, "times": 2},
-            "dtypes": {"times": "float32"},
-            "classes": [],
-            "attributes": [],
-            "row_seconds": self.row_seconds,
-            "preprocessing": {"sampling_rate": self.rate, "normalise": self.normalises},
-        }
+        preprocessing = {"sampling_rate": self.rate, "normalise": self.normalises}
+        return details_of_timed_rows(self.width, self.row_seconds) | {"preprocessing": preprocessing}
 
     def weights_hash(self) -> str:
         return self.checkpoint.weights_hash()

@@ -1,6 +1,6 @@
 """`--features frame --classes`: what the model's own classifier makes of each row."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from torchvision import models
 from vltk.errors import UsageError
 from vltk.features.frame import FramePlan, VideoPlan, WindowPlan
 from vltk.features.grid import GridPlan
-from vltk.features.interface import Arrays, BadSample, Cost, Extent, Extractor, Plan, Sample
+from vltk.features.interface import Arrays, Cost, Extent, Extractor, Plan, Refined
 from vltk.features.torchvision_files import read_state_dict
 from vltk.features.video_models import TorchvisionModel, without_head
 from vltk.features.weights import Weights
@@ -76,17 +76,10 @@ class ClassesPlan(Plan):
 
 
 @dataclass
-class Classifying(Extractor):
-    rows: Extractor
+class Classifying(Refined):
+    base: Extractor
     head: list[Tensor]
 
-    def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        return self.rows.batches(samples)
-
-    def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
-        found = self.rows.extract(samples)
-        for arrays in found:
-            if not isinstance(arrays, BadSample):
-                logits = torch.nn.functional.linear(torch.tensor(arrays["features"]).float(), *self.head)
-                arrays["classes"] = logits.softmax(1).numpy()
-        return found
+    def refine(self, arrays: Arrays) -> Arrays:
+        logits = torch.nn.functional.linear(torch.tensor(arrays["features"]).float(), *self.head)
+        return arrays | {"classes": logits.softmax(1).numpy()}

@@ -9,7 +9,7 @@ from vltk.features import grid as grids
 from vltk.features.backbone import hub_name
 from vltk.features.checkpoint import Checkpoint
 from vltk.features.interface import Cost, Extent, Plan
-from vltk.features.spans import checked_rate, row_count
+from vltk.features.spans import checked_rate, details_of_timed_rows, row_count, timed_details
 
 if TYPE_CHECKING:
     import torch
@@ -62,9 +62,7 @@ class FramePlan(VideoPlan):
 
     @property
     def details(self) -> dict[str, Any]:
-        details = self.image.details
-        widths = details["widths"] | {"times": 2}
-        return details | {"widths": widths, "dtypes": {"times": "float32"}, "row_seconds": 1 / self.fps}
+        return timed_details(self.image.details, 1 / self.fps)
 
     def weights_hash(self) -> str:
         return self.image.weights_hash()
@@ -91,13 +89,7 @@ class WindowPlan(VideoPlan):
 
     @property
     def details(self) -> dict[str, Any]:
-        return {
-            "widths": {"features": self.width, "boxes": 4, "times": 2},
-            "dtypes": {"times": "float32"},
-            "classes": [],
-            "attributes": [],
-            "row_seconds": self.window / self.fps,
-        }
+        return details_of_timed_rows(self.width, self.window / self.fps)
 
     def weights_hash(self) -> str:
         return self.model.weights_hash()

@@ -1,7 +1,10 @@
-"""Running a model along a video, with only a batch of its frames in memory."""
+"""Running a model along videos, with only a few batches of their frames in memory."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -9,8 +12,9 @@ import numpy as np
 import torch
 
 from vltk.features.images import ImageExtractor
-from vltk.features.interface import Arrays, BadSample, Extent, Extractor, Sample
-from vltk.features.spans import open_video, row_count, row_spans, timed_rows
+from vltk.features.interface import Arrays, BadSample, Extractor, Finish, Result, Sample
+from vltk.features.spans import open_video, row_spans, timed_rows
+from vltk.features.threads import consume_in_batches, core_pool
 from vltk.media.containers import BadVideo
 from vltk.media.decord_frames import decord_frames
 from vltk.media.isolation import IsolatedVideo
@@ -21,7 +25,6 @@ if TYPE_CHECKING:
     from vltk.features.video_models import VideoNetwork
 
 USUAL_FRAME = (480, 640)
-BATCHES_AT_ONCE = 6  # short videos go together until they fill this many, since a last batch is part blank
 
 
 def distinct_frames(
@@ -33,54 +36,79 @@ def distinct_frames(
     return (frame.pixels for frame in frames), places
 
 
+@dataclass
+class Clip:
+    """A video on its way through the model."""
+
+    sample: Sample
+    frames: dict[int, Arrays] = field(default_factory=dict)  # by place, as they are computed
+    # Once it has been read to its end: the rows' spans, and the place of each one's frame.
+    outcome: tuple[np.ndarray, np.ndarray] | BadSample | None = None
+
+    def is_whole(self) -> bool:
+        if isinstance(self.outcome, tuple):
+            return len(self.frames) > self.outcome[1][-1]
+        return self.outcome is not None
+
+    def take_arrays(self) -> Arrays | BadSample:
+        assert self.outcome
+        computed, self.frames = self.frames, {}
+        if isinstance(self.outcome, BadSample):
+            return self.outcome
+        spans, places = self.outcome
+        frames = [computed[place] for place in places.tolist()]
+        arrays = {name: np.concatenate([frame[name] for frame in frames]) for name in frames[0]}
+        counts = [len(frame["features"]) for frame in frames]
+        return arrays | {"times": spans.repeat(counts, 0).astype(np.float32)}
+
+
+Decoded = tuple[Clip, int, np.ndarray]  # a frame's video, its place there, and its pixels
+
+
 class FrameExtractor(Extractor):
-    """Each span's rows are those of the frame at its middle."""
+    """Each span's rows are those of the frame at its middle.
+
+    Any core decodes or computes the next batch, whichever videos it is of, so one long video uses several.
+    """
 
     def __init__(self, plan: "FramePlan", images: ImageExtractor) -> None:
         self.plan, self.images = plan, images
         self.batch_size = images.batch_size(images.input_size(USUAL_FRAME))
 
-    def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        batch, frames = [], 0
-        for sample in samples:
-            batch.append(sample)
-            frames += row_count(Extent.of(sample.row).duration, 1 / self.plan.fps)
-            if frames >= BATCHES_AT_ONCE * self.batch_size:
-                yield batch
-                batch, frames = [], 0
-        if batch:
-            yield batch
-
     def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
-        outcomes: list[tuple[np.ndarray, np.ndarray] | BadSample] = []
+        return list(self.run(samples, 1, lambda _, found: found))
 
-        def all_frames() -> Iterator[tuple[int, np.ndarray]]:
-            for number, sample in enumerate(samples):
-                try:
-                    with open_video(sample) as video:
-                        spans = row_spans(video.duration, 1 / self.plan.fps)
-                        frames, places = distinct_frames(video, spans.mean(1), self.plan.decoder)
-                        yield from ((number, frame) for frame in frames)
-                    outcomes.append((spans, places))
-                except BadVideo as error:
-                    outcomes.append(BadSample(str(error)))
+    def run(self, samples: Sequence[Sample], cores: int, finish: Finish[Result]) -> Iterator[Result]:
+        clips = deque(map(Clip, samples))
+        unread = iter(list(clips))
+        finishing: deque[Future[Result]] = deque()
+        with ExitStack() as stack:
+            readers = [stack.enter_context(closing(self._decode(unread))) for _ in range(cores)]
+            pool = stack.enter_context(core_pool(cores))
+            for _ in consume_in_batches(self._compute, readers, self.batch_size, pool):
+                while clips and clips[0].is_whole():
+                    clip = clips.popleft()
+                    finishing.append(pool.submit(lambda one: finish(one.sample, one.take_arrays()), clip))
+                while finishing and finishing[0].done():
+                    yield finishing.popleft().result()
+            yield from (future.result() for future in finishing)
 
-        waiting, computed = all_frames(), defaultdict(list)
-        while batch := list(islice(waiting, self.batch_size)):
-            numbers, frames = zip(*batch, strict=True)
-            for number, arrays in zip(numbers, self.images(frames), strict=True):
-                # Copied, since a view would keep torch's scattered blocks from being used again.
-                computed[number].append({name: array.copy() for name, array in arrays.items()})
-        return [
-            outcome if isinstance(outcome, BadSample) else along_time(computed[number], *outcome)
-            for number, outcome in enumerate(outcomes)
-        ]
+    def _decode(self, clips: Iterator[Clip]) -> Generator[Decoded, None, None]:
+        for clip in clips:
+            try:
+                with open_video(clip.sample) as video:
+                    spans = row_spans(video.duration, 1 / self.plan.fps)
+                    frames, places = distinct_frames(video, spans.mean(1), self.plan.decoder)
+                    yield from ((clip, place, pixels) for place, pixels in enumerate(frames))
+                clip.outcome = spans, places
+            except BadVideo as error:
+                clip.outcome = BadSample(str(error))
 
-
-def along_time(frames: list[Arrays], spans: np.ndarray, places: np.ndarray) -> Arrays:
-    arrays = {name: np.concatenate([frames[place][name] for place in places]) for name in frames[0]}
-    counts = [len(frames[place]["features"]) for place in places]
-    return arrays | {"times": spans.repeat(counts, 0).astype(np.float32)}
+    def _compute(self, batch: list[Decoded]) -> None:
+        clips, places, pixels = zip(*batch, strict=True)
+        for clip, place, arrays in zip(clips, places, self.images(pixels), strict=True):
+            # Copied, since a view would keep torch's scattered blocks from being used again.
+            clip.frames[place] = {name: array.copy() for name, array in arrays.items()}
 
 
 class WindowExtractor(Extractor):

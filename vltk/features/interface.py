@@ -1,9 +1,9 @@
 """What the extract stage asks of every kind of features."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Arrays = dict[str, np.ndarray]  # one sample's [rows, width] arrays, by member name; all have the same rows
 Size = tuple[int, int]  # height, width
 Row = dict[str, Any]
+Result = TypeVar("Result")
 
 
 class BadSample(Exception):
@@ -55,6 +56,9 @@ class Cost(NamedTuple):
     flops: float
 
 
+Finish = Callable[[Sample, Arrays | BadSample], Result]
+
+
 class Extractor(ABC):
     """A loaded model. Several threads may call it at once, and each has one core."""
 
@@ -65,6 +69,34 @@ class Extractor(ABC):
     @abstractmethod
     def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
         """Each sample's arrays, whatever it came with, or why it has none."""
+
+    def run(self, samples: Sequence[Sample], cores: int, finish: Finish[Result]) -> Iterator[Result]:
+        """What `finish` makes of each sample and its arrays, on so many cores, in an order that is fixed."""
+        from vltk.features.threads import map_on_cores
+
+        def work(batch: list[Sample]) -> list[Result]:
+            return [finish(*pair) for pair in zip(batch, self.extract(batch), strict=True)]
+
+        for results in map_on_cores(work, self.batches(samples), cores):
+            yield from results
+
+
+class Refined(Extractor):
+    """Another extractor's arrays, and what can be computed from them."""
+
+    base: Extractor
+
+    @abstractmethod
+    def refine(self, arrays: Arrays) -> Arrays | BadSample: ...
+
+    def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
+        return list(map(self._unless_bad, self.base.extract(samples)))
+
+    def run(self, samples: Sequence[Sample], cores: int, finish: Finish[Result]) -> Iterator[Result]:
+        return self.base.run(samples, cores, lambda sample, found: finish(sample, self._unless_bad(found)))
+
+    def _unless_bad(self, found: Arrays | BadSample) -> Arrays | BadSample:
+        return found if isinstance(found, BadSample) else self.refine(found)
 
 
 class Plan(ABC):

@@ -1,7 +1,6 @@
 """Hierarchical k-means, as VideoBERT quantises: a row's nearest branches lead to its code, a leaf."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vltk.features.interface import Arrays, BadSample, Extractor, Sample
+from vltk.features.interface import Arrays, BadSample, Extractor, Refined
 from vltk.features.threads import map_on_cores
 
 MOST_ITERATIONS = 25
@@ -110,19 +109,11 @@ def spread_centres(rows: Tensor, count: int, rng: np.random.Generator) -> Tensor
     return rows[chosen]
 
 
-class Quantised(Extractor):
+class Quantised(Refined):
     def __init__(self, base: Extractor, tree: Tree) -> None:
         self.base, self.tree = base, tree
 
-    def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-        return self.base.batches(samples)
-
-    def extract(self, samples: Sequence[Sample]) -> list[Arrays | BadSample]:
-        return [
-            each if isinstance(each, BadSample) else self.coded(each) for each in self.base.extract(samples)
-        ]
-
-    def coded(self, arrays: Arrays) -> Arrays | BadSample:
+    def refine(self, arrays: Arrays) -> Arrays | BadSample:
         rows = torch.tensor(arrays["features"]).half()  # as they would be stored, and as the tree was fitted
         if not rows.isfinite().all():
             return BadSample("the model gave features that half precision cannot hold")

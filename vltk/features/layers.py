@@ -57,21 +57,29 @@ class Convolution:
 class ResidualConvolution:
     """relu(shortcut + a padded convolution), written over the shortcut.
 
-    One pass over a ResNet's widest maps instead of three is worth laying these weights out at every call.
+    One pass over a ResNet's widest maps instead of three is worth laying these weights out again whenever
+    the size of the maps changes.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         self.fused = can_fuse(weight)
         self.weight, self.bias = weight.contiguous(memory_format=torch.channels_last), bias.to(weight.dtype)
         self.padding = [weight.shape[-1] // 2] * 2
+        self._last = torch.Size(), self.weight  # one value, since threads share it
 
     def __call__(self, maps: Tensor, shortcut: Tensor) -> Tensor:
         target, maps = shortcut.permute(0, 3, 1, 2), maps.permute(0, 3, 1, 2)
         if not self.fused:
             target.add_(functional.conv2d(maps, self.weight, self.bias, padding=self.padding)).relu_()
             return shortcut
+        shape, weight = self._last
+        if shape != maps.shape:
+            weight = onednn._reorder_convolution_weight(
+                self.weight, self.padding, [1, 1], [1, 1], 1, maps.shape
+            )
+            self._last = maps.shape, weight
         return onednn._convolution_pointwise_.binary(
-            target, maps, self.weight, self.bias, self.padding, [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
+            target, maps, weight, self.bias, self.padding, [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
         ).permute(0, 2, 3, 1)
 
 

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 CPU_BATCH_PIXELS = 6 * 128 * 128
 ACCELERATOR_BATCH_PIXELS = 4 * 800 * 1333
 LARGEST_CPU_BATCH, LARGEST_ACCELERATOR_BATCH = 16, 32
+TORCH_FILTERS = ("bilinear", "bicubic")
 
 # Many threads decode for a GPU, but few at a time hold a batch in its memory.
 _gpu_turns = threading.Semaphore(2)
@@ -44,6 +46,9 @@ class PixelBatches:
         dtype: torch.dtype,
         cpu_pixels: int = CPU_BATCH_PIXELS,
     ) -> None:
+        if dtype == torch.bfloat16 and preprocessing.filter in TORCH_FILTERS:
+            # It is eight times as fast as Pillow, and its odd grey level is lost in bf16's own rounding.
+            preprocessing = replace(preprocessing, resizer="torch")
         self.preprocessing, self.device, self.dtype = preprocessing, device, dtype
         self.mean = 255 * torch.tensor(preprocessing.mean, device=device)
         self.std = 255 * torch.tensor(preprocessing.std, device=device)
@@ -103,5 +108,5 @@ def resize(image: np.ndarray, size: Size, filter: str, resizer: str = "torch") -
     if resizer == "pillow":
         resized = Image.fromarray(image).resize(size[::-1], Image.Resampling[filter.upper()])
         return torch.from_numpy(np.array(resized))
-    channels_first = torch.from_numpy(image.copy())[None].permute(0, 3, 1, 2)
+    channels_first = torch.from_numpy(np.require(image, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return functional.interpolate(channels_first, size, mode=filter, antialias=True)[0].permute(1, 2, 0)

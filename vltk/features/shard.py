@@ -94,18 +94,13 @@ def entries(job: ShardJob, samples: Iterable[Sample]) -> Iterator[Entry]:
             usable.append(sample._replace(boxes=annotations[key].get("boxes")))
     if not usable:
         return
-    extractor = load_extractor(job.plan, job.device, job.dtype)
 
-    def work(batch: list[Sample]) -> list[Entry]:
-        return [
-            failed(sample.row, result)
-            if isinstance(result, BadSample)
-            else stored(sample.row, result | annotations[sample.row["key"]], job.details)
-            for sample, result in zip(batch, extractor.extract(batch), strict=True)
-        ]
+    def entry(sample: Sample, found: Arrays | BadSample) -> Entry:
+        if isinstance(found, BadSample):
+            return failed(sample.row, found)
+        return stored(sample.row, found | annotations[sample.row["key"]], job.details)
 
-    for results in map_on_cores(work, extractor.batches(usable), job.cores):
-        yield from results
+    yield from load_extractor(job.plan, job.device, job.dtype).run(usable, job.cores, entry)
 
 
 def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:

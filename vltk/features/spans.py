@@ -1,6 +1,7 @@
 """What the extractors of videos share: opening one, and the seconds that each row stands for."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -37,3 +38,14 @@ def timed_rows(features: np.ndarray, spans: np.ndarray) -> Arrays:
     """For rows that stand for no one part of the picture."""
     whole = np.tile(np.array([0, 0, 1, 1], np.float32), (len(features), 1))
     return {"features": features, "boxes": whole, "times": spans.astype(np.float32)}
+
+
+def timed_details(details: dict[str, Any], row_seconds: float) -> dict[str, Any]:
+    """A plan's `details`, for rows that also have `times`."""
+    widths = details["widths"] | {"times": 2}
+    return details | {"widths": widths, "dtypes": {"times": "float32"}, "row_seconds": row_seconds}
+
+
+def details_of_timed_rows(width: int, row_seconds: float) -> dict[str, Any]:
+    details = {"widths": {"features": width, "boxes": 4}, "classes": [], "attributes": []}
+    return timed_details(details, row_seconds)

@@ -7,9 +7,10 @@ same however many cores there are.
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 
@@ -52,3 +53,32 @@ def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task], core
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def consume_in_batches(
+    consume: Callable[[list[Task]], None],
+    sources: Iterable[Iterator[Task]],
+    size: int,
+    pool: ThreadPoolExecutor,
+) -> Iterator[None]:
+    """Draw from all the sources and consume what they give, both on the pool. It yields as tasks end.
+
+    The pool works in order, and a source's next draw waits behind its last items, so few are ever held.
+    """
+    drawing: dict[Future[Any], Iterator[Task]] = {}
+    consuming: set[Future[Any]] = set()
+    drawn: list[Task] = []
+    ready = list(sources)
+    while ready or drawing or consuming:
+        drawing |= {pool.submit(list, islice(source, size)): source for source in ready}
+        ready = []
+        for future in wait([*drawing, *consuming], return_when=FIRST_COMPLETED).done:
+            items, source = future.result(), drawing.pop(future, None)
+            consuming.discard(future)
+            if source and items:
+                drawn += items
+                ready.append(source)
+        while len(drawn) >= (size if ready or drawing else 1):
+            consuming.add(pool.submit(consume, drawn[:size]))
+            del drawn[:size]
+        yield

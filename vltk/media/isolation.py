@@ -1,6 +1,7 @@
 """Reading a video in another process, so that a crash or an endless loop in FFmpeg costs only that video."""
 
 import atexit
+import fcntl
 import os
 import pickle
 import shutil
@@ -18,6 +19,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, Self, TypeVar
 
+from vltk.allocator import reuse_freed_memory
 from vltk.errors import VltkError
 from vltk.media import containers
 from vltk.media.containers import BadVideo, FileRange, VideoFile
@@ -27,9 +29,12 @@ from vltk.media.videos import Video, VideoInfo
 Result = TypeVar("Result")
 
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+PIPE_BYTES = 1 << 20  # the most that Linux allows; a frame then passes in few turns
+LARGEST_REUSED_BYTES = 32 << 20  # a 4K frame
 # Not multiprocessing, which would import the user's script, and torch with it. Ctrl-C is the parent's.
 PROGRAM = f"""
-import signal, sys
+import os, signal, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or numpy starts a thread that spins on every core
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 sys.path[:] = sys.argv[1:]
 from {__name__} import serve
@@ -43,11 +48,11 @@ class IsolatedVideo:
     The two processes take turns, so they need one core. Functions travel by name.
     """
 
-    def __init__(self, source: Path | FileRange) -> None:
+    def __init__(self, source: Path | FileRange, timeline: Timeline | None = None) -> None:
         with ExitStack() as stack:
             local = stack.enter_context(_on_this_machine(source))
             self._decoder = stack.enter_context(_lent_decoder())
-            self.timeline: Timeline = self._decoder.ask(_Session.open, local)
+            self.timeline: Timeline = self._decoder.ask(_Session.open, local, timeline)
             self.close = stack.pop_all().close
         self.duration = self.timeline.duration
 
@@ -76,6 +81,11 @@ def call_isolated(function: Callable[..., Result], *arguments: Any) -> Result:
     """`function(*arguments)`, in a decoder process."""
     with _lent_decoder() as decoder:
         return decoder.ask(_Session.run, function, arguments)
+
+
+def start_decoders(count: int) -> None:
+    """Have so many get ready, while this process does something else."""
+    _idle.extend(_Decoder() for _ in range(count - len(_idle)))
 
 
 @contextmanager
@@ -179,8 +189,8 @@ class _Session:
     video: Video | None = None
     items: Iterator[Any] = iter(())
 
-    def open(self, source: Path | FileRange) -> Timeline:
-        self.video = Video(source)
+    def open(self, source: Path | FileRange, timeline: Timeline | None) -> Timeline:
+        self.video = Video(source, timeline)
         return self.video.timeline
 
     def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -205,6 +215,10 @@ class _Session:
 def serve() -> None:
     session, answers = _Session(), os.dup(1)
     os.dup2(2, 1)  # whatever a library prints is no answer
+    reuse_freed_memory(LARGEST_REUSED_BYTES)
+    if sys.platform == "linux":
+        with suppress(PermissionError):  # a user's pipes have a quota
+            fcntl.fcntl(answers, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     # Either error means that the parent has gone.
     with suppress(EOFError, BrokenPipeError), os.fdopen(answers, "wb") as pipe:
         while True:

@@ -35,6 +35,10 @@ class Timeline:
     keys: np.ndarray  # the packets from which decoding can start
     is_stamped: bool  # if not, a frame's time is known only from its place in the decoder's output
 
+    @property
+    def nbytes(self) -> int:
+        return sum(one.nbytes for one in (self.seconds, self.packet_of, self.stamps, self.keys))
+
     def seconds_of(self, stamp: int) -> float:
         return stamp * self.tick.numerator / self.tick.denominator - self.origin
 

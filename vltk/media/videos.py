@@ -22,7 +22,7 @@ from vltk.media.containers import (
     format_name,
 )
 from vltk.media.decoding import Seeker, Timed, picture_stream_of
-from vltk.media.timeline import scan, sound_stream_of
+from vltk.media.timeline import Timeline, scan, sound_stream_of
 
 WIDEST_PIXEL = 4  # a pixel aspect beyond this is a mistake in the file
 NEARLY_SQUARE = 0.01  # what rounding a size leaves in the pixel aspect is not worth resampling for
@@ -82,17 +82,18 @@ class Geometry:
 class Video:
     """An open video, for one thread and one iteration at a time. Everything here raises `BadVideo`.
 
-    Opening reads through the file once, without decoding, and keeps 24 bytes for each frame.
+    Opening reads through the file once, without decoding, and keeps 24 bytes for each frame. The `timeline`
+    of an earlier opening spares that.
     """
 
-    def __init__(self, source: VideoSource) -> None:
+    def __init__(self, source: VideoSource, timeline: Timeline | None = None) -> None:
         self.source = source
         with ExitStack() as stack, damage_as_bad_video():
             self._file = VideoFile(source)
             stack.callback(self._file.release)
             self.container = stack.enter_context(self._file.open(trust_header=True))
             self.stream = picture_stream_of(self.container)
-            self.timeline = scan(self.container, self.stream)
+            self.timeline = timeline or scan(self.container, self.stream)
             self._refuse_if_cut_short()
             self._seeker = stack.enter_context(closing(Seeker(self._file, self.stream, self.timeline)))
             self.close = stack.pop_all().close

@@ -4,7 +4,6 @@ import hashlib
 import heapq
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +15,7 @@ from safetensors.numpy import load, save_file
 from vltk.errors import UsageError, VltkError
 from vltk.features.autoencoder_training import BATCH_SIZE, Training
 from vltk.features.codes import CodesPlan, FeatureCodes, PixelCodes
-from vltk.features.interface import Extent, Extractor, Sample
+from vltk.features.interface import Arrays, BadSample, Extent, Extractor, Sample
 from vltk.features.kmeans import Tree
 from vltk.features.pixels import fit
 from vltk.features.shard import load_extractor, samples_in
@@ -113,13 +112,13 @@ class Fitting:
         """Rows in half precision, no more from one sample than its share."""
         share = math.ceil(max(FEWEST_ROWS, ROWS_PER_CODE * self.plan.vocabulary) / len(self.samples))
 
-        def rows_of(batch: list[Sample]) -> Iterator[tuple[str, np.ndarray]]:
-            for sample, arrays in zip(batch, extractor.extract(batch), strict=True):
-                if isinstance(arrays, dict):
-                    seed = int(digest(self.plan.seed, sample.row.get("sha256")), 16)
-                    chosen = np.random.default_rng(seed).permutation(len(arrays["features"]))[:share]
-                    rows = torch.tensor(arrays["features"][chosen]).half()
-                    yield sample.row["key"], rows[rows.isfinite().all(1)].numpy()
+        def rows_of(sample: Sample, arrays: Arrays | BadSample) -> tuple[str, np.ndarray] | None:
+            if isinstance(arrays, BadSample):
+                return None
+            seed = int(digest(self.plan.seed, sample.row.get("sha256")), 16)
+            chosen = np.random.default_rng(seed).permutation(len(arrays["features"]))[:share]
+            rows = torch.tensor(arrays["features"][chosen]).half()
+            return sample.row["key"], rows[rows.isfinite().all(1)].numpy()
 
         parts: list[np.ndarray] = []
         with ProgressBar("fit", len(self.samples), f"{self.plan.media}s") as bar:
@@ -129,11 +128,8 @@ class Fitting:
                     folder / f"{start}.safetensors",
                 )
                 if not file.is_file():
-                    results = map_on_cores(
-                        lambda batch: list(rows_of(batch)), extractor.batches(samples), cores
-                    )
                     with atomic(file) as partial:
-                        save_file(dict(pair for pairs in results for pair in pairs), partial)
+                        save_file(dict(filter(None, extractor.run(samples, cores, rows_of))), partial)
                 by_key = load(file.read_bytes())
                 parts += [by_key[sample.row["key"]] for sample in samples if sample.row["key"] in by_key]
                 bar.advance(len(samples))

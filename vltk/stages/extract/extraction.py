@@ -1,33 +1,26 @@
-"""The extract stage: a dataset's images or videos become features, shard for shard."""
+"""One run of the extract stage: what is left to do, on which hardware, and doing it."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from vltk.errors import UsageError, VltkError
+from vltk.errors import UsageError
 from vltk.features import EMBEDDING, make_plan
 from vltk.features.codebook import CODEBOOK, Codebook
 from vltk.features.codes import CodesPlan
 from vltk.features.given_boxes import GivenBoxes
-from vltk.features.interface import Extent, Plan, member_types
+from vltk.features.interface import Plan
 from vltk.features.sharing import Lenders, meaning_of, siblings
 from vltk.jobs.local import worker_count
-from vltk.jobs.runner import Runner, open_runner
+from vltk.jobs.runner import Runner
 from vltk.progress import ProgressBar, say
-from vltk.stages.adopt import Names, open_data
 from vltk.stages.budget import announce, flop_rate
+from vltk.stages.extract.rows import count_rows, extents_left, needs, replaced_rows, without
 from vltk.store.artifact import Artifact, PathLike
-from vltk.store.manifest import Kind
 from vltk.store.output import Output, stem
 from vltk.store.parts import Part
-from vltk.store.shards import SUCCESS, Shard, replaced_by, survey_loans
+from vltk.store.shards import SUCCESS, Shard
 
 if TYPE_CHECKING:
     from vltk.features.shard import ShardJob
@@ -35,48 +28,10 @@ if TYPE_CHECKING:
 START_SECONDS = 1
 VECTORS_A_SECOND = 0.125  # of a video that is to be searched
 DECODING_SECONDS_PER_PIXEL = 12e-9  # on one core, with the resize
-MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
 KINDS_FOR = {
     "image": "region, grid, patch, codes or embedding",
     "video": "frame, audio or codes, or region with --fps",
 }
-
-
-def extract(
-    dataset: Names,
-    *,
-    features: str = "region",
-    output: PathLike | None = None,
-    workers: int | None = None,
-    part: str | None = None,
-    runner: str = "local",
-    device: str | None = None,
-    precision: str | None = None,
-    dry_run: bool = False,
-    **settings: Any,
-) -> Path:
-    """Extract features from a dataset, and return the folder that holds them.
-
-    The keywords are the options of `vltk extract`; `settings` are those of the kind of features. Calling it
-    again finishes an interrupted run, and computes only the shards that the dataset has gained.
-    """
-    share = Part.parse(part)
-    with open_runner(runner, workers) as opened:
-        kinds: list[Kind] = ["dataset", "features"] if features == EMBEDDING else ["dataset"]
-        given = open_data(dataset, *kinds, workers=workers)
-        work = Extraction(given, features, settings, output, precision, opened, share)
-        if work.out.is_complete:
-            say(f"extract: {work.out.path} is already complete.")
-            return work.out.path if dry_run else work.out.reuse(*work.files)
-        if features == EMBEDDING:
-            from vltk.stages.embedding import with_model_input
-
-            if not (plan := with_model_input(work.plan, given, dry_run, workers=workers, device=device)):
-                return work.out.path
-            work.plan = plan
-        work.arrange(device)
-        work.announce()
-        return work.out.path if dry_run else work.run(device)
 
 
 class Extraction:
@@ -121,6 +76,10 @@ class Extraction:
         self.own = [shard for shard in source.shards if not self.part or self.part.owns(shard.number)]
         waiting = [shard for shard in self.own if shard not in self.finished]
         self.staff = self.place.staff(self.runner, plan.media, len(waiting))
+        if waiting and plan.media == "video" and self.staff.workers == 1:
+            from vltk.media.isolation import start_decoders
+
+            start_decoders(min(self.staff.cores_each, source.manifest.counts.get(SUCCESS, 1)))
         self.fitting = None
         if isinstance(plan, CodesPlan) and not plan.book.file.is_file():
             self.fitting = Fitting(plan, source)
@@ -222,12 +181,6 @@ class Extraction:
         )
 
 
-def options_like(features: Artifact) -> dict[str, Any]:
-    """The keywords of `extract` that give another dataset features that mean the same as these."""
-    has_codebook = CODEBOOK in features.manifest.files
-    return features.manifest.options | ({"codebook": str(features.path)} if has_codebook else {})
-
-
 def plan_for(source: Artifact, features: str, settings: dict[str, Any]) -> Plan:
     media = source.media
     if media not in KINDS_FOR:
@@ -257,60 +210,3 @@ def refuse_to_mix(out: Output, details: dict[str, Any]) -> None:
             f"{out.path} was made with other {' and '.join(changed)} than this run has: "
             "delete it, or choose another -o."
         )
-
-
-def replaced_rows(source: Artifact, shards: list[Shard], revisions: list[int]) -> dict[Shard, set[str]]:
-    """Each shard's keys that an update has replaced, and that no revision of the features will show.
-
-    A shard that is made again belongs to an earlier revision, whose models still read the rows it had then.
-    """
-    found: dict[Shard, set[str]] = {}
-    for start, count in pairwise([0, *revisions, len(source.shards)]):
-        own = [shard for shard in shards if start <= shard.number < count]
-        later = replaced_by(source.shards[:count]) if own else {}
-        for shard in own:
-            keys = shard.index(["key"])["key"].to_pylist() if later else ()
-            found[shard] = {key for key in keys if later.get(key, 0) > shard.number}
-    return found
-
-
-def without(rows: pa.Table, keys: Iterable[str]) -> pa.Table:
-    return rows.filter(~pc.field("key").isin(pa.array(keys, pa.string())))
-
-
-def extents_left(borrowed: dict[Shard, pa.Table], replaced: dict[Shard, set[str]]) -> Counter[Extent]:
-    """Of the samples in these shards whose features must be computed."""
-    found: Counter[Extent] = Counter()
-    survey_loans(list(borrowed))
-    for shard, lent in borrowed.items():
-        shard.require_loans()
-        stored = without(shard.stored(["key", *Extent._fields]), [*lent["key"].to_pylist(), *replaced[shard]])
-        found.update(map(Extent.of, stored.to_pylist()))
-    return found
-
-
-def needs(
-    plan: Plan, details: dict[str, Any], given: GivenBoxes | None, extents: Counter[Extent]
-) -> tuple[float, float, float]:
-    """The bytes to write, the FLOPs to compute, and the pixels to decode."""
-    costs = [(count, plan.cost(extent)) for extent, count in extents.items()]
-    rows = extents.total() * given.mean_count() if given else sum(count * cost.rows for count, cost in costs)
-    row_bytes = sum(details["widths"][name] * dtype.itemsize for name, dtype in member_types(details).items())
-    return (
-        rows * row_bytes + extents.total() * len(details["widths"]) * MEMBER_OVERHEAD_BYTES,
-        sum(count * cost.flops for count, cost in costs),
-        sum(count * extent.height * extent.width for extent, count in extents.items()),
-    )
-
-
-def count_rows(features: Artifact, media: str) -> dict[str, int]:
-    """The manifest's counts. Failures are reported, and are an error if nothing else is left."""
-    tally = features.index(["error_message"])["error_message"].value_counts().to_pylist()
-    messages = Counter({each["values"]: each["counts"] for each in tally})
-    successes, failures = messages.pop(None, 0), messages.total()
-    cause = messages.most_common(1)[0][0] if failures else "the dataset holds none"
-    if not successes:
-        raise VltkError(f"No {media} gave features ({cause}): check the dataset with `vltk inspect`.")
-    if failures:
-        say(f"extract: {failures:,} of {successes + failures:,} {media}s failed, most often with: {cause}.")
-    return {"rows": successes + failures, SUCCESS: successes, "failed": failures}
