@@ -61,10 +61,11 @@ def test_a_long_video_is_spread_over_or_seen_in_a_window(datasets):
 
 def test_kept_frames_equal_decoded_ones_and_are_bounded(datasets, monkeypatch):
     monkeypatch.setattr(raw_frames, "KEPT_BYTES", 1)
+    monkeypatch.setattr(raw_frames, "TIMELINE_BYTES", 1)
     source = source_of(datasets)
     for number in np.arange(3)[:, None]:
         assert torch.equal(*(source.load(number)["patches"].values for _ in range(2)))
-    assert len(source._kept) == 4
+    assert len(source._kept) == 4 and len(source._timelines) == 1
 
 
 def test_a_damaged_video_is_named(tmp_path):

@@ -15,6 +15,7 @@ from vltk.media.containers import FileRange
 from vltk.media.failures import BadMedia
 from vltk.media.images import decode_image
 from vltk.media.isolation import IsolatedVideo
+from vltk.media.timeline import Timeline
 from vltk.media.videos import Video
 from vltk.store.artifact import Artifact
 from vltk.store.samples import MEDIA, Samples
@@ -22,6 +23,7 @@ from vltk.store.samples import MEDIA, Samples
 USUAL_FRAMES = 8  # of a video, for a system that sets no limit
 LONGEST_SECONDS = 8  # that one frame stands for: a longer video has more frames, and is seen in windows
 KEPT_BYTES = 256 << 20  # of the first frames to be decoded, so that a small dataset is decoded only once
+TIMELINE_BYTES = 128 << 20  # for 50 hours of video, which need not be read through again at each visit
 
 
 class RawFrames(VideoSource):
@@ -45,7 +47,8 @@ class RawFrames(VideoSource):
         self._fit, self._image_size, self._side = fit, image_size, patch_size
         self._pool = ThreadPoolExecutor(workers)  # each thread waits on a decoder process
         self._kept: dict[tuple[int, int], np.ndarray] = {}  # by sample and frame
-        self._room = KEPT_BYTES
+        self._timelines: dict[int, Timeline] = {}
+        self._room, self._timeline_room = KEPT_BYTES, TIMELINE_BYTES
 
     def frame_spans(self, number: int) -> np.ndarray:
         bounds = np.linspace(0, self._seconds[number] or STILL[1], self.frame_counts[number] + 1)
@@ -56,7 +59,8 @@ class RawFrames(VideoSource):
         asked = [
             (int(number), tuple(places.tolist())) for number, places in zip(numbers, chosen, strict=True)
         ]
-        distinct = list(dict.fromkeys(asked))  # several captions of a batch may share a video
+        # Several captions of a batch may share a video. The largest go first, so that the cores end together.
+        distinct = sorted(set(asked), key=lambda one: -self.samples.place_of(one[0])[2])
         found = dict(zip(distinct, self._pool.map(self._pixels, *zip(*distinct, strict=True)), strict=True))
         visual = cut_into_patches([frame for one in asked for frame in found[one]], self._side, CPU)
         frames, patches = Layout(list(map(len, chosen))), visual["patches"].layout
@@ -90,5 +94,8 @@ class RawFrames(VideoSource):
         if not self._seconds[number]:
             return [decode_image(self.samples.read(np.array([number]))[0][MEDIA], self._image_size)]
         times = self.frame_spans(number)[[*places]].mean(1)
-        with IsolatedVideo(FileRange(*self.samples.place_of(number))) as video:
+        with IsolatedVideo(FileRange(*self.samples.place_of(number)), self._timelines.get(number)) as video:
+            if number not in self._timelines and self._timeline_room > 0:
+                self._timelines[number] = video.timeline
+                self._timeline_room -= video.timeline.nbytes
             return [frame.pixels for frame in video.each(Video.frames, times, self._image_size)]
