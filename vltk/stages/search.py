@@ -22,7 +22,15 @@ from vltk.stages.in_use import ModelInUse, listed, require_texts
 from vltk.stages.model_inputs import visual_source
 from vltk.stages.own_data import stored_input
 from vltk.stages.raw_media import Photo, RawMedia, existing_file
-from vltk.stages.search_videos import IN_VIDEO, Result, in_turn, lines_with, reranked_spans, seen_during
+from vltk.stages.search_videos import (
+    IN_VIDEO,
+    Result,
+    in_source,
+    in_turn,
+    lines_with,
+    reranked_spans,
+    seen_during,
+)
 from vltk.store.arrays import read_rows
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.manifest import MANIFEST
@@ -70,11 +78,12 @@ def search(
         found = (reranked_spans if is_video else _reranked)(judge, dataset, texts, _described(dataset, found))
     if is_video:
         found[: len(texts)] = map(in_turn, lines_with(dataset, texts, top), found[: len(texts)])
+    found = [list(map(in_source, rows)) if is_video else rows for rows in _described(dataset, found)]
     shown = SHOWN | {name: name for name in IN_VIDEO if is_video}
     return [
         {"query": query, "rank": rank, "score": row["score"]}
         | {ours: row[theirs] for ours, theirs in shown.items()}
-        for query, rows in zip([*texts, *map(str, photos)], _described(dataset, found), strict=True)
+        for query, rows in zip([*texts, *map(str, photos)], found, strict=True)
         for rank, row in enumerate(rows[:top], 1)
     ]
 
@@ -153,7 +162,7 @@ def nearest(stored: Artifact, queries: torch.Tensor, count: int) -> list[list[Re
 
 
 def _described(dataset: Artifact, found: list[list[Result]]) -> list[list[Result]]:
-    """Each with its row of the dataset's index."""
+    """Each with its row of the dataset's index, whose own `start` is `cut_at`."""
     keys, rows = defaultdict(list), dict[str, Result]()
     for row in chain.from_iterable(found):
         keys[row["shard"]].append(row["key"])
@@ -161,7 +170,9 @@ def _described(dataset: Artifact, found: list[list[Result]]) -> list[list[Result
         shard = dataset.shards[number]
         index = dataset.stored_in(shard, list(dict.fromkeys([*SHOWN.values(), *shard.columns()])))
         rows |= {row["key"]: row for row in index.filter(pc.field("key").isin(wanted)).to_pylist()}
-    return [[rows[row["key"]] | row for row in own] for own in found]
+    return [
+        [rows[row["key"]] | {"cut_at": rows[row["key"]].get("start")} | row for row in own] for own in found
+    ]
 
 
 @torch.no_grad()

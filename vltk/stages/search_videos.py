@@ -1,10 +1,9 @@
 """What searching videos adds: what is said in them, and spans that another model orders or sharpens."""
 
-import re
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import Any, cast
-from unicodedata import east_asian_width, name, normalize
+from unicodedata import category, east_asian_width, name
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +26,9 @@ from vltk.train.saved import Config
 
 IN_VIDEO = ("start", "end", "found_in", "subtitle")
 UNSPACED = ("THAI", "LAO", "KHMER", "MYANMAR")  # as wide scripts do, these run their words together
+ACCENTS = r"[\x{300}-\x{36f}]"  # of Latin, Greek and Cyrillic. Other scripts' marks are part of the spelling
+IN_WORD = r"\pL\pN\pM"
+GOES_ON = r"\pM\x{1160}-\x{11ff}"  # still the character before: a mark, or the rest of a Hangul syllable
 
 Result = dict[str, Any]
 
@@ -35,18 +37,23 @@ def seen_during(start: float, end: float) -> Result:
     return dict(zip(IN_VIDEO, (round(float(start), 3), round(float(end), 3), "picture", None), strict=True))
 
 
+def in_source(row: Result) -> Result:
+    """With the times of the video at its `url`, from which the stored one may have been cut."""
+    return row | {end: round(row[end] + (row["cut_at"] or 0), 3) for end in ("start", "end")}
+
+
 def lines_with(dataset: Artifact, texts: Sequence[str], count: int) -> list[list[Result]]:
     """For each text, the subtitles that have all its words. The score is their share of the line."""
-    queries = [list(dict.fromkeys(re.findall(r"[^\W_]+", normalize("NFKD", text.lower())))) for text in texts]
+    queries = list(map(_words, _plain(pa.array(texts, pa.string())).to_pylist()))
     found: list[list[Result]] = [[] for _ in texts]
     for shard in (shard for shard in dataset.shards if SUBTITLES in shard.table_names()):
         table = dataset.table_in(shard, SUBTITLES, ["media", "start", "end", "text"])
-        table = table.append_column("plain", pc.utf8_normalize(table["text"], "NFKD"))
+        table = table.append_column("plain", _plain(table["text"]))
         for rows, words in zip(found, queries, strict=True):
             lines = table if words else table[:0]
             for word in words:
-                lines = lines.filter(pc.match_substring_regex(lines["plain"], _whole(word), ignore_case=True))
-            letters = pc.count_substring_regex(lines["plain"], r"[\pL\pN]").to_numpy()
+                lines = lines.filter(pc.match_substring_regex(lines["plain"], _whole(word)))
+            letters = pc.count_substring_regex(lines["plain"], f"[{IN_WORD}]").to_numpy()
             shares = (len("".join(words)) / letters).clip(max=1)
             best = (-shares).argsort(kind="stable")[:count]
             rows += [
@@ -58,9 +65,20 @@ def lines_with(dataset: Artifact, texts: Sequence[str], count: int) -> list[list
     return found
 
 
+def _plain(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Without case or accents. By way of capitals, so that a final sigma is a sigma."""
+    bare = pc.replace_substring_regex(pc.utf8_normalize(texts, "NFKD"), ACCENTS, "")
+    return pc.replace_substring(pc.utf8_lower(pc.utf8_upper(bare)), "ß", "ss")
+
+
+def _words(text: str) -> list[str]:
+    runs = groupby(text, lambda one: category(one)[0] in "LNM")
+    return list(dict.fromkeys("".join(run) for is_word, run in runs if is_word))
+
+
 def _whole(word: str) -> str:
     is_unspaced = any(east_asian_width(one) == "W" or name(one, "").startswith(UNSPACED) for one in word)
-    return word if is_unspaced else rf"(^|[^\pL\pN]){word}($|[^\pL\pN])"
+    return f"{word}($|[^{GOES_ON}])" if is_unspaced else f"(^|[^{IN_WORD}]){word}($|[^{IN_WORD}])"
 
 
 def in_turn(said: list[Result], seen: list[Result]) -> list[Result]:

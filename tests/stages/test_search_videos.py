@@ -1,0 +1,70 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import vltk
+from tests.numbered import write_numbered
+from vltk.stages.search_videos import lines_with
+
+ON_CPU = {"workers": 1, "device": "cpu", "precision": "fp32"}
+LINES = [
+    "Über die Straße",
+    "a résumé",
+    "किताब",
+    "कुत्ता बात",
+    "각자",
+    "가을",
+    "がっこう",
+    "かさ",
+    "ΟΔΌΣ",
+    "the end",
+]
+
+
+@pytest.fixture(scope="module")
+def talk(tmp_path_factory):
+    """Line n is said during second 2 n."""
+    folder = tmp_path_factory.mktemp("talk")
+    (folder / "files").mkdir()
+    file = write_numbered(folder / "files" / "talk.mp4", range(100), rate=5, encoding="h264.mp4")
+    cues = (f"00:{2 * n:06.3f} --> 00:{2 * n + 1:06.3f}\n{line}" for n, line in enumerate(LINES))
+    file.with_suffix(".vtt").write_text("\n\n".join(["WEBVTT", *cues]) + "\n", "utf-8")
+    dataset = vltk.fetch(file.parent, split="all", output=folder / "dataset", workers=1)
+    return SimpleNamespace(file=file, dataset=vltk.Artifact.open(dataset))
+
+
+@pytest.mark.parametrize(
+    ("query", "line"),
+    [
+        *[(query, "Über die Straße") for query in ("über", "UBER", "strasse die")],
+        *[(query, None) for query in ("ber", "re", "sume", "?", "कत")],
+        ("resume", "a résumé"),
+        ("किताब", "किताब"),
+        ("가", "가을"),
+        ("か", "かさ"),
+        ("οδος", "ΟΔΌΣ"),
+    ],
+)
+def test_a_word_is_found_whole_in_any_script(talk, query, line):
+    [found] = lines_with(talk.dataset, [query], 10)
+    assert [row["subtitle"] for row in found] == ([line] if line else [])
+
+
+def test_the_times_in_a_clip_are_those_of_the_file_that_it_was_cut_from(talk, tmp_path):
+    rows = shutil.copytree(talk.file.parent, tmp_path / "files") / "clips.csv"
+    rows.write_text("video,start,end,caption\ntalk.mp4,12,20,bars\n")
+    dataset = vltk.fetch(rows, task="retrieval", split="all", workers=1)
+    settings = {"width": 32, "text_width": 32, "layers": 1, "text_layers": 1, "image_size": 32}
+    photos = vltk.fetch("shapes", limit=4, workers=1)
+    model = vltk.pretrain(
+        photos, arch="clip", size="tiny", steps=1, batch_size=2, settings=settings, **ON_CPU
+    )
+    stored = vltk.extract(dataset, features="embedding", model=model, fps=0.25, **ON_CPU)
+    for rerank in (None, model):
+        found = vltk.search(stored, text="the end", rerank=rerank, **ON_CPU)
+        assert sorted((row["found_in"], row["start"], row["end"]) for row in found) == [
+            ("picture", 12, 16),
+            ("picture", 16, 20),
+            ("subtitles", 18, 19),
+        ]
