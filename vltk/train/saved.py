@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vltk.batches.tokenizer import Tokenizer
 from vltk.errors import UsageError, VltkError
+from vltk.nn.int8 import SCALES, load_int8_state
 from vltk.store.artifact import Artifact
 from vltk.store.files import atomic, on_disk, write_text
 from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, TOKENIZER
@@ -37,6 +38,7 @@ class Config:
     design: Design = OWN
     untrained: Sequence[str] = ()  # the losses whose heads an imported model lacked, and which are random
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each head's `settings` and `labels`
+    int8: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Config":
@@ -46,7 +48,9 @@ class Config:
 
     def write(self, folder: Path, tokenizer: Tokenizer) -> None:
         write_text(folder / TOKENIZER, tokenizer.to_json())
-        fields = {name: value for name, value in asdict(self).items() if name != "tasks" or value}
+        fields = {
+            name: value for name, value in asdict(self).items() if value or name not in ("tasks", "int8")
+        }
         write_text(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
 
     def settled_preset(self) -> Preset:
@@ -68,17 +72,20 @@ class Config:
 
 
 def load_model(folder: PathLike, weights: str = LAST_WEIGHTS) -> System:
-    """A saved model, on the CPU in fp32, ready to evaluate."""
+    """A saved model, on the CPU in fp32 (but for any int8 layers), ready to evaluate."""
     folder = locate(folder)
-    model = Config.read(folder).build(Tokenizer.load(str(folder / TOKENIZER)))
+    model = (config := Config.read(folder)).build(Tokenizer.load(str(folder / TOKENIZER)))
     tensors = load_tensors(folder / weights)[0]
-    if odd := sorted(tensors.keys() ^ model.state_dict().keys()):
+    if odd := sorted({name.removesuffix(SCALES) for name in tensors} ^ model.state_dict().keys()):
         # Libraries rename their modules from time to time.
         towers = [one.library for one in (model.design.text, model.design.vision) if one and one.library]
         versions = " and ".join(f"{tower['name']} {tower['version']}" for tower in towers)
         cure = f"install {versions}, with which it was made" if towers else "restore its files"
         raise VltkError(f"The weights in {folder} and the model as it is built differ in {odd[0]}: {cure}.")
-    model.load_state_dict(tensors)
+    if config.int8:
+        load_int8_state(model, tensors)
+    else:
+        model.load_state_dict(tensors)
     return model.eval()
 
 
@@ -86,6 +93,8 @@ def which_weights(model: Artifact, best: bool, average: bool) -> str:
     """A key of WEIGHTS, once the files that they need are known to be as they were written."""
     if best and average:
         raise UsageError("--best and --average each choose the weights: give only one.")
+    if (best or average) and "int8" in model.manifest.options:
+        raise UsageError(f"{model.path} has one set of weights: give --best or --average to `vltk export`.")
     if best and BEST_WEIGHTS not in model.manifest.files:
         raise UsageError(f"{model.path} was imported, and has one set of weights: leave out --best.")
     if average and AVERAGE_WEIGHTS not in model.manifest.files:
