@@ -17,7 +17,10 @@ TINY = {"arch": "vilt", "size": "tiny", "steps": 2, "batch_size": 4, "settings":
 @pytest.fixture(scope="module")
 def model(shapes):
     """It does VCR, dialogue and choices zero-shot."""
-    return finetune(task="nlvr2+captioning+gqa+vqa+referring+grounding", data=shapes.dataset, **TINY)
+    start = pretrain(shapes.dataset, **TINY)
+    return finetune(
+        start, task="nlvr2+captioning+gqa+vqa+referring+grounding", steps=2, batch_size=4, **QUICK
+    )
 
 
 def report(model, **options):

@@ -4,9 +4,13 @@ from typing import Any
 import click
 
 from vltk.cli import conventions
-from vltk.cli.training import settings_of
-from vltk.errors import UsageError, unknown
+from vltk.cli.training import gallery_option, settings_of
+from vltk.errors import unknown
 from vltk.tasks import PRETRAINING, TASKS
+
+WORST_SHOWN, BEST_SHOWN = 20, 5
+FEW_EXAMPLES = 10  # where there are too many groups to show, those with fewer give way
+LONGEST_VALUE = 60
 
 
 @click.command("eval")
@@ -16,9 +20,7 @@ from vltk.tasks import PRETRAINING, TASKS
 )
 @click.option("--data", metavar="IN", help="A dataset, features or a file of rows. Default: the model's own.")
 @click.option("--split", metavar="S", help="Default: the held-out split.")
-@click.option(
-    "--gallery", metavar="N|all", help="Images to rank among. Default: 100, or the official number."
-)
+@gallery_option
 @click.option(
     "--shortlist", type=click.IntRange(min=1), metavar="K", help="retrieval: fuse only each query's best K."
 )
@@ -27,6 +29,9 @@ from vltk.tasks import PRETRAINING, TASKS
 )
 @click.option(
     "--limit", type=click.IntRange(min=2), metavar="N", help="Score only this many of the split's images."
+)
+@click.option(
+    "--by", multiple=True, metavar="COLUMN", help="Also score each group by a column of the table or index."
 )
 @click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a task's setting.")
 @click.option("--shuffle-images", is_flag=True, help="Show each example another's image, as a baseline.")
@@ -41,9 +46,7 @@ from vltk.tasks import PRETRAINING, TASKS
 @conventions.device_option
 @conventions.precision_option
 @conventions.dry_run_option
-def command(
-    model: str | None, gallery: str | None, assignments: tuple[str, ...], as_json: bool, **options: Any
-) -> None:
+def command(model: str | None, assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Score a model on held-out examples.
 
     MODEL is vltk's own, or a transformers folder or Hub name, which is imported.
@@ -51,16 +54,43 @@ def command(
     if options["task"] not in (None, PRETRAINING, *TASKS):
         raise unknown("task", options["task"], [PRETRAINING, *TASKS])
     options["settings"] = settings_of(assignments)
-    if gallery and gallery != "all" and not (gallery.isdecimal() and int(gallery) > 1):
-        raise UsageError(f"--gallery takes a number above 1 or 'all', not {gallery!r}.")
     model = conventions.find_input(model, "model")
     from vltk.cli.display import show_scores
     from vltk.stages.evaluate import evaluate
     from vltk.store.names import SCORES
 
-    size = None if gallery == "all" else int(gallery) if gallery else "usual"
-    path = conventions.run_stage(evaluate, model, gallery=size, quiet=True, **options)
+    path = conventions.run_stage(evaluate, model, quiet=True, **options)
     if not options["dry_run"]:
         report = json.loads((path / SCORES).read_bytes())
         show_scores(report)
+        stored = report.pop("by", {})  # which also has those of earlier runs
+        for column in dict.fromkeys(options["by"]):
+            report.setdefault("by", {})[column] = stored[column]
+            _show_groups(column, **stored[column])
         click.echo(json.dumps(report) if as_json else path)
+
+
+def _show_groups(column: str, measure: str, groups: list[dict[str, Any]]) -> None:
+    from vltk.progress import say, show_table
+
+    def row(group: dict[str, Any]) -> list[str]:
+        value, ends = group["value"], group["intervals"].get(measure)
+        name = "(missing)" if value is None else value if value.isprintable() else repr(value)
+        return [
+            name if len(name) <= LONGEST_VALUE else f"{name[: LONGEST_VALUE - 3]}...",
+            f"{group['examples']:,}".rjust(8),
+            (f"{group['scores'][measure]:,.2f}" if measure in group["scores"] else "").rjust(len(measure)),
+            "{:,.2f} to {:,.2f}".format(*ends) if ends else "",
+        ]
+
+    shown, most = groups, WORST_SHOWN + BEST_SHOWN
+    if len(groups) > most:
+        scored = [one for one in groups if measure in one["scores"]]
+        shown = [one for one in scored if one["examples"] >= FEW_EXAMPLES] or scored
+    rows = list(map(row, shown))
+    if len(rows) > most:
+        rows[WORST_SHOWN:-BEST_SHOWN] = [["...", "", "", ""]]
+    show_table([column, "examples", measure, "95% interval"], rows)
+    if len(groups) > most:
+        enough = f" with {FEW_EXAMPLES} examples or more" * (len(shown) < len(scored))
+        say(f"These are the worst and best{enough}, of {len(groups):,} groups: scores.json has them all.")

@@ -1,7 +1,7 @@
 """A score as a function of sums over examples, which is all that a bootstrap needs to resample it."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,34 @@ class Measure:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """What scores were computed from."""
+
+    measures: Mapping[str, Measure]
+    cluster: np.ndarray  # [examples], from 0
+
+    @property
+    def clusters(self) -> int:
+        return int(self.cluster.max()) + 1
+
+    def resampled(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Each measure on every resample. Tallies with as many clusters draw the same ones."""
+        count = self.clusters
+        functions = {name: _weighted(self.measures[name], self.cluster, count) for name in names}
+        samples: dict[str, list[np.ndarray]] = {name: [] for name in functions}
+        for weights in _resamples(count, at_once=max(1, WEIGHTS_AT_ONCE // len(self.cluster))):
+            with np.errstate(divide="ignore", invalid="ignore"):
+                for name, function in functions.items():
+                    samples[name].append(function(weights))
+        return {name: np.concatenate(parts) for name, parts in samples.items()}
+
+
+@dataclass(frozen=True)
 class Scored:
     scores: dict[str, float]  # not rounded
     intervals: dict[str, tuple[float, float]]
     protocol: dict[str, Any]
+    tally: Tally | None = field(default=None, compare=False, repr=False)
 
     def report(self, task: str) -> dict[str, Any]:
         """What `scores.json` holds, with the digits that papers print."""
@@ -91,30 +115,28 @@ def estimate(
     `clusters` names what each example is about: those of one image are not independent.
     """
     examples = min(len(measure.counts) for measure in measures.values())
-    cluster = np.arange(examples) if clusters is None else numbered(clusters)
-    count = int(cluster.max()) + 1
-    cluster = _renumbered(cluster, measures.values()) if intervals else cluster
-    functions = {name: _weighted(measure, cluster, count) for name, measure in measures.items()}
+    tally = Tally(measures, np.arange(examples) if clusters is None else numbered(clusters))
+    once = np.ones((1, tally.clusters))
     with np.errstate(divide="ignore", invalid="ignore"):
-        found = {name: float(function(np.ones((1, count)))[0]) for name, function in functions.items()}
-        scores = {name: value for name, value in found.items() if np.isfinite(value)}
-        if not intervals or count < 2:  # every resample of one cluster is the same
-            return Scored(scores, {}, {"scale": "0-100", **protocol})
-        samples: dict[str, list[np.ndarray]] = {name: [] for name in scores}
-        random, at_once = np.random.default_rng(SEED), max(1, WEIGHTS_AT_ONCE // examples)
-        for start in range(0, RESAMPLES, at_once):
-            weights = np.empty((min(at_once, RESAMPLES - start), count))
-            for row in weights:
-                row[:] = np.bincount(random.integers(count, size=count), minlength=count)
-            for name in scores:
-                samples[name].append(functions[name](weights))
-    ends = {}
-    for name, parts in samples.items():
-        values = np.sort(np.concatenate(parts))
-        values = values[np.isfinite(values)]
+        found = {name: _weighted(one, tally.cluster, once.size)(once)[0] for name, one in measures.items()}
+    scores = {name: float(value) for name, value in found.items() if np.isfinite(value)}
+    if not intervals or tally.clusters < 2:  # every resample of one cluster is the same
+        return Scored(scores, {}, {"scale": "0-100", **protocol}, tally)
+    ends, unordered = {}, Tally(measures, _renumbered(tally.cluster, measures.values()))
+    for name, values in unordered.resampled(scores).items():
+        values = np.sort(values[np.isfinite(values)])
         tail = int(TAIL * len(values))
         ends[name] = float(values[tail]), float(values[-1 - tail])
-    return Scored(scores, ends, {"scale": "0-100", **protocol, "interval": INTERVAL})
+    return Scored(scores, ends, {"scale": "0-100", **protocol, "interval": INTERVAL}, tally)
+
+
+def _resamples(count: int, at_once: int) -> Iterator[np.ndarray]:
+    """How often each of so many clusters is drawn, [samples, clusters]."""
+    random = np.random.default_rng(SEED)
+    for start in range(0, RESAMPLES, at_once):
+        samples = min(at_once, RESAMPLES - start)
+        drawn = random.integers(count, size=(samples, count)) + count * np.arange(samples)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
 
 
 def _renumbered(cluster: np.ndarray, measures: Iterable[Measure]) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Scoring retrieval from each query's best items, or from a matrix of scores."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -105,43 +103,63 @@ def rankings_of(references: pa.Table, matrix: np.ndarray, gallery: int = 0) -> p
 def score_rankings(
     references: pa.Table, predictions: pa.Table, intervals: bool = True, medians: bool = False
 ) -> Scored:
-    """`predictions` has `direction`, `query` and `top`. It may leave out a direction, but no query of one.
+    return Outcomes(references, predictions, medians).scored(intervals=intervals)
 
+
+class Outcomes:
+    """How each query fared.
+
+    `predictions` has `direction`, `query` and `top`. It may leave out a direction, but no query of one.
     `medians` are those of its column `rank`.
     """
-    if not {"direction", "query", "top"} <= {*predictions.column_names} or not len(predictions):
-        raise VltkError("Predictions for retrieval have a direction, a query and its top items in each row.")
-    given = predictions["direction"].unique().to_pylist()
-    for odd in set(given) - DIRECTIONS.keys():
-        raise VltkError(f"A direction is t2i (a caption asks) or i2t (an image asks), not {odd!r}.")
-    truth, found = Truth(references), {}
-    for direction in (one for one in DIRECTIONS if one in given):
-        found[direction] = _hits(truth, direction, predictions.filter(pc.field("direction") == direction))
-    sides = np.repeat(list(found), [len(hits) for _, hits in found.values()])
-    pictures, hits = map(np.concatenate, zip(*found.values(), strict=True))
-    measures = {
-        f"{direction}_r{cutoff}": mean(hits[:, at], sides == direction)
-        for direction in found
-        for at, cutoff in enumerate(CUTOFFS)
-    }
-    if len(found) == len(DIRECTIONS):
-        asked = [sides == direction for direction in found]
-        counts = columns(*(hits.sum(1) * one for one in asked), *asked)
-        measures["rsum"] = Measure(counts, lambda sums: 100 * (sums[:, :2] / sums[:, 2:]).sum(1))
-    if medians:
-        ranks = [predictions.filter(pc.field("direction") == one)["rank"].to_numpy() for one in found]
-        measures |= {f"{one}_median_rank": median(np.concatenate(ranks), sides == one) for one in found}
-    protocol: dict[str, Any] = {
-        "examples": len(references),
-        "captions": len(references),
-        "images": len(truth.ids["image"]),
-    }
-    protocol |= {"ties": TIE_RULE} if "rank" in predictions.column_names else {}
-    return estimate(measures, protocol, pictures.tolist(), intervals=intervals)
+
+    def __init__(self, references: pa.Table, predictions: pa.Table, medians: bool = False) -> None:
+        if not {"direction", "query", "top"} <= {*predictions.column_names} or not len(predictions):
+            raise VltkError(
+                "Predictions for retrieval have a direction, a query and its top items in each row."
+            )
+        given = predictions["direction"].unique().to_pylist()
+        for odd in set(given) - DIRECTIONS.keys():
+            raise VltkError(f"A direction is t2i (a caption asks) or i2t (an image asks), not {odd!r}.")
+        self._truth, self._protocol = Truth(references), {"ties": TIE_RULE}
+        if "rank" not in predictions.column_names:
+            self._protocol = {}
+        self._hits, self._ranks = {}, {}  # by direction, in the order of the references
+        for direction in (one for one in DIRECTIONS if one in given):
+            rows = predictions.filter(pc.field("direction") == direction)
+            queries, hits = _hits(self._truth, direction, rows)
+            self._hits[direction] = hits[queries.argsort()]
+            if medians:
+                self._ranks[direction] = rows["rank"].to_numpy()[queries.argsort()]
+
+    def scored(self, captions: np.ndarray | None = None, intervals: bool = True) -> Scored:
+        """Of all the queries, or of these rows of the references and their images."""
+        owners = self._truth.pictures["caption"]
+        captions = np.arange(len(owners)) if captions is None else captions
+        asking = {"t2i": captions, "i2t": np.unique(owners[captions])}
+        found = {direction: hits[asking[direction]] for direction, hits in self._hits.items()}
+        sides, hits = np.repeat(list(found), list(map(len, found.values()))), np.vstack([*found.values()])
+        measures = {
+            f"{direction}_r{cutoff}": mean(hits[:, at], sides == direction)
+            for direction in found
+            for at, cutoff in enumerate(CUTOFFS)
+        }
+        if len(found) == len(DIRECTIONS):
+            asked = [sides == direction for direction in found]
+            counts = columns(*(hits.sum(1) * one for one in asked), *asked)
+            measures["rsum"] = Measure(counts, lambda sums: 100 * (sums[:, :2] / sums[:, 2:]).sum(1))
+        if self._ranks:
+            ranks = np.concatenate([self._ranks[one][asking[one]] for one in found])
+            measures |= {f"{one}_median_rank": median(ranks, sides == one) for one in found}
+        pictures = [self._truth.pictures[DIRECTIONS[one][0]][asking[one]] for one in found]
+        protocol = {"examples": len(captions), "captions": len(captions), "images": len(asking["i2t"])}
+        return estimate(
+            measures, protocol | self._protocol, np.concatenate(pictures).tolist(), intervals=intervals
+        )
 
 
 def _hits(truth: Truth, direction: str, rows: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's picture, and whether it has a right item within each cutoff."""
+    """Each query's place among the references, and whether it has a right item within each cutoff."""
     asking, answering = DIRECTIONS[direction]
     queries = truth.places(asking, rows["query"].combine_chunks())
     times = np.bincount(queries, minlength=len(truth.ids[asking]))
@@ -164,4 +182,4 @@ def _hits(truth: Truth, direction: str, rows: pa.Table) -> tuple[np.ndarray, np.
     is_right = truth.pictures[answering][truth.places(answering, tops.flatten())] == pictures[owners]
     first = np.full(len(rows), DEPTH)
     np.minimum.at(first, owners[is_right], positions[is_right])
-    return pictures, first[:, None] < np.array(CUTOFFS)
+    return queries, first[:, None] < np.array(CUTOFFS)

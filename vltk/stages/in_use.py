@@ -12,6 +12,7 @@ from vltk.nn.layers import set_precision
 from vltk.stages.fetch.records import valid
 from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import open_model
+from vltk.stages.untrained import refuse_untrained
 from vltk.store.artifact import Artifact, PathLike
 from vltk.systems.system import System
 from vltk.tasks.ranker import Ranker
@@ -44,7 +45,9 @@ class ModelInUse:
         return cls(trained, system, hardware)
 
     def task(self, name: str, settings: Mapping[str, Any] | None = None) -> Task:
-        return task_of(self.system, name, settings)
+        task = task_of(self.system, name, settings)
+        refuse_untrained(self.trained, self.system, name)
+        return task
 
     def ranker(self, source: VisualSource | None) -> Ranker:
         return cast(Retrieval, self.task("retrieval")).ranker(source)

@@ -1,14 +1,15 @@
 """Text to image, for the systems that paint. Their pictures are judged in `stages.evaluate.pictures`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import pyarrow as pa
 
-from vltk.metrics.measures import Scored
+from vltk.metrics.measures import Scored, estimate, mean
 from vltk.nn.decoding.search import Strategy
 from vltk.objectives.losses import Loss
 from vltk.systems.painting.base import Painter
+from vltk.systems.presets import off
 from vltk.systems.system import System
 from vltk.tasks.negatives import as_pairs
 from vltk.tasks.task import Row, Settings, Task, TaskBatch
@@ -24,9 +25,10 @@ class GenerationSettings(Settings):
     temperature: float = 1.0
     top_k: int = 0  # 0 is all the codes
     top_p: float = 1.0
+    guidance: float = off(0.0)  # 0 is the model's own
     seed: int = 0
 
-    when_scoring: ClassVar[tuple[str, ...]] = ("network", "temperature", "top_k", "top_p", "seed")
+    when_scoring: ClassVar[tuple[str, ...]] = ("network", "temperature", "top_k", "top_p", "guidance", "seed")
 
     def __post_init__(self) -> None:
         self.strategy()
@@ -58,7 +60,10 @@ class Generation(Task):
         return [{BITS: one} for one in bits.tolist()]
 
     def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
-        return Scored({BITS: float(predictions[BITS].to_numpy().mean())}, {}, {})
+        bits = mean(predictions[BITS].to_numpy(), scale=1)
+        return replace(
+            estimate({BITS: bits}, {}, rows["image"].to_pylist(), intervals=intervals), protocol={}
+        )
 
     def main_score(self, scored: Scored) -> float:
         return -scored.scores[BITS]

@@ -1,40 +1,33 @@
 """The eval stage: a model's scores on a task, or on its own objectives, over a held-out split."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from vltk.batches.examples import Examples
 from vltk.batches.mixture import dataset_of
-from vltk.batches.videos import VideoSource
-from vltk.devices import PRECISIONS
 from vltk.errors import UsageError, unknown
-from vltk.nn.layers import set_precision
 from vltk.progress import say
 from vltk.stages.budget import announce
+from vltk.stages.evaluate.breakdown import BY, Breakdown
 from vltk.stages.evaluate.objectives import ObjectivesExam
-from vltk.stages.evaluate.overlap import Overlap, validated_split
 from vltk.stages.evaluate.pictures import PicturesExam
 from vltk.stages.evaluate.request import Request
-from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, obstacle_in, shortlister
+from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST, shortlister
+from vltk.stages.evaluate.sitting import Sitting
 from vltk.stages.evaluate.source import source_for
 from vltk.stages.evaluate.task import TaskExam, with_paths
 from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import open_model
-from vltk.stages.model_inputs import visual_source
 from vltk.stages.shortfalls import shortfalls
-from vltk.stages.task_data import examples_to_score
-from vltk.store.artifact import PathLike
+from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
-from vltk.store.shards import write_parquet
-from vltk.store.splits import resolve_splits
-from vltk.tasks import PRETRAINING, TASKS, find_task
-from vltk.tasks.corpus_moments import CorpusMoments
+from vltk.store.shards import read_parquet, write_parquet
+from vltk.tasks import PRETRAINING, TASKS
 from vltk.tasks.retrieval import Retrieval
-from vltk.train.saved import WEIGHTS, Config, load_model, which_weights
+from vltk.train.saved import Config, which_weights
 
 BYTES_PER_PREDICTION = 100
 
@@ -49,6 +42,7 @@ def evaluate(
     shortlist: int | None = None,
     shortlist_model: PathLike | None = None,
     limit: int | None = None,
+    by: str | Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
     shuffle_images: bool = False,
     shuffle_frames: bool = False,
@@ -98,52 +92,38 @@ def evaluate(
     unusual["shortlist_model"] = chooser and chooser.fingerprint
     options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
-    if out.is_complete:
+    stored = _stored(out)
+    by = [one for one in ([by] if isinstance(by, str) else by) if one not in (stored or {}).get(BY, {})]
+    if stored and not by:
         say(f"eval: {out.path} is already complete.")
         return out.path if dry_run else out.reuse(*SCORES_FILES)
 
-    hardware, overlap = Hardware.claim(device, precision, workers), Overlap.between(trained, dataset)
-    examples = (
-        examples_to_score(task, source, overlap.ids) if task else Examples.read(dataset, source, overlap.ids)
-    )
-    held_out = validated_split(trained, task, dataset)
-    splits = resolve_splits(split or request.split_among(examples.splits(), held_out), examples.splits())
-    examples = examples.in_splits(split := "+".join(splits))
-    some = examples.of_some_images(limit)
-    system = load_model(trained.path, WEIGHTS[which]).to(hardware.device)
-    set_precision(system, PRECISIONS[hardware.precision])
-    exam: ObjectivesExam | TaskExam | PicturesExam
-    if not task:
-        visuals = visual_source([source], system, hardware.cores)
-        exam = ObjectivesExam(system, some, visuals, hardware.device, request.settings["gallery"] or None)
-    else:
-        shown = None if find_task(task).images == 0 else visual_source([source], system, hardware.cores)
-        if isinstance(shown, VideoSource):
-            shown.shuffles_frames = shuffle_frames
-        exam = TaskExam(
-            system, some, examples, shown, hardware.device, task, request.settings, shuffle_images
+    hardware = Hardware.claim(device, precision, workers)
+    sitting = Sitting.open(trained, which, source, request, split, hardware)
+    split, held_out, some = sitting.split, sitting.held_out, sitting.examples.of_some_images(limit)
+    exam: ObjectivesExam | TaskExam | PicturesExam = sitting.exam(some, shuffle_images, shuffle_frames)
+    if isinstance(exam, TaskExam) and isinstance(exam.task, Retrieval) and chooser and not stored:
+        exam.task.shortlister = shortlister(
+            chooser, dataset, hardware, dry_run, workers=workers, device=device
         )
-        if isinstance(exam.task, CorpusMoments) and len(some) == len(examples):
-            videos = Examples.read_images(dataset, source, overlap.ids)
-            videos = videos.where(videos.are_in(splits))
-            exam.task.others = dict(zip(videos["id"], videos["sample"], strict=True))
-        if isinstance(exam.task, Retrieval):
-            if obstacle := obstacle_in(exam.examples):
-                raise UsageError(f"There is no retrieval, since {obstacle}: choose another --split.")
-            if chooser:
-                exam.task.shortlister = shortlister(
-                    chooser, dataset, hardware, dry_run, workers=workers, device=device
-                )
-                if not exam.task.shortlister:
-                    return out.path
-        if task == "generation":
-            exam = PicturesExam(exam, trained, dataset)
-    count = len(exam.examples)
+        if not exam.task.shortlister:
+            return out.path
+    if isinstance(exam, TaskExam) and task == "generation":
+        exam = PicturesExam(exam, trained, dataset)
+    count, breakdown = len(exam.examples), Breakdown.of(by, exam.grouped_rows(), dataset) if by else None
+    if stored and breakdown:
+        say(f"eval: {out.path} has the predictions, so the model is not run again.")
+        if dry_run:
+            return out.path
+        predictions = read_parquet(Artifact.open(out.path).file(PREDICTIONS))
+        report = breakdown.added_to(stored, exam.group_scorer(stored, predictions))
+        with out.writing():
+            return _finish(out, report, count)
     announce(
         f"eval: {count:,} examples of {split} ({hardware})",
         out.path,
         disk_bytes=2 * count * BYTES_PER_PREDICTION,
-        seconds=hardware.seconds(system, exam.flops()),
+        seconds=exam.seconds(hardware),
     )
     if dry_run:
         return out.path
@@ -151,15 +131,15 @@ def evaluate(
     protocol = {
         "split": split,
         "examples": count,
-        "images_seen_in_training": overlap.count(exam.examples),
+        "images_seen_in_training": sitting.overlap.count(exam.examples),
         "weights": which,
         "precision": hardware.precision,
         "extractor": config.extractor
         and config.extractor["options"] | {"weights": config.extractor["weights"]},
     } | ({"shortlist_model": chooser.path.name} if chooser else {})
-    if which == "best" and held_out and set(held_out.split("+")) & set(splits):
+    if which == "best" and held_out and set(held_out.split("+")) & set(sitting.splits):
         protocol["weights_chosen_on"] = held_out
-    if len(some) < len(examples):
+    if len(some) < len(sitting.examples):
         protocol["incomplete"] = f"--limit chose {limit:,} of its images"
     elif not isinstance(exam, ObjectivesExam) and (
         faults := list(shortfalls(dataset, split, exam.size, source))
@@ -172,5 +152,15 @@ def evaluate(
         predictions = with_paths(predictions, exam.examples.table, dataset)
         report["protocol"] = protocol | report["protocol"]
         write_parquet(predictions, out.path / PREDICTIONS)
-        write_text(out.path / SCORES, json.dumps(report, indent=2) + "\n")
-        return out.finish({"examples": count}, files=SCORES_FILES)
+        if breakdown:
+            report = breakdown.added_to(report, exam.group_scorer(report, predictions))
+        return _finish(out, report, count)
+
+
+def _stored(out: Output) -> dict[str, Any] | None:
+    return json.loads(Artifact.open(out.path).file(SCORES).read_bytes()) if out.is_complete else None
+
+
+def _finish(out: Output, report: Mapping[str, Any], examples: int) -> Path:
+    write_text(out.path / SCORES, json.dumps(report, indent=2) + "\n")
+    return out.finish({"examples": examples}, files=SCORES_FILES)

@@ -18,6 +18,7 @@ from vltk.media.images import decode_image
 from vltk.metrics.retrieval import blocks
 from vltk.progress import ProgressBar
 from vltk.stages.evaluate.task import TaskExam
+from vltk.stages.hardware import Hardware
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 from vltk.tasks.generation import INCEPTION, Generation
@@ -36,12 +37,15 @@ class PicturesExam:
 
     def __post_init__(self) -> None:
         self.examples, self.task = self.exam.examples, cast(Generation, self.exam.task)
+        self.grouped_rows, self.group_scorer = self.exam.grouped_rows, self.exam.group_scorer
         self.size, self._keys = self.exam.size, pc.list_element(self.examples.table["media"], 0).unique()
         if self.size < SPLITS:
             raise UsageError(f"Judging pictures takes at least {SPLITS} images: raise --limit, or give more.")
+        self.guidance = self.task.system.preset.guidance_for(self.task.settings.guidance or None)
 
-    def flops(self) -> float:
-        return 2 * self.exam.flops() + NETWORK_FLOPS * (len(self.examples) + self.size)
+    def seconds(self, hardware: Hardware) -> float:
+        flops = 2 * self.exam.flops() + NETWORK_FLOPS * (len(self.examples) + self.size)
+        return hardware.seconds(self.task.system, flops)
 
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         name, device = self.task.settings.network, self.task.device
@@ -53,7 +57,7 @@ class PicturesExam:
             codes, features, logits = self._painted(network, codebook, bar)
         scores = {name: round(score, 2) for name, score in network.scores(real, features, logits).items()}
         report["scores"] = scores | report["scores"]
-        report["protocol"] |= {"real_pictures": len(real), "picture_size": side}
+        report["protocol"] |= {"real_pictures": len(real), "picture_size": side, "guidance": self.guidance}
         report["protocol"] |= {} if name == INCEPTION else {"other_network": name}
         return report, predictions.append_column("prediction", pa.array(list(codes.reshape(len(codes), -1))))
 
@@ -76,7 +80,9 @@ class PicturesExam:
         strategy, draws = task.settings.strategy(), Draws(task.settings.seed, 0)
         for block in blocks(len(captions), task.system.painted_at_once):
             places = np.arange(len(captions))[block]
-            painted = task.system.paint(task.tokens(captions[block]), strategy, draws, places)
+            painted = task.system.paint(
+                task.tokens(captions[block]), strategy, draws, places, guidance=self.guidance
+            )
             parts.append((painted, *network.describe(codebook.decode(painted))))
             bar.advance(len(painted))
         codes, features, logits = zip(*parts, strict=True)

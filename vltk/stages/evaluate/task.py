@@ -13,12 +13,17 @@ from vltk.batches.examples import HELD_OUT_SEED, Examples
 from vltk.batches.task_loader import TaskLoader
 from vltk.batches.visuals import VisualSource
 from vltk.errors import UsageError
+from vltk.metrics.recalls import Outcomes
 from vltk.metrics.scoring import SCORERS, is_labelled
+from vltk.nn.packing import fixed_weights
 from vltk.progress import ProgressBar, say
-from vltk.stages.hardware import forward_flops
+from vltk.stages.evaluate.breakdown import GroupScorer
+from vltk.stages.evaluate.retrieval import ranking_seconds
+from vltk.stages.hardware import Hardware, forward_flops
 from vltk.stages.task_data import chosen
 from vltk.store.artifact import Artifact
 from vltk.systems.system import System
+from vltk.tasks.retrieval import Retrieval
 from vltk.tasks.tuned import task_of
 
 TRIAL_IMAGES = 2
@@ -53,16 +58,40 @@ class TaskExam:
         flops = forward_flops(self.task.system, lambda: self.task.predict_all(trial, lambda count: None))
         return flops * self.task.work(self.examples) / self.task.work(trial.examples)
 
+    def seconds(self, hardware: Hardware) -> float:
+        task, ranking = self.task, 0.0
+        if isinstance(task, Retrieval):
+            ranking = ranking_seconds(task.system, self.examples, task.settings.gallery, hardware)
+        return hardware.seconds(task.system, self.flops()) + ranking
+
+    @property
+    def has_answers(self) -> bool:
+        task = self.task  # VisDial's test has a list of targets, in which each is null.
+        is_given = self.examples.have(task.targets).any()
+        return bool(is_given) and (task.name not in SCORERS or is_labelled(task.name, self.examples.table))
+
+    def grouped_rows(self) -> pa.Table:
+        if not self.has_answers:
+            raise UsageError(f"This split has no {' and '.join(self.task.targets)} to score: leave out --by.")
+        return self.examples.table
+
+    def group_scorer(self, report: Mapping[str, Any], predictions: pa.Table) -> GroupScorer:
+        rows = self.examples.table
+        if isinstance(self.task, Retrieval):
+            return Outcomes(rows, predictions, medians="t2i_median_rank" in report["scores"]).scored
+        places = pc.index_in(rows["id"], predictions["id"])
+        if self.task.name == "captioning":  # whose predictions are by image
+            places = pc.index_in(pc.list_element(rows["media"], 0), predictions["id"])
+        own, predictions = places.to_numpy(), predictions.combine_chunks()
+        return lambda chosen: self.task.score(rows.take(chosen), predictions.take(np.unique(own[chosen])))
+
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         """The scores with their own part of the protocol, and the predictions."""
         task, rows = self.task, self.examples.table
         task.cut_texts = set()
-        with ProgressBar(task.name, len(rows), "examples") as bar, torch.no_grad():
+        with ProgressBar(task.name, len(rows), "examples") as bar, fixed_weights():
             predictions = task.predict_all(self._loader, bar.advance)
-        # VisDial's test has a list of targets, in which each is null.
-        if self.examples.have(task.targets).any() and (
-            task.name not in SCORERS or is_labelled(task.name, rows)
-        ):
+        if self.has_answers:
             report = task.score(rows, predictions).report(task.name)
         else:
             say(f"eval: this split has no {' and '.join(task.targets)}, so there are only predictions.")
