@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from vltk.batches.torch_dataset import ArtifactDataset as ArtifactDataset
     from vltk.errors import VltkError as VltkError
     from vltk.stages.cache import cache_weights as cache_weights
+    from vltk.stages.compare import compare as compare
+    from vltk.stages.distil import distil as distil
     from vltk.stages.evaluate import evaluate as evaluate
     from vltk.stages.export import export as export
     from vltk.stages.extract import extract as extract
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from vltk.stages.predict import Predictor as Predictor
     from vltk.stages.predict import predict as predict
     from vltk.stages.pretrain import pretrain as pretrain
+    from vltk.stages.report import report as report
     from vltk.stages.score import score as score
     from vltk.stages.search import search as search
     from vltk.stages.verify import verify as verify
@@ -37,8 +40,10 @@ _MODULES = {
     "extract": "stages.extract",
     "pretrain": "stages.pretrain",
     "finetune": "stages.finetune",
+    "distil": "stages.distil",
     "evaluate": "stages.evaluate",
     "score": "stages.score",
+    "compare": "stages.compare",
     "predict": "stages.predict",
     "Predictor": "stages.predict",
     "search": "stages.search",
@@ -46,6 +51,7 @@ _MODULES = {
     "import_features": "stages.import_features",
     "import_model": "stages.import_model",
     "export": "stages.export",
+    "report": "stages.report",
     "verify": "stages.verify",
     "cache_weights": "stages.cache",
     "load_model": "stages.load",

@@ -24,7 +24,7 @@ def smoothed_contrast(texts: Tensor, images: Tensor, batch: Batch, smoothing: fl
             surprise = -logits.log_softmax(side).masked_fill(others, 0)
             spread = surprise.sum(side) / (~others).sum(side)
             total = total + torch.lerp(surprise.diagonal(), spread, smoothing).sum()
-        return Loss(total, 2 * len(places))
+        return Loss(total, 2 * len(places), logits=logits)
 
     return coupled(among, batch, texts, images)
 
@@ -34,10 +34,8 @@ def sigmoid_contrast(texts: Tensor, images: Tensor, bias: Tensor, batch: Batch) 
 
     def among(places: np.ndarray, texts: Tensor, images: Tensor, biases: Tensor) -> Loss:
         signs = 2 * torch.eye(len(places), device=texts.device) - 1
-        surprise = -F.logsigmoid(signs * (texts @ images.T + biases))
-        return Loss(
-            surprise.masked_fill(on_device_of(texts, other_true_pairs(batch, places)), 0).sum(), len(places)
-        )
+        logits, others = texts @ images.T + biases, on_device_of(texts, other_true_pairs(batch, places))
+        return Loss(-F.logsigmoid(signs * logits).masked_fill(others, 0).sum(), len(places), logits=logits)
 
     return coupled(among, batch, texts, images, bias.expand(len(texts), 1))
 
@@ -61,7 +59,7 @@ def queued_contrast(
             unfit = ((ids[:, None] == their_ids).any(2) | ~filled).fill_diagonal_(False)
             logits = (asking @ candidates.T).masked_fill(unfit, -torch.inf)
             total = total + F.cross_entropy(logits, own, reduction="sum")
-        return Loss(total, sides * len(places))
+        return Loss(total, sides * len(places), logits=vectors[0] @ vectors[sides].T)
 
     return coupled(among, batch, *queries, *keys)
 

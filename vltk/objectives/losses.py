@@ -29,7 +29,7 @@ class Loss:
     correct: Tensor | float = 0  # how many of the targets had the highest logit
     guessed: float = 0  # how many would have, by chance; 0 where accuracy means nothing
     coupling: Coupling | None = None  # if so, the other fields hold only when the part is the whole
-    logits: Tensor | None = None  # [targets, classes], on which adversarial training asks for agreement
+    logits: Tensor | None = None  # [targets, classes], for a teacher or an adversary to compare
 
     def __add__(self, other: "Loss") -> "Loss":
         return Loss(
@@ -89,15 +89,18 @@ def contrast(texts: Tensor, images: Tensor, batch: Batch) -> Loss:
         logits = (texts @ images.T).masked_fill(others, -torch.inf)
         diagonal = torch.arange(len(logits), device=logits.device)
         total = sum(F.cross_entropy(side, diagonal, reduction="sum") for side in (logits, logits.T))
-        return Loss(torch.as_tensor(total), 2 * len(logits))
+        return Loss(torch.as_tensor(total), 2 * len(logits), logits=logits)
 
     return coupled(among, batch, texts, images)
 
 
 def coupled(among: Callable[..., Loss], batch: Batch, *vectors: Tensor) -> Loss:
-    """`among` is the loss of the samples at some places, given their vectors."""
+    """`among` is the loss of the samples at some places, given their vectors.
+
+    Its `logits`, if it has any, are [texts, images]. They mean nothing for a part, and so are left out.
+    """
     whole = Coupling(vectors, partial(among, np.arange(len(batch.image_ids))))
-    return replace(among(batch.places, *vectors), coupling=whole)
+    return replace(among(batch.places, *vectors), coupling=whole, logits=None)
 
 
 def other_true_pairs(batch: Batch, places: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from vltk.nn.layers import Linear, Shape
 from vltk.nn.perturbation import perturbing
 from vltk.objectives import masking
 from vltk.objectives.blocks import choose_blocks
+from vltk.objectives.decisions import decision
 from vltk.objectives.losses import Loss, classification, contrast, distribution, region_labels, regression
 from vltk.objectives.masking import Masked
 from vltk.objectives.nodes import with_nodes
@@ -237,6 +238,7 @@ class Fusion(System):
         pair = swap_half if self.preset.swap_half else true_and_false
         return pair(batch, self.negative_scores(batch, visual))
 
+    @decision
     @torch.no_grad()
     @perturbing(None)  # the rounds of an adversarial step must all meet the same pairs
     def negative_scores(self, batch: Batch, visual: Visual) -> np.ndarray | None:

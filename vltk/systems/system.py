@@ -47,6 +47,7 @@ class System(nn.Module):
     fuses = True  # whether that runs a network on each pair
     has_vectors = False  # whether `text_vectors` and `image_vectors` work
     needs_spare_images = False
+    untaught: tuple[str, ...] = ()  # losses in which a teacher's classes would not mean what its own do
     mines_negatives = False  # by its own scores, so that its weights decide which pairs a batch has
     image_width: int  # of the rows of `encode_images`
     pooled_width: int  # these three describe what `fuse` returns

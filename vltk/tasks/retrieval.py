@@ -18,6 +18,7 @@ from vltk.errors import UsageError, unknown
 from vltk.metrics.measures import Scored
 from vltk.metrics.recalls import score_rankings
 from vltk.nn.layers import Linear
+from vltk.objectives.decisions import decision
 from vltk.objectives.losses import Loss, contrast
 from vltk.systems.system import System
 from vltk.tasks import task
@@ -181,6 +182,7 @@ class Retrieval(Task):
     def protocol(self) -> dict[str, Any]:
         return self._protocol | ({"shortlist": self.settings.shortlist} if self.settings.shortlist else {})
 
+    @decision
     @torch.no_grad()
     def _hardest(
         self, texts: Stream, images: Stream, numbers: np.ndarray, is_wrong: np.ndarray

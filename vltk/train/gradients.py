@@ -119,7 +119,7 @@ class Gradients:
             whole = own.new_zeros(len(parts[0].image_ids), own.shape[1])
             gathered.append(self._team.add_up(whole.index_copy_(0, on_device_of(own, places), own)))
         mean = found[0].loss(*(vectors.requires_grad_() for vectors in gathered)).mean
-        return mean.detach(), torch.autograd.grad(mean, gathered)
+        return mean.detach(), torch.autograd.grad(mean, gathered, materialize_grads=True)
 
 
 def _forward(model: nn.Module, batch: Batch) -> Losses:

@@ -1,4 +1,4 @@
-"""The export stage: a model or its predictions become a folder that another tool reads."""
+"""The export stage: a model or its predictions become a folder that another tool reads, or an int8 model."""
 
 from pathlib import Path
 
@@ -14,13 +14,29 @@ def export(
     model: PathLike,
     *,
     to: str | None = None,
+    int8: bool = False,
     best: bool = False,
     average: bool = False,
     partial: bool = False,
+    data: PathLike | None = None,
+    limit: int | None = None,
+    workers: int | None = None,
     output: PathLike | None = None,
     dry_run: bool = False,
 ) -> Path:
     """Save a model or scores in another form, and return the folder. See `vltk export` for the keywords."""
+    if int8:
+        if to or partial:
+            raise UsageError(
+                f"--int8 makes a model for vltk itself: leave out --{'to' if to else 'partial'}."
+            )
+        from vltk.stages.export.int8 import export_int8  # which imports torch
+
+        return export_int8(model, best, average, data, limit, workers, output, dry_run)
+    if data or limit:
+        raise UsageError(
+            "--data and --limit say what an int8 model is measured on: add --int8, or leave them out."
+        )
     if to is None:
         is_scores = (locate(model) / MANIFEST).is_file() and Artifact.peek(model).kind == "scores"
         to = "submission" if is_scores else "transformers"

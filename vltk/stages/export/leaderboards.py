@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vltk.errors import VltkError
 from vltk.metrics.dialogue import require_all_options
 from vltk.metrics.examples import Paired
+from vltk.reports.spreadsheets import is_formula
 from vltk.stages.score.predictions import TVR_LISTS, VCR_COLUMNS, in_line_order
 
 GLUE_FILES = {"cola": "CoLA", "sst2": "SST-2", "stsb": "STS-B"}
@@ -154,6 +156,9 @@ def _number(id_: str) -> int | str:
 
 
 def _cells(rows: Iterable[Sequence[Any]], separator: str = ",") -> str:
-    text = io.StringIO()
+    text, rows = io.StringIO(), list(rows)
+    # A leaderboard needs each cell exactly as it is, so one cannot be made harmless.
+    for cell in (cell for row in rows for cell in row if isinstance(cell, str) and is_formula(cell)):
+        raise VltkError(f"{cell!r} would be a formula in a spreadsheet: rename that id or label.")
     csv.writer(text, delimiter=separator, lineterminator="\n").writerows(rows)
     return text.getvalue().removesuffix("\n")

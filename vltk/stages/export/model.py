@@ -28,6 +28,8 @@ def export_model(model: PathLike, best: bool, average: bool, output: PathLike | 
 
 def _to_transformers(trained: Artifact, which: str, folder: Path, dry_run: bool) -> None:
     config = Config.read(trained.path)
+    if config.int8:
+        raise UsageError(f"transformers cannot read the int8 weights of {trained.path}: export its original.")
     if config.arch not in COUNTERPARTS:
         raise UsageError(f"transformers has no {config.arch}: vltk exports {', '.join(COUNTERPARTS)}.")
     origin = {"model": trained.fingerprint, "weights": which}

@@ -94,11 +94,12 @@ class FineTuning(Training):
             visuals,
             sum(len(lesson.training) for lesson in lessons.values()),
             request.budget(sum(lesson.order.steps_per_epoch for lesson in lessons.values())),
-            first.batch(np.linspace(0, len(first.examples) - 1, TRIAL_EXAMPLES).astype(int), Draws(0, 0)),
+            _trial(first),
             partial(_batches, model, loaders, {name: one.order for name, one in lessons.items()}, team),
             partial(_validate, model, held_out) if held_out else None,
             varies=True,  # and the heads of pretraining lie idle
             details=scored[first.task] | {"scored": scored, TABLES: tables},
+            other_trials=lambda: map(_trial, list(loaders.values())[1:]),
         )
 
     def begin(self, course: Course, run: Run, out: Output, team: Team) -> None:
@@ -179,6 +180,10 @@ class FineTuning(Training):
                 for name, own in self.request.tasks.items()
             },
         )
+
+
+def _trial(loader: TaskLoader) -> TaskBatch:
+    return loader.batch(np.linspace(0, len(loader.examples) - 1, TRIAL_EXAMPLES).astype(int), Draws(0, 0))
 
 
 def _batches(

@@ -22,6 +22,7 @@ from vltk.train.schedule import Budget
 TRIAL_EXAMPLES = 8
 # Last and best weights, and a checkpoint (weights and two moments) while the next is being written.
 DISK_BYTES_PER_PARAMETER = 4 * (2 + 2 * 3)
+KEPT_SHARE = 4 * 2 / DISK_BYTES_PER_PARAMETER  # of that, once the run is complete
 MEMORY_BYTES_PER_PARAMETER = 20  # the weight in two precisions, its two moments, its gradient and their sum
 AVERAGE_BYTES_PER_PARAMETER = 4
 COMFORTABLE_SHARE = 0.7  # of the memory
@@ -45,18 +46,21 @@ class Needs:
         hardware: Hardware,
         team: Team,
         execution: Execution,
+        teacher: System | None = None,
     ) -> "Needs":
         """The model is still in fp32, and whole."""
         work = partial(model, trial)
         flops = 3 * forward_flops(model, work) / TRIAL_EXAMPLES
         share = math.ceil(model.preset.batch_size / team.size)
-        seconds = budget.steps * share * hardware.seconds(model, flops) if budget.steps else budget.seconds
+        teaching = hardware.seconds(teacher, forward_flops(teacher, work) / TRIAL_EXAMPLES) if teacher else 0
+        seconds = (budget.steps or 0) * share * (hardware.seconds(model, flops) + teaching) or budget.seconds
         parameters = sum(parameter.numel() for parameter in model.parameters())
         if execution.micro_batch_size:
             return cls(stage, parameters, flops, seconds, execution.micro_batch_size)
 
         each = MEMORY_BYTES_PER_PARAMETER + AVERAGE_BYTES_PER_PARAMETER * bool(model.preset.average_decay)
         fixed = parameters * each / (team.size if execution.fsdp else 1)
+        fixed += sum(parameter.nbytes for parameter in teacher.parameters()) if teacher else 0
         narrowing = PRECISIONS[hardware.precision].itemsize / 4
         example = narrowing * max(activation_bytes(model, work), 1) / TRIAL_EXAMPLES
         memory = hardware.memory_bytes() / (1 if hardware.device.type == "cuda" else team.local_size)

@@ -53,6 +53,7 @@ class Request:
     precision: str | None
 
     stage = "pretrain"
+    is_student = False  # if it is, `init` is its teacher, and gives it no weights to go on from
 
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:
@@ -129,6 +130,10 @@ def _with_changes(earlier: Preset, settings: Mapping[str, Any]) -> Preset:
 def system_of(arch: str | None, size: str | None, init: Artifact | None) -> tuple[str, str, Preset]:
     if init:
         config = Config.read(init.file(CONFIG).parent)
+        if config.int8:
+            raise UsageError(
+                f"{init.path} is in int8, which is for use only: name the model that it was exported from."
+            )
         for option, asked, own in (("arch", arch, config.arch), ("size", size, config.size)):
             if asked not in (None, own):
                 raise UsageError(f"{init.path} has --{option} {own}, not {asked}: leave --{option} out.")

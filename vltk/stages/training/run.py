@@ -1,7 +1,7 @@
 """One rank's way through a training stage."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +58,8 @@ class Course:
     validation: Validation | None
     varies: bool  # whether steps differ in the weights that they use
     details: dict[str, Any]  # for the manifest
+    other_trials: Callable[[], Iterable[TaskBatch]] = tuple  # one for each task after the first
+    teacher: System | None = None  # which runs whenever the model does
 
 
 class Training:
@@ -111,7 +113,9 @@ class Training:
         model, preset = course.model, course.model.preset
 
         set_execution(model.to(hardware.device), recompute=execution.recompute)
-        needs = Needs.judge(stage, model, course.trial, course.budget, hardware, team, execution)
+        needs = Needs.judge(
+            stage, model, course.trial, course.budget, hardware, team, execution, course.teacher
+        )
         needs.announce(model, course.examples, hardware, team, out.path)
         optimiser = Optimiser(model, PRECISIONS[hardware.precision], team, execution.fsdp)
         if self.dry_run:

@@ -28,6 +28,7 @@ from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
 from vltk.systems.fusion import REGION_TARGETS
 from vltk.systems.presets import OWN_TOKENIZER
 from vltk.systems.system import DataShape, System
+from vltk.tasks import find_task
 from vltk.tasks.tuned import HEADS, FineTuned
 from vltk.train.saved import Config, load_tensors
 
@@ -106,17 +107,19 @@ def _new_model(
             "Text alone does not say what images a new model reads: start from a pretrained one."
         )
     tasks = material.tasks()
-    design = earlier.design if earlier else towers.design
+    if earlier and request.is_student:
+        shape, tasks = replace(shape, answers=earlier.data.answers), _with_labels_of(earlier, tasks)
+    design = earlier.design if earlier and not request.is_student else towers.design
     untrained = earlier.untrained if earlier and tasks else ()
     settings = towers.preset.settings()
     config = Config(request.arch, request.size, settings, shape, extractor, design, untrained, tasks)
     if request.preset.framing and request.preset.framing.subtitles:
         material = material.with_subtitles(pictured)
-    if not request.preset.needs_captions:  # twice, since a word that is seen once gets no token
+    if request.preset.reads_class_names:  # twice, since a word that is seen once gets no token
         told = material.texts
         material = replace(material, texts=lambda: told() + 2 * shape.classes)
     tokenizer = towers.tokenizer or _tokenizer(
-        request, material, folder, can_grow=bool(tasks) and not design.text
+        request, material, folder, can_grow=bool(tasks) and not (design.text or request.is_student)
     )
 
     torch.manual_seed(request.seed)
@@ -125,7 +128,7 @@ def _new_model(
     initialise(model, initial_scale(model.preset.width))
     towers.load_into(model)
     weights: dict[str, Tensor] = {}
-    if request.init and earlier:
+    if request.init and earlier and not request.is_student:
         weights = load_tensors(request.init.file(LAST_WEIGHTS))[0]
         if features and not earlier.extractor:
             require_feature_width(earlier, pictured[0])
@@ -141,6 +144,18 @@ def _new_model(
     for name in tasks:
         _start_head(cast(FineTuned, model), name, weights, earlier.tasks.get(name) if earlier else None)
     return model, config
+
+
+def _with_labels_of(teacher: Config, tasks: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A student's heads have its teacher's rows. Only answers may be left without one, as rare ones are."""
+    for name, own in tasks.items():
+        strange = set(own["labels"]) - set(teacher.tasks[name]["labels"])
+        if strange and "answers" not in find_task(name).targets:
+            raise UsageError(
+                f"The teacher's head for {name} does not know the label {min(strange)!r}: "
+                "fine-tune it on this data first."
+            )
+    return {name: own | {"labels": teacher.tasks[name]["labels"]} for name, own in tasks.items()}
 
 
 def _tokenizer(request: Request, material: Material, folder: Path, can_grow: bool) -> Tokenizer:

@@ -84,6 +84,7 @@ class Dictionary(Follower):
 
 class Soho(OnCells):
     preset: SohoPreset
+    untaught = ("region_class",)  # each model makes its own dictionary
     targets_depend_on_cells = True
 
     def __init__(
