@@ -19,7 +19,8 @@ from vltk.store.names import PREDICTIONS
 from vltk.store.paths import PathLike, locate
 
 TEXT_TASKS = ("captioning", "translation")
-RETRIEVAL = "retrieval"
+# Their predictions are by query, not by example. Each ranks the references of one of TEXT_TASKS.
+RETRIEVALS = {"retrieval": "captioning", "multilingual-retrieval": "translation"}
 # What an evaluation's protocol says of its predictions, which holds whatever they are scored against.
 CAVEATS = (
     "images_seen_in_training",
@@ -53,14 +54,14 @@ def score(
         from vltk.store.artifact import Artifact
 
         evaluation = Evaluation(Artifact.open(folder, "scores"))
-        if evaluation.task == RETRIEVAL:
-            if paths or split or subset or settings or bertscore or task not in (None, RETRIEVAL):
+        if evaluation.task in RETRIEVALS:
+            if paths or split or subset or settings or bertscore or task not in (None, evaluation.task):
                 raise UsageError(
                     "Retrieval by `vltk eval` is scored as it was ranked: give only --predictions."
                 )
             from vltk.stages.score.retrieval import rescore
 
-            return rescore(evaluation).report(RETRIEVAL)
+            return rescore(evaluation, RETRIEVALS[evaluation.task]).report(evaluation.task)
         predicted, task = evaluation.predictions(), task or evaluation.task
         earlier = evaluation.report["protocol"]
         caveats = {
@@ -81,14 +82,10 @@ def score(
         )
     if bertscore and task not in TEXT_TASKS:
         raise UsageError(f"BERTScore compares texts, so it is for {' and '.join(TEXT_TASKS)}: leave it out.")
-    if task == RETRIEVAL:  # whose predictions are by query, not by example
-        from vltk.stages.score.retrieval import score_file
-
-        if subset or partial:
+    if task in RETRIEVALS:
+        if partial or (subset and RETRIEVALS[task] != "translation"):
             raise UsageError("Retrieval ranks among all the references: leave out --subset and --partial.")
-        truth = _references("captioning", paths, split)
-        scored = score_file(path, truth.table, settings or {})
-        return replace(scored, protocol=truth.protocol | scored.protocol).report(task)
+        return _retrieval(RETRIEVALS[task], path, paths, split, subset, settings or {}).report(task)
     settings = _typed_settings(task, settings or {})
 
     truth = _references(task, paths, split)
@@ -115,6 +112,23 @@ def score(
 
 def _is_artifact(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
+
+
+def _retrieval(
+    text_task: str,
+    path: Path,
+    paths: Sequence[Path],
+    split: str | None,
+    language: str | None,
+    settings: Mapping[str, Any],
+) -> Scored:
+    from vltk.stages.score.retrieval import as_captions, score_file
+
+    truth = _references(text_task, paths, split)
+    table = _in_subset(text_task, truth.table, language) if language else truth.table
+    scored = score_file(path, as_captions(table) if text_task == "translation" else table, settings)
+    chosen = {"subset": language} if language else {}
+    return replace(scored, protocol=truth.protocol | chosen | scored.protocol)
 
 
 def _references(task: str, paths: Sequence[Path], split: str | None) -> References:

@@ -14,7 +14,8 @@ from vltk.batches.identity import image_ids
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.measures import Scored, numbered
 from vltk.metrics.recalls import rankings_of, score_rankings
-from vltk.sources.tables import TEXT, TEXTS
+from vltk.metrics.scoring import scorer_of
+from vltk.sources.tables import TEXT, TEXTS, table_for
 from vltk.stages.score.artifacts import Evaluation
 from vltk.stages.score.files import Given, column, explaining
 from vltk.store.names import PREDICTIONS
@@ -23,17 +24,27 @@ from vltk.store.shards import read_parquet
 COLUMNS = {"direction": TEXT, "query": TEXT, "top": TEXTS}
 
 
-def rescore(evaluation: Evaluation) -> Scored:
-    """From its stored rankings, in which copies of a picture are one image."""
+def rescore(evaluation: Evaluation, text_task: str) -> Scored:
+    """From its stored rankings of that task's texts, in which copies of a picture are one image."""
     dataset, rankings = evaluation.dataset, read_parquet(evaluation.artifact.file(PREDICTIONS))
     asked = rankings.filter(pc.field("direction") == "t2i")["query"].combine_chunks()
     is_asked = pc.field("id").isin(asked) & pc.field("split").isin(evaluation.split.split("+"))
-    captions = dataset.table("captions", ["id", "media", "split"]).filter(is_asked)
+    table = table_for(evaluation.task, scorer_of(text_task).table, dataset.table_names())
+    captions = dataset.table(table, ["id", "media", "split"]).filter(is_asked)
     places = pc.index_in(pc.list_element(captions["media"], 0), dataset.stored(["key"])["key"]).to_numpy()
     captions = captions.append_column("image", pa.array(image_ids([dataset])[0][places]))
     captions = captions.take(places.argsort(kind="stable"))
     scored = score_rankings(captions, rankings, medians=dataset.media == "video")
     return replace(scored, protocol=evaluation.report["protocol"] | scored.protocol)
+
+
+def as_captions(translations: pa.Table) -> pa.Table:
+    """One that names no image, such as a line of a file, is of the image that has its id."""
+    if len(languages := sorted(translations["language"].drop_null().unique().to_pylist())) > 1:
+        raise UsageError(f"The translations are into {', '.join(languages)}: choose one with --subset.")
+    ids = translations["id"].to_pylist()
+    media = [own or [id_] for id_, own in zip(ids, translations["media"].to_pylist(), strict=True)]
+    return pa.table({"id": ids, "media": pa.array(media, TEXTS), "caption": translations["translation"]})
 
 
 def score_file(path: Path, captions: pa.Table, settings: Mapping[str, Any]) -> Scored:
