@@ -19,13 +19,14 @@ from vltk.errors import UsageError
 from vltk.media.images import decode_image
 from vltk.nn.attention import Grid
 from vltk.nn.layers import initialise
+from vltk.objectives.actor_critic import actor_critic, returns_of
 from vltk.sources import shapes_world
 from vltk.sources.buildings import VIEW_BOXES, Building, directions_of
 from vltk.sources.scenes import COLOURS
 from vltk.systems import navigation
 from vltk.systems.navigation.recurrent_vln_bert import Consulting
 from vltk.tasks.episodes import Episode, Eyes, Walker, exploring
-from vltk.tasks.navigation import Navigation, returns_of
+from vltk.tasks.navigation import Navigation
 
 # From a, b is to the north and c to the east. From b, d is to the east and up some stairs.
 HOUSE = Building(list("abcd"), [[0, 0, 0], [0, 4, 0], [5, 0, 0], [4, 4, 3]], [[1, 2], [0, 3], [0], [1]])
@@ -76,6 +77,12 @@ def test_returns_add_progress_to_the_end():
     assert returns_of([4, 8, 2]) == pytest.approx([-1 + 0.9 * 2.8, 2.8, 2]) and returns_of([3]) == [-2]
 
 
+def test_the_actor_follows_the_advantage_and_only_the_critic_moves_its_guess():
+    taken, entropies, values = (torch.tensor([0.5, 3.0], requires_grad=True) for _ in range(3))
+    actor_critic(taken, entropies, values, [2, 2]).backward()
+    assert taken.grad.tolist() == values.grad.tolist() == [-1.5, 1] and (entropies.grad < 0).all()
+
+
 def test_the_worlds_instructions_name_what_is_seen_along_their_paths():
     *_, last = shapes_world._rows("any")
     for _, row in last.examples:
@@ -114,6 +121,28 @@ def test_it_learns_to_go_where_it_is_told_without_reading_the_path(arch):
         optimiser.zero_grad()
     secret = replace(batch, all_rows=[row | {"path": None} for row in ROWS])
     assert ["".join(row["prediction"]) for row in task.predict(secret)] == list(WAYS.values())
+
+
+@pytest.mark.parametrize("arch", ["prevalent", "recurrent-vln-bert"])
+def test_an_agent_learns_from_rewards_alone(arch):
+    task, batch = build(arch, imitation_weight=0, masked_weight=0)
+    places = np.arange(16)
+    batch = replace(batch, all_rows=8 * ROWS[1:3], places=places, image_ids=places)
+    optimiser = torch.optim.Adam([*task.system.parameters(), *task.parameters()], 2e-3, fused=True)
+
+    def arrives():
+        """Both start from one place, so only the instruction tells where to stop."""
+        walks = task.predict(replace(batch, places=places[:2]))
+        return [row["prediction"][-1] for row in walks] == ["c", "b"]
+
+    assert not arrives()
+    for step in range(500):
+        task(replace(batch, draws=Draws(0, step)))["reward"].mean.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        if step % 10 == 9 and arrives():
+            break
+    assert arrives()
 
 
 @pytest.mark.parametrize("arch", ["prevalent", "recurrent-vln-bert"])

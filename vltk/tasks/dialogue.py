@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from vltk.batches.loader import NO_ANSWER, Batch
+from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream
 from vltk.errors import UsageError, VltkError
 from vltk.objectives.losses import Loss
@@ -18,6 +18,7 @@ from vltk.systems.specialised.conversing import Conversing, Exchange
 from vltk.systems.specialised.vd_bert import VdBert
 from vltk.tasks.candidates import PAIRS_AT_ONCE, Matching, by_question, choice_loss, only, pair_scores
 from vltk.tasks.faults import require
+from vltk.tasks.negatives import as_pairs
 from vltk.tasks.task import Row, Settings, TaskBatch, Text
 
 Offered = tuple[int, int, Sequence[int]]  # an example's place in the batch, a round, and some of its options
@@ -166,9 +167,7 @@ class Dialogue(Matching):
             rounds = _taught_rounds(row["true_options"])
             number = rounds[batch.draws.below(len(rounds), "true round", place)[0]]
             said.append((row, number, row["options"][number][row["true_options"][number]]))
-        text, answers = self._transcribed(said), np.full(len(said), NO_ANSWER)
-        tokens = text.to(self.device), text.values.numpy()
-        return Batch(batch.draws, *tokens, batch.image_ids, answers, batch.places, batch.visual, spare={})
+        return as_pairs(batch, self._transcribed(said).to(self.device))
 
     @property
     def protocol(self) -> dict[str, Any]:

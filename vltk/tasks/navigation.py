@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vltk.batches.loader import NO_ANSWER, Batch
-from vltk.batches.streams import Layout, Stream, on_device_of, take
+from vltk.batches.streams import Layout, Stream, take
 from vltk.batches.visuals import Visual
 from vltk.errors import UsageError
 from vltk.metrics.navigation import NEAR
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
+from vltk.objectives.actor_critic import actor_critic, returns_of
 from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked
 from vltk.objectives.pairs import true_pairs
@@ -24,9 +24,9 @@ from vltk.systems.fusion import Corrupted, Fusion
 from vltk.systems.navigation.base import Navigator, log_shares
 from vltk.systems.system import System
 from vltk.tasks.episodes import Episode, Eyes, Path, Walker, exploring
+from vltk.tasks.negatives import as_pairs
 from vltk.tasks.task import Row, Settings, Task, TaskBatch
 
-DISCOUNT, FINAL_REWARD, ENTROPY_BONUS = 0.9, 2.0, 0.01  # a move earns 1 if it nears the goal, and -1 if not
 PATHS_AT_ONCE = 64
 
 # Given the step's number, the walkers that go on, by number and as themselves, and their options' log shares.
@@ -159,12 +159,12 @@ class Navigation(Task):
 
         walkers, steps = self._walk(eyes, episodes, texts, draw, self.settings.moves)
         returns = [returns_of([one.episode.to_goal[name] for name in one.path]) for one in walkers]
-        earned = np.array([returns[at][number] for number, one in enumerate(steps) for at in one.walkers])
-        values = self.critic(torch.cat([one.states for one in steps]))[:, 0].float()
-        advantages = on_device_of(values, earned.astype(np.float32)) - values
-        entropy = -torch.stack([(one.shares.exp() * one.shares).sum() for one in steps]).sum()
-        actor = -torch.cat([one.taken for one in steps]) @ advantages.detach()
-        return actor + advantages.square().sum() / 2 - ENTROPY_BONUS * entropy
+        return actor_critic(
+            torch.cat([one.taken for one in steps]),
+            -torch.cat([(one.shares.exp() * one.shares).sum(1) for one in steps]),
+            self.critic(torch.cat([one.states for one in steps]))[:, 0].float(),
+            [returns[at][number] for number, one in enumerate(steps) for at in one.walkers],
+        )
 
     # A path at a time
 
@@ -209,9 +209,8 @@ class Navigation(Task):
 
     def _masked_words(self, batch: TaskBatch, visual: Visual) -> Loss:
         system, text = self.system, self.tokens([row["instruction"] for row in batch.all_rows])
-        known = batch.image_ids, np.full(len(batch.all_rows), NO_ANSWER), batch.places
-        pairs = Batch(batch.draws, text, text.values.cpu().numpy(), *known, visual, {})
-        pairs, seen = replace(pairs, objectives=frozenset({"mlm"})), system.look(visual)
+        pairs = replace(as_pairs(batch, text), visual=visual, objectives=frozenset({"mlm"}))
+        seen = system.look(visual)
         masked = Corrupted(
             system.mask_words(pairs), Masked.nowhere(seen["features"]), true_pairs(pairs), seen
         )
@@ -226,14 +225,6 @@ def _as_told(number: int, going: np.ndarray, walkers: list[Walker], shares: Tens
 
 def _greedily(number: int, going: np.ndarray, walkers: list[Walker], shares: Tensor) -> np.ndarray:
     return shares.argmax(1).cpu().numpy()
-
-
-def returns_of(to_goal: Sequence[float]) -> list[float]:
-    """The discounted rewards from each viewpoint of a walk onwards, given their distances to the goal."""
-    returns = [FINAL_REWARD if to_goal[-1] < NEAR else -FINAL_REWARD]
-    for change in np.diff(to_goal)[::-1]:
-        returns.append((1 if change < 0 else -1) + DISCOUNT * returns[-1])
-    return returns[::-1]
 
 
 TASK = Navigation
