@@ -21,7 +21,7 @@ from vltk.nn.layers import Shape, initialise
 from vltk.objectives.sets import set_loss
 from vltk.store.artifact import Artifact
 from vltk.systems import generative
-from vltk.systems.generative.opt import AUDIO, CODES, IMAGE, SOUND, SWAPPED, TEXT
+from vltk.systems.generative.opt import AUDIO, CODES, IMAGE, OTHER_TEXT, SOUND, SWAPPED, TEXT
 from vltk.systems.system import DataShape
 from vltk.train.gradients import Gradients
 from vltk.train.optimiser import Optimiser
@@ -319,6 +319,42 @@ def test_opts_five_cases_swap_what_they_say():
         own, sound = regions[at % 32], sounds[at % 32]
         kept = text == sequences(batch.text)[at % 32], rows[-len(own) :] == own, rows[: len(sound)] == sound
         assert kept == tuple(~SWAPPED[case] | [False, False, not sound])
+
+
+@pytest.mark.parametrize("silent_donors", [[0], [0, 1]])
+@torch.no_grad()
+def test_opt_never_swaps_a_sound_for_silence(silent_donors):
+    model, batch = hearing(), with_sound(32)
+    spare = batch.spare[AUDIO]
+    spare.values[np.isin(spare.layout.owners, silent_donors)] = 0
+    both = [model.encode_images(one) for one in (batch.visual, batch.spare)]
+    _, shown, cases = model.samples(batch, both[0])
+    sounds = [row for one in both for row in one.values[one.layout.marks["sound"]].tolist()]
+    has_sound = np.array([rows[0] in sounds for rows in sequences(shown)])
+    assert has_sound.tolist() == 16 * [True, True, True, False]
+    assert set(cases[32:][has_sound[32:]]) == ({1, 2, 3, 4} if len(silent_donors) == 1 else {OTHER_TEXT})
+
+
+def test_opt_learns_to_tell_sound_and_codes_from_the_picture():
+    model, rng = hearing(audio_share=1, drop_share=0), np.random.default_rng(0)
+    names, notes = ("audio_feature", "audio_contrast", "image_rebuilding"), np.eye(6, dtype=np.float32)
+    plain = only(made_up.batch(captions=32 * ["a dog"]), *names)
+
+    def drawn(shift=0):
+        """Each picture shows two of six things, which its sound and its codes name in turn."""
+        things = rng.random((32, 6)).argsort(1)[:, :2]
+        seen = np.tile(notes[np.roll(things, shift, 0)].reshape(32, 1, 12), 2)
+        streams = {"features": seen, "boxes": np.zeros((32, 1, 4), np.float32)}
+        streams |= {AUDIO: notes[things], CODES: things[..., None]}
+        return replace(plain, visual={name: Stream.pack(list(one)) for name, one in streams.items()})
+
+    optimiser = torch.optim.Adam(model.parameters(), 5e-3, fused=True)
+    for _ in range(100):
+        model.total(model(drawn())).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    seen, shuffled = model(drawn()), model(drawn(shift=1))
+    assert all(seen[name].mean < shuffled[name].mean / 2 for name in names)
 
 
 @torch.no_grad()

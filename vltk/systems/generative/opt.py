@@ -31,7 +31,7 @@ AUDIO, CODES = "audio.features", "codes.codes"
 TEXT, IMAGE, SOUND = range(3)
 # The five cases of a sample, as which of its text, image and sound are another's.
 SWAPPED = np.array([[0, 0, 0], [0, 0, 1], [1, 0, 0], [0, 1, 0], [1, 0, 1]], bool)
-ALL_MATCH, NONE_MATCH = 0, 4
+ALL_MATCH, OTHER_TEXT, NONE_MATCH = 0, 2, 4
 AUDIO_TEMPERATURE = 0.1
 
 
@@ -53,7 +53,8 @@ class OptPreset(GenerativePreset, BertPreset):
     sample_matching_weight: float = 1.0
 
 
-SHORT_RUN: dict[str, Any] = {"one_objective": True, "objective_odds": "sample_matching:20,text_rebuilding:6"}
+ODDS = "sample_matching:20,text_rebuilding:6,image_rebuilding:6,audio_feature:3,audio_contrast:3"
+SHORT_RUN: dict[str, Any] = {"one_objective": True, "objective_odds": ODDS}
 PRESETS = sizes(OptPreset(), **SHORT_RUN, decoder_layers=2) | {"base": OptPreset()}
 
 
@@ -164,14 +165,16 @@ class Opt(EncoderDecoder, RegionBert):
         """The tokens, encoded images and cases of each true sample, then of each with a part swapped."""
         count, (wrong, has_wrong) = len(batch.places), wrong_texts(batch)
         cases = 1 + batch.draws.below(len(SWAPPED) - 1, "case", batch.places)
-        cases[_sounds(images) == 0] = NONE_MATCH
+        spare = self.encode_images(batch.spare) if _sounds(images).any() else images
+        # Silence in place of a sound would look like a true sample that has none.
+        heard = np.flatnonzero(_sounds(spare))
+        cases = np.where(_sounds(images) == 0, NONE_MATCH, cases if len(heard) else OTHER_TEXT)
         owners = np.append(np.arange(count), np.flatnonzero(has_wrong))
         cases = np.append(np.full(count, ALL_MATCH), cases[has_wrong])
         text = batch.text.select(np.where(SWAPPED[cases, TEXT], wrong[owners], batch.places[owners]))
-        if not _sounds(images).any():
+        if not len(heard):
             return text, images.select(owners), cases
-        spare = self.encode_images(batch.spare)
-        donors = batch.draws.below(len(spare.layout), "donor", batch.places[owners])
+        donors = heard[batch.draws.below(len(heard), "donor", batch.places[owners])]
         # A silent sample stays silent, or the sound's presence would tell.
         swapped = SWAPPED[cases] & (_sounds(images)[owners] > 0)[:, None]
         parts = []
