@@ -2,7 +2,7 @@
 
     python benchmarks/specialised.py [ARCH...] [--home DIR]
 
-A system is pretrained on `shapes`, fine-tuned unless its task is scored zero-shot, and scored on the
+A system is pretrained on `shapes`, fine-tuned with its task's default settings, and scored on the
 held-out scenes. One that navigates learns that from the start, in `shapes-world`.
 Every stage keeps its output in --home, so the same command goes on from where it was.
 """
@@ -20,28 +20,30 @@ from vltk.systems import SYSTEMS
 FEATURES = {"features": "region", "boxes": True, "backbone": "timm/resnet18.a1_in1k", "image_size": 128}
 ITALIAN = {kind: [phrase.split()[1]] for kind, phrase in ITALIAN_KINDS.items()} | ITALIAN_COLOURS
 ITALIAN |= {"a": ["un", "una"], "an": ["un", "una"], "see": ["vedo"]}
-FEW_OPTIONS = {"rounds": 1, "negatives": 3}
 
 
 @dataclass(frozen=True)
 class Trial:
     measure: str
     pretraining: int  # steps
-    tunings: tuple = ()  # each stage's steps and settings; with none, the task is scored zero-shot
+    tunings: tuple  # the steps of each fine-tuning of that model, where 0 scores it zero-shot
     scorings: tuple = ({},)  # the settings of each way of scoring
 
 
 TRIALS = {
-    "vd-bert": Trial("mrr", 300, ((150, FEW_OPTIONS),), ({}, {"generative": True})),
-    "visdial-bert": Trial("mrr", 200, ((100, FEW_OPTIONS),)),
-    "rvl-bert": Trial("r50", 500, ((150, {}),)),
-    "m3p": Trial("t2i_r10", 300),
-    "tap": Trial("accuracy", 300, ((200, {}),)),
-    "kaleido-bert": Trial("t2i_r1", 250, scorings=({"gallery": 10},)),
+    "vd-bert": Trial("mrr", 400, (200,), ({}, {"generative": True})),
+    "visdial-bert": Trial("mrr", 300, (200,)),
+    "rvl-bert": Trial("r50", 500, (150,)),
+    "m3p": Trial("t2i_r10", 400, (0, 400)),
+    "tap": Trial("accuracy", 300, (300,)),
+    "kaleido-bert": Trial("t2i_r1", 400, (0,), ({"gallery": 10},)),
 }
 VIEWS = {"features": "grid", "grid": "1x4", "crops": True, "model": "timm/resnet18.a1_in1k", "image_size": 32}
-NAVIGATING = {"prevalent": 100, "vln-bert": 150, "recurrent-vln-bert": 100}  # steps
-SHORT_WALKS = {"moves": 5, "reinforcement_weight": 0, "count_exploring": False}  # imitation alone is quicker
+WALKS = {  # the steps and settings of each run
+    "prevalent": [(100, {"moves": 5})],
+    "vln-bert": [(150, {"count_exploring": False})],
+    "recurrent-vln-bert": [(100, {"moves": 5}), (200, {"moves": 5, "imitation_weight": 0})],
+}
 
 
 def dictionary(home):
@@ -50,32 +52,40 @@ def dictionary(home):
     return str(path)
 
 
+def scored(model, task, measures, settings, **cores):
+    """Each measure, with its score and with that of shuffled pictures."""
+    folders = [
+        vltk.evaluate(model, task=task, settings=settings, shuffle_images=shuffled, **cores)
+        for shuffled in (False, True)
+    ]
+    both = [json.loads((one / "scores.json").read_text())["scores"] for one in folders]
+    return [(measure, *(scores[measure] for scores in both)) for measure in measures]
+
+
+def named(task, settings):
+    return ", ".join([task, *(f"{key}={str(value).lower()}" for key, value in settings.items())])
+
+
 def rows(arch, features, home, **cores):
     trial, task = TRIALS[arch], SYSTEMS[arch].task
     settings = {"dictionary": dictionary(home)} if arch == "m3p" else {}
-    options = {"arch": arch, "size": "tiny", "steps": trial.pretraining, "settings": settings}
-    model = vltk.pretrain(features, **options, output=home / arch / "model", **cores)
-    for steps, settings in trial.tunings:
-        model = vltk.finetune(model, task=task, steps=steps, settings=settings, **cores)
-    length = " + ".join(map(str, [trial.pretraining, *(steps for steps, _ in trial.tunings)]))
-    for scoring in trial.scorings:
-        folders = (
-            vltk.evaluate(model, task=task, settings=scoring, shuffle_images=shuffled, **cores)
-            for shuffled in (False, True)
-        )
-        scores = [json.loads((one / "scores.json").read_text())["scores"][trial.measure] for one in folders]
-        named = ", ".join([task, *(f"{key}={str(value).lower()}" for key, value in scoring.items())])
-        yield arch, named, length, trial.measure, *scores
+    start = vltk.pretrain(
+        features, arch=arch, size="tiny", steps=trial.pretraining, settings=settings, **cores
+    )
+    for steps in trial.tunings:
+        model = vltk.finetune(start, task=task, steps=steps, **cores) if steps else start
+        for scoring in trial.scorings:
+            for figures in scored(model, task, [trial.measure], scoring, **cores):
+                yield arch, named(task, scoring), f"{trial.pretraining} + {steps}", *figures
 
 
 def navigation_rows(arch, **cores):
-    views, steps = vltk.extract(vltk.fetch("shapes-world", **cores), **VIEWS, **cores), NAVIGATING[arch]
-    options = {"arch": arch, "size": "tiny", "steps": steps, "settings": SHORT_WALKS, "precision": "fp32"}
-    model = vltk.finetune(task="navigation", data=views, **options, **cores)
-    folders = [vltk.evaluate(model, shuffle_images=shuffled, **cores) for shuffled in (False, True)]
-    for measure in ("success_rate", "spl"):
-        scores = [json.loads((one / "scores.json").read_text())["scores"][measure] for one in folders]
-        yield arch, "navigation", f"0 + {steps}", measure, *scores
+    views = vltk.extract(vltk.fetch("shapes-world", **cores), **VIEWS, **cores)
+    for steps, settings in WALKS[arch]:
+        options = {"arch": arch, "size": "tiny", "steps": steps, "settings": settings, "precision": "fp32"}
+        model = vltk.finetune(task="navigation", data=views, **options, **cores)
+        for figures in scored(model, "navigation", ["success_rate", "spl"], {}, **cores):
+            yield arch, named("navigation", settings), f"0 + {steps}", *figures
 
 
 def main():
@@ -90,7 +100,7 @@ def main():
 
     features = arguments.features or vltk.extract(vltk.fetch("shapes", **cores), **FEATURES, **cores)
     print(f"| System | Task | Steps | Measure | Score | Shuffled | Far above |\n{'|---' * 7}|")
-    for arch in arguments.systems or [*TRIALS, *NAVIGATING]:
+    for arch in arguments.systems or [*TRIALS, *WALKS]:
         found = rows(arch, features, arguments.home, **cores) if arch in TRIALS else None
         for *names, seen, shuffled in found or navigation_rows(arch, **cores):
             is_far = "yes" if seen >= (shuffled + 100) / 2 else "NO"

@@ -213,7 +213,7 @@ def test_taps_vocabulary_has_only_words_that_cannot_be_copied():
 
 
 def test_taps_text_aware_losses_can_be_a_stage_of_their_own_and_pollute_some_texts():
-    task, batch = build("tap", answer_weight=0)
+    task, batch = build("tap", answer_weight=0, text_aware_weight=1)
     with torch.no_grad():
         task.system.match_head.classifier.weight.zero_()
         task.system.match_head.classifier.bias.copy_(torch.tensor([0.0, 1.0]))
@@ -222,6 +222,17 @@ def test_taps_text_aware_losses_can_be_a_stage_of_their_own_and_pollute_some_tex
     # A polluted text costs 1 more than an intact one. About a third of the 60 are.
     polluted = sum(float(one["matching"].total) for one in steps) - 60 * np.log1p(np.exp(-1))
     assert 10 <= polluted <= 30
+
+
+def test_taps_answers_outweigh_its_text_aware_losses():
+    task, batch = build("tap")
+    losses = task(batch)
+
+    def pull(loss):
+        gradients = torch.autograd.grad(loss, [*task.system.stack.parameters()], retain_graph=True)
+        return torch.nn.utils.get_total_norm(gradients)
+
+    assert pull(losses.pop("answer").mean) > pull(sum(loss.mean for loss in losses.values()))
 
 
 def test_boxes_lie_in_twelve_ways():
@@ -302,6 +313,28 @@ def test_pretraining_reads_a_dictionary_and_notices_when_it_changes(shapes, tmp_
     (tmp_path / "words").unlink()  # nothing later needs it
     tuned = vltk.finetune(model, task="multilingual-retrieval", steps=1, settings={"gallery": 2})
     assert load_file(tuned / "model.safetensors").keys() == load_file(model / "model.safetensors").keys()
+    ranked = vltk.evaluate(tuned, gallery=4)
+    stored, again = json.loads((ranked / "scores.json").read_text()), vltk.score(predictions=ranked)
+    assert (again["task"], again["scores"]) == ("multilingual-retrieval", stored["scores"])
+
+
+def test_multilingual_retrieval_from_elsewhere_is_scored_in_one_language(shapes, tmp_path):
+    def scored(matrix, references, **options):
+        np.save(predictions := tmp_path / "scores.npy", np.float32(matrix))
+        found = vltk.score(
+            "multilingual-retrieval", predictions=predictions, references=references, **options
+        )
+        return found["scores"]["t2i_r1"], found["scores"]["i2t_r1"]
+
+    files = [tmp_path / "val.de", tmp_path / "val.fr"]
+    for file, lines in zip(files, ("ein Hund\neine Katze\n", "un chien\nun chat\n"), strict=True):
+        file.write_text(lines)
+    assert scored([[3, 0], [2, 1]], files, subset="fr") == scored([[3, 0], [2, 1]], files[0]) == (50, 100)
+    with pytest.raises(UsageError, match="into de, fr: choose one with --subset"):
+        scored(np.eye(2), files)
+    rows = vltk.Artifact.open(shapes.dataset).table("translations").to_pylist()
+    images = [row["media"][0] for row in rows if row["split"] == "val"]
+    assert scored(np.array(images)[:, None] == list(dict.fromkeys(images)), shapes.dataset) == (100, 100)
 
 
 def test_kaleido_patches_are_the_squares_of_five_grids():
@@ -343,6 +376,13 @@ def test_each_scale_is_spoiled_as_its_answer_says():
         assert others == [at for at in np.flatnonzero(chosen) if at >= 14]
         assert kaleido.SIDES[others].tolist() == [4, 4, 5, 5, 5]
         assert (seen[others[:2]].std(3) < 1e-3).all() and not seen[others[2:]].any()
+
+
+@torch.no_grad()
+def test_kaleidos_aligner_cannot_know_a_words_own_image_by_its_being_spoiled():
+    model, batch = made_up.model("kaleido-bert"), made_up.batch()
+    unspoiled = model(replace(batch, objectives=frozenset({"aligner"})))
+    torch.testing.assert_close(model(batch)["aligner"].total, unspoiled["aligner"].total)
 
 
 def test_a_patch_is_spoiled_with_a_word_that_is_shown_and_never_with_one_that_is_hidden():

@@ -41,7 +41,8 @@ class SceneTextSettings(Settings):
     most_answers: int = 5000  # words in the vocabulary
     longest_answer: int = 12  # in words
     answer_weight: float = 1.0
-    text_aware_weight: float = 1.0  # of TAP's masked words, polluted text and relations of boxes
+    # Of TAP's masked words, polluted text and relations of boxes. At 1 they drown the answers.
+    text_aware_weight: float = 0.1
 
     when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "most_words")
 

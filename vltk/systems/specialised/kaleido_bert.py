@@ -17,6 +17,7 @@ from vltk.nn.embedders import RegionEmbedder
 from vltk.nn.encoders import Stack
 from vltk.nn.perturbation import perturbing
 from vltk.objectives import kaleido
+from vltk.objectives.decisions import decision
 from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked
 from vltk.systems.designs import OWN, Design, TextDesign
@@ -59,6 +60,7 @@ class KaleidoPreset(FusionPreset, PixelPreset):
 
 
 SHORT_RUN: dict[str, Any] = QUICK_MATCHING | {f"{name}_weight": 0.1 for name in kaleido.SCALES}
+SHORT_RUN["aligner_weight"] = 8.0  # it is what first teaches a random network to see
 PRESETS = {
     "tiny": KaleidoPreset(**TINY | SHORT_RUN, layers=2, network="plain8", image_size=96, patch_side=16),
     "small": KaleidoPreset(**SMALL | SHORT_RUN, layers=6, network="plain16", image_size=160, patch_side=32),
@@ -124,6 +126,7 @@ class KaleidoBert(OneStream):
         names = self._region_objectives(batch)
         return kaleido.spoil(batch, visual["patches"], spare, names, self.guide(batch, visual))
 
+    @decision
     @torch.no_grad()
     @perturbing(None)  # the rounds of an adversarial step must all spoil the same patches
     def guide(self, batch: Batch, visual: Visual) -> np.ndarray:
@@ -136,12 +139,15 @@ class KaleidoBert(OneStream):
         return kaleido.loss(name, self.region_heads[name], hidden, sources, corrupted.regions)
 
     def own_losses(self, batch: Batch, corrupted: Corrupted, done: Pass) -> dict[str, Loss]:
-        """A word should find a better patch in its own image than in a spare one."""
+        """A word should find a better patch in its own image than in a spare one.
+
+        Neither is spoiled, or every word would just point at the blanks, which only its own image has.
+        """
         if not self.wants(batch, "aligner"):
             return {}
-        spare = self.encode_images(batch.spare)
+        whole, spare = self.encode_regions(corrupted.visual), self.encode_images(batch.spare)
         spare = spare.select(batch.draws.below(len(spare.layout), "aligner", batch.places))
-        (own, _, is_word), (other, *_) = (self._affinities(batch, one) for one in (done.images, spare))
+        (own, _, is_word), (other, *_) = (self._affinities(batch, one) for one in (whole, spare))
         each = F.softplus(other.logsumexp(2) - own.logsumexp(2)) * on_device_of(own, is_word)
         return {"aligner": Loss(each.sum(), int(is_word.sum()))}
 

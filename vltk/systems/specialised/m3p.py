@@ -12,6 +12,7 @@ from vltk.batches.streams import Stream, join, on_device_of
 from vltk.batches.visuals import Visual
 from vltk.nn.perturbation import perturbed
 from vltk.systems.one_stream.base import BertPreset, RegionBert, sizes
+from vltk.systems.specialised.laptop import EVERY_WORD
 
 
 @dataclass(frozen=True)
@@ -50,5 +51,5 @@ class M3p(RegionBert):
         return table(on_device_of(table.weight, places.clip(max=table.num_embeddings - 1)))
 
 
-PRESETS = sizes(M3pPreset(), region_class_weight=0.1, region_feature_weight=0.1)
+PRESETS = sizes(M3pPreset(), **EVERY_WORD, region_class_weight=0.1, region_feature_weight=0.1)
 SYSTEM = M3p

@@ -17,6 +17,7 @@ from vltk.batches.streams import Stream, join, on_device_of, take
 from vltk.nn.layers import Dropout, Linear, Shape
 from vltk.systems.one_stream.base import sizes
 from vltk.systems.one_stream.oscar import Oscar, OscarPreset
+from vltk.systems.specialised.laptop import EVERY_WORD
 
 ALPHABET = string.ascii_lowercase + string.digits
 LETTERS, LEVELS = 64, (1, 2, 3, 4, 5)  # other characters share the rows that the alphabet leaves
@@ -79,5 +80,5 @@ class Tap(Oscar):
         return list(map(Stream.with_values, (texts, images, *others), (words, regions, *rest)))
 
 
-PRESETS = sizes(TapPreset())
+PRESETS = sizes(TapPreset(), **EVERY_WORD)
 SYSTEM = Tap

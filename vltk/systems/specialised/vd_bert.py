@@ -14,6 +14,7 @@ from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked
 from vltk.systems.one_stream.base import BertPreset, RegionBert, sizes
 from vltk.systems.specialised.conversing import ANSWER, ASKED, CAPTION, OPTION, QUESTION, Conversing
+from vltk.systems.specialised.laptop import EVERY_WORD
 
 IMAGE, END_OF_TURN, PREDICT = 2, 3, 4  # segments. The last two make the paper's [EOT] and [PRED] of a [SEP]
 
@@ -86,5 +87,5 @@ def _is_written(layout: Layout) -> np.ndarray:
     return layout.marks["turn"] == OPTION if "turn" in layout.marks else layout.positions > 0
 
 
-PRESETS = sizes(VdBertPreset())
+PRESETS = sizes(VdBertPreset(), **EVERY_WORD)
 SYSTEM = VdBert

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from vltk.systems.specialised.conversing import ANSWER, ASKED, CAPTION, OPTION, QUESTION, Conversing
+from vltk.systems.specialised.laptop import EVERY_WORD
 from vltk.systems.two_streams.vilbert import SIZES, Vilbert, VilbertPreset
 
 ANSWERER, QUESTIONER = (0, 0), (1, 1)
@@ -27,5 +28,6 @@ class VisdialBert(Conversing, Vilbert):
     }
 
 
-PRESETS = {size: VisdialBertPreset(**settings) for size, settings in SIZES.items()}
+PRESETS = {size: VisdialBertPreset(**SIZES[size] | EVERY_WORD) for size in ("tiny", "small")}
+PRESETS["base"] = VisdialBertPreset()
 SYSTEM = VisdialBert
