@@ -1,11 +1,16 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import vltk
 from tests.numbered import write_numbered
-from vltk.stages.search_videos import lines_with
+from vltk.batches.frames import frame_spans
+from vltk.batches.raw_frames import RawFrames
+from vltk.batches.videos import Framing
+from vltk.errors import VltkError
+from vltk.stages.search_videos import ThinnedClips, lines_with
 
 ON_CPU = {"workers": 1, "device": "cpu", "precision": "fp32"}
 LINES = [
@@ -34,6 +39,23 @@ def talk(tmp_path_factory):
     return SimpleNamespace(file=file, dataset=vltk.Artifact.open(dataset))
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    settings = {"width": 32, "text_width": 32, "layers": 1, "text_layers": 1, "image_size": 32}
+    photos = vltk.fetch("shapes", limit=4, output=folder / "photos", workers=1)
+    return vltk.pretrain(
+        photos,
+        arch="clip",
+        size="tiny",
+        steps=1,
+        batch_size=2,
+        settings=settings,
+        output=folder / "model",
+        **ON_CPU,
+    )
+
+
 @pytest.mark.parametrize(
     ("query", "line"),
     [
@@ -51,15 +73,18 @@ def test_a_word_is_found_whole_in_any_script(talk, query, line):
     assert [row["subtitle"] for row in found] == ([line] if line else [])
 
 
-def test_the_times_in_a_clip_are_those_of_the_file_that_it_was_cut_from(talk, tmp_path):
+def test_a_judge_sees_no_more_frames_of_a_span_than_it_was_trained_on(talk):
+    source = RawFrames([talk.dataset], Framing(max_frames=2), lambda pixels: pixels, 64, 32, workers=1)
+    clips = ThinnedClips(source, np.array([0]), np.array([0, 0]), np.array([[0, 20.0], [7, 13]]))
+    frames, spans = frame_spans(clips.load(np.arange(2)))
+    assert frames.lengths.tolist() == [2, 1]
+    assert spans[:, 0] == pytest.approx([0, 40 / 3, 20 / 3])
+
+
+def test_the_times_in_a_clip_are_those_of_the_file_that_it_was_cut_from(talk, model, tmp_path):
     rows = shutil.copytree(talk.file.parent, tmp_path / "files") / "clips.csv"
     rows.write_text("video,start,end,caption\ntalk.mp4,12,20,bars\n")
     dataset = vltk.fetch(rows, task="retrieval", split="all", workers=1)
-    settings = {"width": 32, "text_width": 32, "layers": 1, "text_layers": 1, "image_size": 32}
-    photos = vltk.fetch("shapes", limit=4, workers=1)
-    model = vltk.pretrain(
-        photos, arch="clip", size="tiny", steps=1, batch_size=2, settings=settings, **ON_CPU
-    )
     stored = vltk.extract(dataset, features="embedding", model=model, fps=0.25, **ON_CPU)
     for rerank in (None, model):
         found = vltk.search(stored, text="the end", rerank=rerank, **ON_CPU)
@@ -68,3 +93,10 @@ def test_the_times_in_a_clip_are_those_of_the_file_that_it_was_cut_from(talk, tm
             ("picture", 16, 20),
             ("subtitles", 18, 19),
         ]
+
+
+def test_subtitles_that_cannot_be_read_are_named(talk, model, tmp_path):
+    video = shutil.copy(talk.file, tmp_path)
+    (tmp_path / "talk.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\ncafé\n", "cp1252")
+    with pytest.raises(VltkError, match=r"talk\.srt cannot be read \(not UTF-8 text\): save them"):
+        vltk.predict(model, video, text="bars", **ON_CPU)

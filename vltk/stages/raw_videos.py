@@ -7,7 +7,7 @@ from typing import Any
 
 from vltk.download.policy import Body
 from vltk.errors import VltkError
-from vltk.media.subtitles import pair_subtitles
+from vltk.media.subtitles import BadSubtitles, pair_subtitles, read_subtitles
 from vltk.sources.source import Row
 from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.records import key_of
@@ -25,7 +25,7 @@ def store_videos(paths: Sequence[Path], dataset: Artifact, options: Mapping[str,
     with dataset.shards[0].writer(recorder.schema, [member]) as writer:
         for number, path in enumerate(paths):
             key, row = key_of(number), Row(str(path))
-            said = beside[path].read_bytes() if path in beside else b""
+            said = _checked_subtitles(beside[path]) if path in beside else b""
             for file, outcome in recorder.prepare_all(
                 [row], Body(b"", None, path.open("rb"), said), dataset.path
             ):
@@ -38,3 +38,14 @@ def store_videos(paths: Sequence[Path], dataset: Artifact, options: Mapping[str,
                     writer.add(recorder.record(key, row, "", outcome), {member: blocks})
                 tables.add(key, row, "", outcome)
         writer.tables = tables.parts()
+
+
+def _checked_subtitles(file: Path) -> bytes:
+    try:
+        read_subtitles(data := file.read_bytes())
+    except BadSubtitles as error:
+        cause = str(error).partition(":")[0]  # its cure is an option of `fetch`
+        raise VltkError(
+            f"The subtitles {file} cannot be read ({cause}): save them as UTF-8 text, or move them away."
+        ) from None
+    return data

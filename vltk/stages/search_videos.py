@@ -11,8 +11,10 @@ import pyarrow.compute as pc
 import torch
 
 from vltk.batches.clips import Clips
+from vltk.batches.frames import overlapping
 from vltk.batches.subtitles import SUBTITLES
 from vltk.batches.videos import VideoSource
+from vltk.batches.visuals import CPU, Visual
 from vltk.errors import VltkError
 from vltk.stages.evaluate.source import source_for
 from vltk.stages.in_use import ModelInUse
@@ -86,6 +88,18 @@ def in_turn(said: list[Result], seen: list[Result]) -> list[Result]:
     return list(filter(None, chain.from_iterable(zip_longest(said, seen))))
 
 
+class ThinnedClips(Clips):
+    """Another model's spans. Of one that is too long for this source, it gives evenly spaced frames."""
+
+    def load(self, numbers: np.ndarray, device: torch.device = CPU, lots: np.ndarray | None = None) -> Visual:
+        videos, windows = self.videos[self.owners[numbers]], []
+        for frames, span in zip(map(self.source.frame_spans, videos), self.spans[numbers, None], strict=True):
+            [first], [count] = overlapping(frames, span)
+            thinned = self.source.framing.window(frames[first : first + count], None, None, is_clip=False)
+            windows.append(span if thinned is None else thinned)
+        return self.source.read(videos, windows, device)
+
+
 @torch.no_grad()
 def reranked_spans(
     judge: ModelInUse, dataset: Artifact, texts: list[str], found: list[list[Result]]
@@ -113,7 +127,7 @@ def reranked_spans(
             ]
             for own in moments
         ]
-    clips = Clips(source, videos, owners, np.array([[row["start"], row["end"]] for row in rows]))
+    clips = ThinnedClips(source, videos, owners, np.array([[row["start"], row["end"]] for row in rows]))
     places = np.arange(len(rows))
     scores = iter(judge.ranker(clips).pairs(texts, places, np.stack([askers, places], 1)).tolist())
     return [_best_first([row | {"score": next(scores)} for row in own]) for own in found]
