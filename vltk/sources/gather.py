@@ -1,10 +1,14 @@
 """From a row per caption, in any order, to a row per image, in memory that does not grow with the list."""
 
+import heapq
 import json
+import pickle
 import sqlite3
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import ExitStack
+from itertools import chain, islice
+from operator import attrgetter, itemgetter
 
 from vltk.errors import VltkError
 from vltk.progress import ProgressBar
@@ -12,7 +16,10 @@ from vltk.sources.cells import common_type
 from vltk.sources.source import TRAIN, Listing, Row
 
 QUIET_ROWS = 200_000  # a shorter list is read too soon to need a progress bar
+BLOCK_ROWS = 500
 SCENE_GRAPH = "scene_graph"  # the kept column that holds a caption's parse
+
+Numbered = tuple[int, Row]
 
 
 def gather(rows: Iterable[Row], limit: int | None) -> Listing:
@@ -20,44 +27,114 @@ def gather(rows: Iterable[Row], limit: int | None) -> Listing:
 
     A video's rows merge by their span. Rows with nothing to fetch go last, and so spare the limit.
     """
-    database = sqlite3.connect("")  # spills to a nameless temporary file
-    types: dict[str, set[type]] = {}
-    entries = (
-        (number, ascii(row.location), row.split, bool(row.problem), _span(row), json.dumps((number, row)))
-        for number, row in enumerate(_within(_noting_types(_with_progress(rows), types), limit))
-    )
+    spool, types = Spool(), defaultdict[str, set[type]](set)
+    read = chain.from_iterable(_blocks(rows, types))
     try:
-        database.execute("CREATE TABLE rows (number, location, split, is_bad, span, row)")
-        database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", entries)
-        database.execute(
-            "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows, "
-            "count(DISTINCT span) AS clips, sum(span != '') AS spans "
-            "FROM rows GROUP BY location ORDER BY is_bad, first"
-        )
-    except sqlite3.OperationalError as error:
+        spool.fill(read if limit is None else _within(read, limit))
+        found = spool.sort()
+    except (sqlite3.OperationalError, sqlite3.DataError) as error:
         raise VltkError(f"The list cannot be sorted ({error}): point TMPDIR at a disk with room.") from error
-    found = database.execute(
-        "SELECT split, sum(clips), sum(is_bad * clips), sum(spans) FROM images GROUP BY split"
-    ).fetchall()
     counts, problems = Counter[str](), Counter[str]()
     for split, count, bad, _ in found:
         counts[split or TRAIN] += count
         problems[split or TRAIN] += bad
-
-    def rows_of(split: str) -> Iterator[Row]:
-        query = "SELECT rows FROM images WHERE coalesce(nullif(split, ''), ?) = ? ORDER BY rowid"
-        for (text,) in database.execute(query, (TRAIN, split)):
-            rows = [Row(*row) for _, row in sorted(json.loads(f"[{text}]"))]
-            yield from _clips(rows) if any(row.span for row in rows) else [_merge(rows)]
-
     return Listing(
         counts,
-        rows_of,
+        spool.rows_of,
         names_splits=any(split for split, *_ in found),
         problems=problems,
         has_clips=any(spans for *_, spans in found),
         extra_types={name: common_type(seen - {type(None)}) for name, seen in types.items()},
     )
+
+
+class Spool:
+    """Rows in a nameless temporary file, in blocks.
+
+    Most rows of a long list are the only ones of their location, and are read back as they came. Only the
+    tangled ones are sorted: those whose location's hash repeats, and those with a problem or a span.
+    """
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")
+        self._counts = Counter[str]()  # of the rows that are not tangled, by split
+        self._database.executescript(
+            "CREATE TABLE blocks (first, split, rows);"
+            "CREATE TABLE hashes (hash);"  # its rowid is the row's number
+            "CREATE TABLE tangled (number INTEGER PRIMARY KEY);"
+            "CREATE TABLE rows (number, location, split, is_bad, span, row);"
+        )
+
+    def fill(self, rows: Iterator[Row]) -> None:
+        execute, first = self._database.execute, 1
+        while block := list(islice(rows, BLOCK_ROWS)):
+            hashes = json.dumps(list(map(hash, map(attrgetter("location"), block))))
+            execute("INSERT INTO hashes SELECT value FROM json_each(?)", (hashes,))
+            by_split = defaultdict(list)
+            for number, row in enumerate(block, first):
+                by_split[row.split].append((number, *row))
+                if row.problem or row.span:
+                    execute("INSERT INTO tangled VALUES (?)", (number,))
+            for split, own in by_split.items():
+                self._counts[split] += len(own)
+                execute("INSERT INTO blocks VALUES (?, ?, ?)", (first, split, pickle.dumps(own)))
+            first += len(block)
+
+    def sort(self) -> list[tuple[str, int, int, int]]:
+        """For each split: its images or clips, those of them with a problem, and its rows with a span."""
+        execute = self._database.execute
+        execute("CREATE TABLE repeated AS SELECT hash FROM hashes GROUP BY hash HAVING count(*) > 1")
+        execute("INSERT OR IGNORE INTO tangled SELECT rowid FROM hashes WHERE hash IN repeated")
+        self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", self._tangled_entries())
+        execute(
+            "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows, "
+            "count(DISTINCT span) AS clips, sum(span != '') AS spans "
+            "FROM rows GROUP BY location ORDER BY is_bad, first"
+        )
+        merged = execute(
+            "SELECT split, sum(clips), sum(is_bad * clips), sum(spans) FROM images GROUP BY split"
+        )
+        return sorted([*merged, *((split, count, 0, 0) for split, count in self._counts.items() if count)])
+
+    def rows_of(self, split: str) -> Iterator[Row]:
+        splits = (split, "" if split == TRAIN else split)
+        sound = heapq.merge(
+            *(self._alone(name) for name in set(splits) if self._counts[name]),
+            self._merged(splits, is_bad=False),
+            key=itemgetter(0),
+        )
+        return map(itemgetter(1), chain(sound, self._merged(splits, is_bad=True)))
+
+    def _tangled_in(self, first: int) -> set[int]:
+        query = "SELECT number FROM tangled WHERE number >= ? AND number < ?"
+        return {number for (number,) in self._database.execute(query, (first, first + BLOCK_ROWS))}
+
+    def _tangled_entries(self) -> Iterator[tuple[int, str, str, bool, str, str]]:
+        for first, data in self._database.execute("SELECT first, rows FROM blocks"):
+            for cells in pickle.loads(data) if (tangled := self._tangled_in(first)) else ():
+                if cells[0] in tangled:
+                    row = Row._make(cells[1:])
+                    self._counts[row.split] -= 1
+                    yield (
+                        cells[0],
+                        ascii(row.location),
+                        row.split,
+                        bool(row.problem),
+                        _span(row),
+                        json.dumps(cells),
+                    )
+
+    def _alone(self, split: str) -> Iterator[Numbered]:
+        for first, data in self._database.execute("SELECT first, rows FROM blocks WHERE split = ?", (split,)):
+            tangled = self._tangled_in(first)
+            yield from [(one[0], Row._make(one[1:])) for one in pickle.loads(data) if one[0] not in tangled]
+
+    def _merged(self, splits: tuple[str, str], is_bad: bool) -> Iterator[Numbered]:
+        query = "SELECT first, rows FROM images WHERE split IN (?, ?) AND is_bad = ? ORDER BY rowid"
+        for first, text in self._database.execute(query, (*splits, is_bad)):
+            rows = [Row._make(cells[1:]) for cells in sorted(json.loads(f"[{text}]"))]
+            for row in _clips(rows) if any(row.span for row in rows) else [_merge(rows)]:
+                yield first, row
 
 
 def _span(row: Row) -> str:
@@ -89,31 +166,28 @@ def _merge(rows: list[Row]) -> Row:
     )
 
 
-def _noting_types(rows: Iterable[Row], types: dict[str, set[type]]) -> Iterator[Row]:
-    for row in rows:
-        for name, value in row.extra.items() if row.extra else ():
-            types.setdefault(name, set()).add(type(value))
-        yield row
-
-
-def _within(rows: Iterable[Row], limit: int | None) -> Iterator[Row]:
+def _within(rows: Iterable[Row], limit: int) -> Iterator[Row]:
     """Spare the database the images past the limit. The last line may still hold a caption of the first."""
     chosen: set[int] = set()  # hashes, which are smaller than URLs
     for row in rows:
-        if limit is None or row.split or row.problem or hash(row.location) in chosen:
+        if row.split or row.problem or hash(row.location) in chosen:
             yield row
         elif len(chosen) < limit:
             chosen.add(hash(row.location))
             yield row
 
 
-def _with_progress(rows: Iterable[Row]) -> Iterator[Row]:
-    remaining = iter(rows)
-    yield from (row for _, row in zip(range(QUIET_ROWS), remaining, strict=False))
-    with ProgressBar("Reading the list", None, "rows", QUIET_ROWS) as bar:
-        count = 0
-        for count, row in enumerate(remaining, 1):
-            if count % 10_000 == 0:
-                bar.advance(10_000)
-            yield row
-        bar.advance(count % 10_000)
+def _blocks(rows: Iterable[Row], types: defaultdict[str, set[type]]) -> Iterator[list[Row]]:
+    """With a progress bar, and noting the types in each extra column."""
+    remaining, count = iter(rows), 0
+    with ExitStack() as stack:
+        bar = None
+        while block := list(islice(remaining, BLOCK_ROWS)):
+            for extra in filter(None, map(attrgetter("extra"), block)):
+                for name, value in extra.items():
+                    types[name].add(type(value))
+            if count >= QUIET_ROWS:
+                bar = bar or stack.enter_context(ProgressBar("Reading the list", None, "rows", count))
+                bar.advance(len(block))
+            count += len(block)
+            yield block
