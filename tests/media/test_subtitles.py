@@ -60,7 +60,7 @@ def test_files_as_people_have_them(text):
     assert read_subtitles(text.encode()) == CUES
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_must_be_named(encoding):
     assert read_subtitles(SRT.encode(encoding), encoding) == CUES
     with pytest.raises(BadSubtitles, match="name its encoding"):

@@ -182,7 +182,7 @@ def test_columns_can_be_named_and_ambiguity_asks_for_that(read):
         read(FORMS["csv"], url_column="nope")
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_asked_for_by_name(read, encoding):
     with pytest.raises(VltkError, match="--encoding"):
         read(FORMS["csv"].encode(encoding))

@@ -12,6 +12,7 @@ import numpy as np
 
 from vltk.batches.draws import Draws
 from vltk.errors import UsageError
+from vltk.sources.text import LONGEST_RECORD, MARK
 from vltk.store.paths import as_path
 
 WORDS = re.compile(r"(\w+(?:['-]\w+)*)")
@@ -22,7 +23,7 @@ SEPARATORS = "\t;,"  # a line with none has spaces
 def read_dictionary(name: str) -> dict[str, list[str]]:
     """Each line has a word and one translation or more. A word may have several lines."""
     try:
-        lines = normalize("NFC", as_path(name).read_text("utf-8-sig")).splitlines()
+        lines = normalize("NFC", as_path(name).read_text("utf-8").replace(MARK, "")).splitlines()
     except UnicodeDecodeError:
         raise UsageError(f"The dictionary {name} is not UTF-8: save it as that.") from None
     except OSError as error:
@@ -31,7 +32,7 @@ def read_dictionary(name: str) -> dict[str, list[str]]:
         ) from None
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for number, line in enumerate(lines, 1):
-        if not line.strip(f" {SEPARATORS}"):
+        if not line.strip(f" {SEPARATORS}") or line.startswith("sep="):  # as Excel names its separator
             continue
         if not (cells := _cells(line.strip())):
             raise UsageError(
@@ -43,7 +44,7 @@ def read_dictionary(name: str) -> dict[str, list[str]]:
 
 
 def _cells(line: str) -> list[str]:
-    if "\0" in line or len(line) > csv.field_size_limit():
+    if "\0" in line or len(line) > LONGEST_RECORD:
         return []
     ways = [
         next(csv.reader([line], delimiter=one, skipinitialspace=True)) for one in SEPARATORS if one in line

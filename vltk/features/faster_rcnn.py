@@ -168,9 +168,10 @@ def class_names(file: Path, count: int) -> list[str]:
     """Without the background."""
     listed = file.with_name(CLASS_NAMES)
     if listed.is_file():
-        names = [
-            line.strip() for line in listed.read_text("utf-8-sig", "replace").splitlines() if line.strip()
-        ]
+        try:
+            names = [line.strip() for line in listed.read_text("utf-8-sig").splitlines() if line.strip()]
+        except UnicodeDecodeError:
+            raise UsageError(f"{listed} is not UTF-8 text: save it as that.") from None
         if len(names) not in (count, count + 1):
             raise UsageError(f"{listed} names {len(names)} classes, but {file.name} has {count}: correct it.")
         return names[-count:]

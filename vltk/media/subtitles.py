@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 from vltk.media.containers import VIDEO_SUFFIXES
 
 SUBTITLE_SUFFIXES = frozenset({".srt", ".vtt"})
+MOST_BYTES = 50_000_000
+MOST_ROLLING_LINES = 20  # far more than a screen shows
 TOUCHING_SECONDS = 0.05  # text that returns after a longer gap was said again
 
 TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,:](\d+))?"
@@ -19,7 +21,6 @@ MARKUP = re.compile(
 VTT_ASIDE = re.compile(r"NOTE(\s.*)?|STYLE|REGION")
 LANGUAGE = re.compile(r"[a-z]{2,3}([-_][a-z0-9]{2,8})*|english")
 VARIANTS = frozenset({"forced", "sdh", "cc", "auto", "default"})  # as in talk.en.sdh.srt
-CURE = "name its encoding (cp1252 and utf-16 are common)"
 ENGLISH = ("en", "eng", "english")
 
 Name = TypeVar("Name", bound=PurePath)
@@ -37,12 +38,15 @@ class Cue(NamedTuple):
 
 def read_subtitles(data: bytes, encoding: str | None = None) -> list[Cue]:
     """The cues in order of time, as plain text, with each word of rolling captions given once."""
+    if len(data) > MOST_BYTES:
+        raise BadSubtitles(f"more than {MOST_BYTES:,} bytes")
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeError:
-        raise BadSubtitles(f"not {encoding or 'UTF-8'} text: {CURE}") from None
-    if "\0" in text:
-        raise BadSubtitles(f"it holds NUL bytes: if it is not damaged, {CURE}")
+        cure = "name its encoding (cp1252 and utf-16 are common)"
+        raise BadSubtitles(f"not {encoding or 'UTF-8'} text: {cure}") from None
+    if "\0" in text:  # as a download that was cut short leaves
+        raise BadSubtitles("it is damaged: it holds NUL bytes")
     lines = [line.strip() for line in text.replace("\ufeff", "").rstrip("\x1a").splitlines()]
     return _unrolled(sorted(_screens(lines), key=lambda screen: screen[0]))
 
@@ -112,6 +116,7 @@ def _screens(lines: list[str]) -> Iterator[tuple[float, float, list[str]]]:
     if first and not is_vtt and not timings:
         raise BadSubtitles(f"neither SRT nor WebVTT (it begins {first[:30]!r})")
 
+    are_numbered = _follows_a_number(lines, min(timings, default=0))
     for (number, parts), following in zip(timings.items(), [*list(timings)[1:], None], strict=False):
         start, end, body = _seconds(*parts[:4]), _seconds(*parts[4:]), lines[number + 1 : following]
         if end < start:
@@ -123,7 +128,7 @@ def _screens(lines: list[str]) -> Iterator[tuple[float, float, list[str]]]:
             body = body[: next(asides, None)]
         else:
             is_named = False
-        is_numbered = bool(following) and not is_named and _follows_a_number(lines, number)
+        is_numbered = bool(following) and not is_named and (are_numbered or body[-2:-1] == [""] != body[-1:])
         body = list(filter(None, body))
         if is_numbered and body and body[-1].isdigit():
             body.pop()
@@ -162,7 +167,7 @@ def _unrolled(screens: Iterable[tuple[float, float, list[str]]]) -> list[Cue]:
 
 def _still_shown(before: list[str], lines: list[str]) -> tuple[int, str]:
     """How many of `lines` continue the screen before, and the words that the last of those has gained."""
-    for count in range(min(len(before), len(lines)), 0, -1):
+    for count in range(min(len(before), len(lines), MOST_ROLLING_LINES), 0, -1):
         old, new = before[-1], lines[count - 1]
         has_grown = new.startswith(f"{old} ") and not old.endswith((".", "!", "?"))
         if before[-count:-1] == lines[: count - 1] and (new == old or has_grown):

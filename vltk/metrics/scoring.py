@@ -124,8 +124,10 @@ def pair(task: str, references: pa.Table, predictions: pa.Table) -> Paired:
     for name in scorer.needs:
         if name not in references.column_names or references[name].null_count:
             raise VltkError(f"Scoring {task} needs the column {name} in every row of the references.")
-    if pa.types.is_string(scorer.prediction):
-        references, predictions = _composed(references, scorer.truth), _composed(predictions, "prediction")
+    if scorer.prediction in (TEXT, pa.list_(TEXT)):
+        predictions = _composed(predictions, "prediction")
+        for name in {scorer.truth, "labels"}.intersection(references.column_names):
+            references = _composed(references, name)
     if scorer.table == "captions":
         references = _by_image(references)
     refuse_doubles(known, "references")

@@ -1,18 +1,27 @@
 """What a list's cell means, whichever format it came in."""
 
+import ast
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 HASH_BY_LENGTH = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # in hex digits
 NUMBER = re.compile(r"-?\d*\.?\d+\.?(?:[eE][-+]?\d+)?")
+# 1,500 is not among them: it is one and a half in one country, and 1500 in the next.
+DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)", re.ASCII)
+WHOLE_WITH_POINT = re.compile(r"-?\d+\.0", re.ASCII)
+# An item of a printed list, and the space that is all that NumPy puts before the next.
+ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]+|[]}])(\s+(?=['"\w.+[{-]))?""")
 
 Scalar = bool | int | float | str
 
 
-class BadCell(Exception):
+class BadCell(ValueError):
     """It costs its row."""
 
 
@@ -33,6 +42,72 @@ def as_texts(value: Any) -> list[str]:
     if isinstance(value, dict):
         value = next((value[name] for name in ("raw", "caption", "text", "answer") if name in value), None)
     return [text] if (text := as_text(value)) else []
+
+
+def as_id(value: Any) -> str:
+    """pandas writes 7.0 for 7 in a column with a gap. 007 stays as it is."""
+    text = as_text(value)
+    return text[:-2] if text.endswith(".0") and WHOLE_WITH_POINT.fullmatch(text) else text
+
+
+def as_label(value: Any) -> str:
+    """An accent is the same whether it is part of its letter or follows it, as on macOS."""
+    return normalize("NFC", as_id(value))
+
+
+def as_split(value: Any) -> str:
+    return normalize("NFKC", as_text(value)).lower().rstrip(".")
+
+
+def as_number(value: Any) -> float:
+    """Raises `ValueError`."""
+    if not isinstance(value, str):
+        return float(value)
+    text = normalize("NFKC", as_text(value)).replace("\u2212", "-")
+    return float(text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text)
+
+
+def loosely(name: str) -> str | Decimal:
+    """What is left of an id or a label whichever program saved it. A single letter keeps its case."""
+    name = normalize("NFKC", name)
+    if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d\d?)?", name, re.ASCII):
+        return Decimal(name)
+    return name.casefold().rstrip(".") if len(name) > 1 else name
+
+
+def near_twins(labels: Iterable[str]) -> Iterator[str]:
+    """A note, if two labels may well be one. Only the user knows: `May` and `may` are two words."""
+    seen: dict[str | Decimal, str] = {}
+    for label in labels:
+        if (first := seen.setdefault(loosely(label), label)) != label:
+            yield f"The labels {first!r} and {label!r} count as two: if they are one, spell them alike."
+            return
+
+
+def printed_list(text: str) -> list[Any] | None:
+    """The list that JSON, Python or NumPy prints as `text`, if there is one."""
+    if text.startswith("[") and text.endswith("]"):
+        for read in (json.loads, lambda text: ast.literal_eval(ITEM.sub(_with_comma, text))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := read(text), list):
+                    return items
+    return None
+
+
+def _with_comma(item: re.Match[str]) -> str:
+    return item[1] + "," * bool(item[2])
+
+
+def as_list(cell: Any, of_numbers: bool = False) -> list[Any]:
+    """A list, a printed one, or items with | between them."""
+    if isinstance(cell, list):
+        return cell
+    text = as_text(cell)
+    if (items := printed_list(text)) is not None:
+        return items
+    if "," in text and "|" not in text and (of_numbers or re.fullmatch(r"\[[^][]*\]", text)):
+        raise BadCell(f'{text[:60]!r} is not a list: write it as [1, 2], as ["a", "b"] or as a|b')
+    return text.split("|")
 
 
 def as_hash(value: Any) -> str:

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
+from unicodedata import normalize
 
 from vltk.errors import UsageError
 from vltk.sources import folder
+from vltk.sources.cells import near_twins
 from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Folder
 from vltk.sources.source import Listing, Obtain, Request, Row, Source
@@ -16,7 +18,11 @@ TABLE = "classification"
 def labels_of(images: list[str]) -> dict[str, str]:
     """The first folder of each path that tells images apart and is no split. An image may have none."""
     folders = {
-        name: [part for part in name.split("/")[:-1] if not folder.SPLIT_FOLDER.fullmatch(f"/{part}/")]
+        name: [
+            normalize("NFC", part)
+            for part in name.split("/")[:-1]
+            if not folder.SPLIT_FOLDER.fullmatch(f"/{part}/")
+        ]
         for name in images
     }
     levels = zip(*filter(None, folders.values()), strict=False)
@@ -39,6 +45,7 @@ def source(path: Path, request: Request) -> Source:
     def open_(limit: int | None, obtain: Obtain) -> Listing:
         listing = images.open(limit, obtain)
         notes = [note for note in listing.notes if not note.startswith(folder.WITHOUT_CAPTIONS)]
+        notes += near_twins(dict.fromkeys(labels.values()))
         return replace(listing, rows=lambda split: map(labelled, listing.rows(split)), notes=notes)
 
     return replace(images, identity=images.identity | {"task": TABLE}, open=open_)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vltk.errors import VltkError
-from vltk.sources.cells import as_text
+from vltk.sources.cells import as_id, as_label, as_text
 from vltk.sources.lists import read_json
 from vltk.sources.source import Boxes, Request, Row
 
@@ -24,22 +24,22 @@ def box_rows(path: Path, request: Request) -> Iterator[Row]:
 
 
 def _rows(document: dict[str, Any]) -> list[Row]:
-    labels = {as_text(category["id"]): as_text(category["name"]) for category in document["categories"]}
+    labels = {as_id(category["id"]): as_label(category["name"]) for category in document["categories"]}
     rows, boxes_of = [], {}
     for image in document["images"]:
         size = [int(image["width"]), int(image["height"])]
-        boxes = boxes_of[as_text(image["id"])] = Boxes(boxes=[], labels=[], attributes=None, drawn_on=size)
-        rows.append(Row(as_text(image["file_name"]), as_text(image["id"]), boxes=boxes))
+        boxes = boxes_of[as_id(image["id"])] = Boxes(boxes=[], labels=[], attributes=None, drawn_on=size)
+        rows.append(Row(as_text(image["file_name"]), as_id(image["id"]), boxes=boxes))
     for annotation in document["annotations"]:
         x, y, width, height = map(float, annotation["bbox"])
         if not math.isfinite(x + y + width + height):
             raise ValueError(f"a bbox is {annotation['bbox']}")
-        if int(annotation.get("iscrowd") or 0) or as_text(annotation["image_id"]) not in boxes_of:
+        if int(annotation.get("iscrowd") or 0) or as_id(annotation["image_id"]) not in boxes_of:
             continue  # a crowd is not one object, and subsets are often made by trimming `images` alone
-        boxes = boxes_of[as_text(annotation["image_id"])]
+        boxes = boxes_of[as_id(annotation["image_id"])]
         corners = zip((x, y, x + width, y + height), boxes["drawn_on"] * 2, strict=True)
         box = [min(max(value / side, 0.0), 1.0) for value, side in corners]
         if box[0] < box[2] and box[1] < box[3]:
             boxes["boxes"].append(box)
-            boxes["labels"].append(labels[as_text(annotation["category_id"])])
+            boxes["labels"].append(labels[as_id(annotation["category_id"])])
     return rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
-from vltk.sources.cells import as_boxes, as_hash, as_scalar, as_text, as_texts
+from vltk.sources.cells import as_boxes, as_hash, as_id, as_scalar, as_split, as_text, as_texts, printed_list
 from vltk.sources.source import Request, Row
 from vltk.sources.times import as_span, clip_name, is_time
 
@@ -27,7 +27,8 @@ SITE = re.compile(
 )
 SPLIT = re.compile(r"train|val|dev|test", re.IGNORECASE)
 WORD = re.compile(r"[^\W\d]")
-PROSE = re.compile(r"\w \w*[a-z]\w* \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
+PROSE = re.compile(r"\w (?=\w*[a-z])\w++ \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
+ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")  # as a spreadsheet saves a number of 12 digits or more
 
 # As `plain` spells them, the likeliest first.
 URL_NAMES = [
@@ -99,21 +100,27 @@ class Columns:
     hash: str | None
     extra: dict[str, str | None]  # by the name that the user gave
     span: tuple[str, str] | None = None
+    printed_lists: Sequence[str] = ()  # the columns of captions or answers whose lists have become text
 
     def row(self, record: Record) -> Row:
         """Raises `BadCell`."""
+        if self.printed_lists:
+            record = {**record, **{name: _unprinted(record.get(name)) for name in self.printed_lists}}
         question = self.question and as_text(record.get(self.question))
         location = as_text(record.get(self.location))
-        source_id = as_text(record.get(self.source_id)) if self.source_id else ""
+        source_id = as_id(record.get(self.source_id)) if self.source_id else ""
         span = as_span(*map(record.get, self.span)) if self.span else None
         if span and (not source_id or plain(self.source_id or "") in VIDEO_ID_NAMES):
             source_id = clip_name(source_id or location, span)
+        captions: list[str] = []
+        for name in self.captions:
+            captions += as_texts(record.get(name))
         return Row(
             location,
             source_id,
-            as_text(record.get(self.split)).lower() if self.split else "",
+            as_split(record.get(self.split)) if self.split else "",
             as_text(record.get(self.group)) if self.group else "",
-            [text for name in self.captions for text in as_texts(record.get(name))],
+            captions,
             [(question, as_texts(record.get(self.answers or "")))] if question else (),
             blur=as_boxes(record.get(self.blur)) if self.blur else (),
             hash=as_hash(record.get(self.hash)) if self.hash else "",
@@ -122,6 +129,15 @@ class Columns:
             else None,
             span=span,
         )
+
+
+def _unprinted(cell: Any) -> Any:
+    items = printed_list(cell.strip()) if isinstance(cell, str) else None
+    return cell if items is None else items
+
+
+def _prints_texts(cell: str) -> bool:
+    return any(isinstance(item, str | dict) for item in printed_list(cell) or ())
 
 
 class Sample:
@@ -166,8 +182,11 @@ class Sample:
             )
         captions = [caption] if caption else numbered
         answers = self._choose(None, ANSWER_NAMES)
+        lists = [name for name in (*captions, answers) if name and self._mostly(_prints_texts, name)]
+        if source_id and (rounded := next(filter(ROUNDED.fullmatch, self._texts(source_id)), None)):
+            say(f"A spreadsheet has rounded ids in {self._where}, as to {rounded}: save that column as text.")
         return Columns(
-            location, captions, source_id, split, group, question, answers, blur, hash_, extra, span
+            location, captions, source_id, split, group, question, answers, blur, hash_, extra, span, lists
         )
 
     def _location(self, request: Request, *, urls: bool) -> str:

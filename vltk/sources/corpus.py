@@ -12,6 +12,7 @@ from vltk.sources.columns import IMAGE_EXTENSIONS, PROSE, plain
 from vltk.sources.files import Folder
 from vltk.sources.lists import explaining, open_text, read_records
 from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
+from vltk.sources.text import lines_of
 from vltk.store.splits import VALIDATION_NAMES
 
 COMPRESSED = r"(\.(gz|bz2|xz|zst))?$"
@@ -79,13 +80,8 @@ def source(paths: Sequence[Path], request: Request, name: str = "") -> Source:
 
 def _texts(path: Path, request: Request) -> Iterator[tuple[int, str]]:
     if not RECORDS.search(path.name):
-        with open_text(path, request) as lines:
-            numbered = ((number, line.removeprefix("\ufeff").strip()) for number, line in enumerate(lines, 1))
-            for number, text in numbered:
-                if "\0" in text:  # UTF-16 without its mark can pass for UTF-8
-                    raise UnicodeError
-                if text:
-                    yield number, text
+        with open_text(path, request) as file:
+            yield from ((number, text) for number, line in lines_of(file) if (text := line.strip()))
         return
     column = plain(request.caption_column or "text")
     for number, record in read_records(path, request):

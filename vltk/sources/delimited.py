@@ -11,13 +11,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from statistics import multimode
+from typing import TextIO
 
 from vltk.sources.columns import CAPTION_NAMES, KNOWN_NAMES, MEDIA_NAME, URL, Record, is_location, plain
+from vltk.sources.text import TooLarge, lines_of
 
 SEPARATORS = ("\t", ";", "|", ",")  # the rarest in prose first
 NO_SEPARATOR = "\n"
 SAMPLE_LINES = 200
 MOST_LINES_IN_A_ROW = 100
+MOST_COLUMNS = 20_000  # more than a spreadsheet has
 
 Line = tuple[int, str]  # with its number, from 1
 
@@ -35,18 +38,16 @@ class Layout:
     location: int | None  # the column of URLs or file names, where one stands out
 
 
-def delimited_records(text: Iterable[str], hints: Iterable[str]) -> Iterator[tuple[int, Record | BadRecord]]:
+def delimited_records(text: TextIO, hints: Iterable[str]) -> Iterator[tuple[int, Record | BadRecord]]:
     """Each row with its line number. `hints` are column names that the user gave."""
-    lines = ((number, line.rstrip("\n").lstrip("\ufeff")) for number, line in enumerate(text, 1))
+    lines = lines_of(text)
     sample = list(islice(lines, SAMPLE_LINES))
     layout = _find_layout([line for line in sample if line[1].strip()], KNOWN_NAMES | set(map(plain, hints)))
     names, width = layout.names, len(layout.names)
     for number, cells in _rows(chain(sample[layout.first_line - 1 :], lines), layout):
         if cells == names or not "".join(cells).strip():  # files joined by `cat` repeat their header
             continue
-        if len(cells) > width:
-            cells = _rejoin(cells, layout)
-        if len(cells) > width:
+        if len(cells) > width and len(cells := _rejoin(cells, layout)) > width:
             reason = (
                 f"{len(cells)} cells, not {width}: put quotes around cells that hold {layout.separator!r}"
             )
@@ -63,9 +64,13 @@ def _find_layout(sample: list[Line], known: set[str]) -> Layout:
     location = _commonest(at for cells in data.values() for at, cell in enumerate(cells) if is_location(cell))
     width = _commonest(map(len, (data or rows).values())) or 1
 
-    if header := _find_header(above, width if data else None, known):
+    header = _find_header(above, width if data else None, known)
+    if (len(rows[header]) if header else width) > MOST_COLUMNS:
+        raise TooLarge(f"it has more than {MOST_COLUMNS:,} columns: check that each row has its own line")
+    if header:
         names = [cell.strip() for cell in rows[header]]
-        names = [name if name and name not in names[:at] else str(at + 1) for at, name in enumerate(names)]
+        firsts = {name: at for at, name in reversed(list(enumerate(names))) if name}
+        names = [name if firsts.get(name) == at else str(at + 1) for at, name in enumerate(names)]
         return Layout(separator, names, header + 1, location)
     # A line with a row's cells, or that opens a quote, is a row even if it names no image. Others are titles.
     starts = [
@@ -141,7 +146,7 @@ def _quoted_cells(text: str, separator: str) -> list[str] | None:
 
 def _rows(lines: Iterator[Line], layout: Layout) -> Iterator[tuple[int, list[str]]]:
     separator = layout.separator
-    opens_quote = re.compile(rf'(?:^|{re.escape(separator)}) *"(?:[^"]|"")*$')
+    opens_quote = re.compile(rf'(?:^|{re.escape(separator)}) *"(?:[^"]|"")*+$')
     ahead: deque[Line] = deque()
     while line := ahead.popleft() if ahead else next(lines, None):
         number, text = line
@@ -167,7 +172,7 @@ def _rejoin(cells: list[str], layout: Layout) -> list[str]:
     """Undo the cuts in a URL or a caption that holds the separator, where only one reading is possible."""
     width, location = len(layout.names), layout.location
     while len(cells) > width and not cells[-1].strip():
-        cells = cells[:-1]
+        cells.pop()
     surplus = len(cells) - width
     if not surplus or location is None or location >= width:
         return cells

@@ -166,8 +166,6 @@ def format_of(path: Path) -> str | None:
                 raise UsageError(
                     f"{path} is compressed, and its rows are read out of order: `{unpacker}` it."
                 )
-        if start.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise UsageError(f"{path} is in UTF-16: save it as UTF-8.")
         file.seek(0)
         for _ in range(LINES_TO_TELL_BY):
             cells = _cells(file.readline(LONGEST_LINE))

@@ -16,6 +16,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from vltk.errors import VltkError
+from vltk.sources.cells import as_id
 from vltk.sources.columns import IMAGE_NAME, URL, VIDEO_NAME
 from vltk.sources.source import Row, Unreadable
 from vltk.store.manifest import MANIFEST
@@ -219,6 +220,7 @@ class Matcher:
     def _candidates(self, wanted: str) -> list[str]:
         """Files whose path ends as `wanted` does, or the reverse, with or without the extension."""
         wanted = _loose(unquote(wanted.partition("?")[0]) if URL.match(wanted) else wanted).removeprefix("./")
+        wanted = wanted if wanted in self._by_ending else as_id(wanted)
         if wanted in self._by_ending:
             return self._by_ending[wanted]
         for ending in _endings(wanted):

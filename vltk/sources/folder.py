@@ -9,6 +9,7 @@ from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import url_list
+from vltk.sources.cells import as_texts
 from vltk.sources.coco import box_rows
 from vltk.sources.columns import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.files import Folder, Matcher
@@ -16,6 +17,7 @@ from vltk.sources.gather import gather
 from vltk.sources.lists import is_of_videos, read_rows, read_text
 from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing, Obtain, Request, Row, Source
 from vltk.sources.tar_samples import SPLIT_IN_NAME
+from vltk.sources.text import LONGEST_RECORD
 from vltk.store.splits import VALIDATION_NAMES
 
 WITHOUT_CAPTIONS = "Without captions"
@@ -167,6 +169,6 @@ def _overlooked_splits(names: list[str], listing: Listing, request: Request) -> 
 
 def _rows_beside(folder: Folder, images: list[str], texts: dict[str, str], request: Request) -> Iterator[Row]:
     for name in images:
-        lines = read_text(folder.path / texts[name], request).split("\n") if name in texts else []
+        text = read_text(folder.path / texts[name], request, LONGEST_RECORD) if name in texts else ""
         group = str(PurePosixPath(name).parent) if request.group_by else ""
-        yield Row(name, group=group, captions=[line.strip() for line in lines if line.strip()])
+        yield Row(name, group=group, captions=as_texts(text.split("\n")))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
+from vltk.sources.cells import as_id
+
 ENDING = re.compile(r"(\.(jpe?g|png|webp|np[yz]))+$")
 # COCO_val2014_000000000007, flickr30k_000000001234, vg_000000000001, and vltk's own coco:7.
 NUMBERED = re.compile(r"(coco|vg|gqa|flickr)(?:\d+k)?[_:](?:[a-z]+\d*_)?(\d+)")
@@ -12,7 +14,7 @@ SAME_AS = {"gqa": "vg"}  # GQA's numbers are Visual Genome's
 
 def plain_id(text: str) -> str:
     """`coco:7` where the text names its collection, `7` for a bare number, or else the name itself."""
-    name = ENDING.sub("", text.strip().lower().replace("\\", "/"))
+    name = ENDING.sub("", as_id(text).lower().replace("\\", "/"))
     if numbered := NUMBERED.fullmatch(name.rpartition("/")[2]):
         return f"{SAME_AS.get(numbered[1], numbered[1])}:{int(numbered[2])}"
     name = re.sub(r"^(nlvr2|gqa)_", "", name)

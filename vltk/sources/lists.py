@@ -9,11 +9,13 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from vltk.errors import UsageError, VltkError
@@ -22,6 +24,7 @@ from vltk.sources.columns import Record, Sample
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord, delimited_records
 from vltk.sources.json_lists import json_records
 from vltk.sources.source import Request, Row
+from vltk.sources.text import LONGEST_DOCUMENT, TooLarge, whole
 
 OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
@@ -62,9 +65,9 @@ def is_of_videos(path: Path, request: Request, *, urls: bool) -> bool:
     return sample.is_of_videos(request, urls=urls)
 
 
-def read_text(path: Path, request: Request) -> str:
+def read_text(path: Path, request: Request, most: int = LONGEST_DOCUMENT) -> str:
     with explaining(path, request), open_text(path, request) as text:
-        return text.read().removeprefix("\ufeff")
+        return whole(text, most)
 
 
 def read_json(path: Path, request: Request) -> Any:
@@ -85,22 +88,15 @@ def read_records(
         raise VltkError(f"{path} is a zip archive or a spreadsheet: unpack it, or save it as CSV.")
     with open_text(path, request) as text:
         start = text.read(4096)
-    if 10 * start.count("\0") > len(start):  # UTF-16 without its mark can pass for UTF-8
-        raise UnicodeError
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
+    opening = None if suffixes & {".csv", ".tsv"} else JSON_START.match(start)
+    if opening or (start.strip() and suffixes & {".json", ".jsonl"}):
+        yield from json_records(partial(open_text, path, request), bool(opening and opening[1] == "["))
+        return
+    hints = [request.url_column, request.caption_column, request.id_column, request.group_by]
+    hints += [request.start_column, request.end_column, *names]
     with open_text(path, request) as text:
-        suffixes = set(path.suffixes[-2:])
-        opening = None if suffixes & {".csv", ".tsv"} else JSON_START.match(start)
-        if opening or (start.strip() and suffixes & {".json", ".jsonl"}):
-            yield from json_records(text, is_array=bool(opening and opening[1] == "["))
-        else:
-            hints: tuple[str | None, ...] = (
-                request.url_column,
-                request.caption_column,
-                request.id_column,
-                request.group_by,
-            )
-            hints += (request.start_column, request.end_column, *names)
-            yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])
+        yield from delimited_records(text, [hint for hint in hints if hint and not hint.isdigit()])
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:
@@ -114,6 +110,10 @@ def _parquet_records(path: Path) -> Iterator[Record]:
 
 def _plain_values(column: pa.Array) -> list[Any]:
     """Times become text, since Python's own types cannot hold pandas' nanoseconds."""
+    if pa.types.is_duration(column.type):  # which would be a count of its unit
+        return pc.divide(
+            column.cast(pa.duration("ns")).cast(pa.int64()).cast("f8", safe=False), 1e9
+        ).to_pylist()
     return (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist()
 
 
@@ -134,6 +134,10 @@ def explaining(path: Path, request: Request) -> Iterator[None]:
             f"{path} is not {request.encoding or 'UTF-8'} text: if it is text at all, name its encoding "
             "with --encoding (cp1252 and utf-16 are common)."
         ) from None
+    except TooLarge as error:
+        raise VltkError(f"{path} is too large to read, since {error}.") from None
+    except RecursionError:
+        raise VltkError(f"{path} is nested too deeply to read: check that it is the right file.") from None
     except json.JSONDecodeError as error:
         near = error.doc[max(error.pos - 30, 0) : error.pos + 30]
         raise VltkError(f"{path} is not valid JSON ({error.msg}, near {near!r}): repair it.") from None

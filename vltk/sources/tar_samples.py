@@ -11,6 +11,7 @@ from typing import Any
 from vltk.sources.cells import BadCell, Scalar, as_scalar, as_text, as_texts, common_type
 from vltk.sources.columns import plain
 from vltk.sources.tars import Sample
+from vltk.sources.text import LONGEST_RECORD
 from vltk.store.splits import TRAINING, VALIDATION_NAMES
 
 SPLITS = "|".join(["train(?:ing)?", *VALIDATION_NAMES, "test(?:ing|dev|std|[ab])?"])
@@ -63,6 +64,8 @@ def read_said(sample: Sample) -> tuple[dict[str, Any], list[str]]:
 
 def _read(sample: Sample, *endings: str) -> str:
     fitting = [member for member in sample.others if member.name.rpartition(".")[2].lower() in endings]
+    if fitting and fitting[0].size > LONGEST_RECORD:
+        raise BadCell(f"{fitting[0].name} is longer than {LONGEST_RECORD:,} bytes")
     try:
         return fitting[0].read().decode("utf-8-sig").strip() if fitting else ""
     except UnicodeDecodeError:

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from braceexpand import braceexpand
-
 from vltk.errors import UsageError, VltkError
+from vltk.sources.braces import expanded
 from vltk.store.loans import stamp_of, survey_tars
 from vltk.store.manifest import MANIFEST
 from vltk.store.paths import WEB_URL, as_path, matching, names_in, store_of
@@ -92,11 +91,7 @@ def by_path(path: Path) -> tuple[str, Path]:
 def _expand(pattern: Path) -> list[Path]:
     if pattern.exists():
         return [pattern]
-    try:
-        words = list(braceexpand(str(pattern)))
-    except ValueError:  # unbalanced braces
-        return [pattern]
-    return [path for word in words for path in matching(word) or [as_path(word)]]
+    return [path for word in expanded(str(pattern)) for path in matching(word) or [as_path(word)]]
 
 
 def _shards_in(folder: Path) -> list[Path]:

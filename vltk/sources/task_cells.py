@@ -1,7 +1,5 @@
 """Which column of a user's file is which column of a task's table, and what its cells mean."""
 
-import ast
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vltk.sources.cells import BadCell, as_boxes, as_text, as_texts
+from vltk.sources.cells import BadCell, as_boxes, as_label, as_list, as_number, as_text, as_texts
 from vltk.sources.columns import CAPTION_NAMES, END_NAMES, START_NAMES, Record, plain
 from vltk.sources.tables import BOXES, SECONDS, SPAN, TEXT, TEXTS, columns_of
 from vltk.sources.times import as_seconds, as_span
@@ -36,6 +34,7 @@ OTHER_NAMES = {
     "sentence2": ["text2", "hypothesis", "question2"],
 }
 POINTS_INTO = {"answer": "choices", "rationale": "rationales", "target": "boxes"}
+MOST_CHOICES = 10_000  # all of an example's go through the model in one step
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class TaskColumns:
                     one for one in names if re.fullmatch(rf"{spelt.rstrip('s')}s?(\d+|[a-h])", plain(one))
                 ]
                 if same or (parts and kind == TEXTS):
-                    found[name] = same or parts
+                    found[name] = same or sorted(parts, key=_place)
                     break
         return found
 
@@ -88,7 +87,9 @@ class TaskColumns:
         for name, kind in columns_of(self.table):
             cells = [record.get(one) for one in columns.get(name, ())]
             if len(cells) > 1:
-                example[name] = as_texts(cells)
+                example[name] = self._texts(cells, name)
+            elif cells and kind == TEXTS and as_text(cells[0]):
+                example[name] = self._texts(as_list(cells[0]), name)
             elif cells and as_text(cells[0]):
                 example[name] = _value(cells[0], TEXT if name in POINTS_INTO else kind, name)
         for name in self.inputs:
@@ -98,39 +99,44 @@ class TaskColumns:
             as_span(example.get("start"), example.get("end"))
         if "target" in self.targets and "target" not in columns and len(example.get("boxes", ())) == 1:
             example["target"] = "0"
+        if len(example.get("choices", ())) > MOST_CHOICES:
+            raise BadCell(f"it has more than {MOST_CHOICES:,} choices")
         return example
 
+    def _texts(self, items: list[Any], name: str) -> list[str]:
+        """Where positions mean something, an empty item keeps its place: pandas empties `None` and `NA`."""
+        if name in ("answers", "entailed", "types") and self.table != "dialogues":
+            return as_texts(items)
+        return _in_place(items)
 
-def as_list(cell: Any) -> list[Any]:
-    """A list, or one as JSON or Python prints it, or items with | between them."""
-    if isinstance(cell, list):
-        return cell
-    text = as_text(cell)
-    if text.startswith("[") and text.endswith("]"):
-        # NumPy prints no commas, and Python would read its strings as one.
-        for read in (
-            json.loads,
-            lambda text: ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1,\2", text)),
-        ):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(items := read(text), list):
-                    return items
-    return text.split("|")
+
+def _in_place(items: list[Any]) -> list[str]:
+    texts = [text for item in items for text in as_texts(item) or [""]]
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
+
+
+def _place(name: str) -> tuple[int, str]:
+    """Of `option 10` or `option B` in its list, wherever the column stands."""
+    ending = re.search(r"\d+$|.$", plain(name))[0].lstrip("0")  # type: ignore[index]
+    return len(ending), ending
 
 
 def _value(cell: Any, kind: pa.DataType, name: str) -> Any:
     if kind == TEXT:
-        return as_text(cell)
+        return as_label(cell) if name == "label" else as_text(cell)
     if kind == SECONDS:
         return as_seconds(cell)
     if kind == BOXES:
         return as_boxes(cell)
     if kind == TEXTS:
-        return as_texts(as_list(cell))
+        return _in_place(as_list(cell))
     if pa.types.is_list(kind):
-        return [None if item is None else _value(item, kind.value_type, name) for item in as_list(cell)]
+        items = as_list(cell, of_numbers=True)
+        return [None if item is None else _value(item, kind.value_type, name) for item in items]
     with suppress(ValueError):
-        number = float(as_text(cell))
+        number = as_number(as_text(cell))
         if abs(number) < 2**31 and (pa.types.is_floating(kind) or number.is_integer()):
             return number if pa.types.is_floating(kind) else int(number)
     raise BadCell(f"its {name} has {as_text(cell)[:40]!r} where a number belongs")
@@ -138,9 +144,11 @@ def _value(cell: Any, kind: pa.DataType, name: str) -> Any:
 
 def readings(cell: str, items: Sequence[Any]) -> dict[str, int]:
     """The position that a cell means if its column holds the items' own text, or positions, or letters."""
-    texts, found = [as_text(item).casefold() for item in items], {}
-    if cell.casefold() in texts:
-        found["text"] = texts.index(cell.casefold())
+    found = {}
+    for spelt in (as_text, lambda text: as_label(text).casefold()):  # `Polish` is not the choice `polish`
+        if spelt(cell) in (texts := list(map(spelt, items))):
+            found["text"] = texts.index(spelt(cell))
+            break
     if (digits := re.fullmatch(r"(\d{1,9})(\.0)?", cell)) and int(digits[1]) < len(items):
         found["position"] = int(digits[1])
     if re.fullmatch("[A-Za-z]", cell) and (at := ord(cell.lower()) - ord("a")) < len(items):

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
-from unicodedata import normalize
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import class_folders
-from vltk.sources.cells import BadCell, as_text, as_texts
+from vltk.sources.cells import BadCell, as_id, as_list, as_split, as_text, as_texts, near_twins
 from vltk.sources.columns import (
     FILE_NAMES,
     URL,
@@ -30,7 +29,7 @@ from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import explaining, read_records
 from vltk.sources.source import TRAIN, Listing, Media, Obtain, Request, Row, Source, checksum
-from vltk.sources.task_cells import POINTS_INTO, TaskColumns, as_list, readings
+from vltk.sources.task_cells import POINTS_INTO, TaskColumns, readings
 from vltk.sources.times import Span, as_span, clip_name
 from vltk.sources.url_list import find_lists
 
@@ -84,8 +83,7 @@ class RowFile:
                     yield Entry(where, [], self._split_of(record), "", {}, str(error))
 
     def _split_of(self, record: Record | BadRecord) -> str:
-        cell = "" if isinstance(record, BadRecord) else as_text(record.get(self.split or ""))
-        return normalize("NFKC", cell).lower().rstrip(".")
+        return "" if isinstance(record, BadRecord) else as_split(record.get(self.split or ""))
 
     def _entry(self, where: str, record: Record | BadRecord) -> Entry:
         if isinstance(record, BadRecord):
@@ -94,7 +92,7 @@ class RowFile:
         locations = as_texts(cells if images == 1 or len(cells) != 1 else as_list(cells[0]))
         if len(locations) != (max(len(locations), 1) if images is None else images):
             raise BadCell(f"it names {len(locations)} images, not {images or 1}")
-        identifier, group = (as_text(record.get(name or "")) for name in (self._id, self._group))
+        identifier, group = as_id(record.get(self._id or "")), as_text(record.get(self._group or ""))
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
         clip = as_span(*map(record.get, self._clip)) if self._clip else None
         return Entry(where, locations, self._split_of(record), group, example, "", clip)
@@ -178,6 +176,7 @@ class Rows:
         self.locations: dict[str, str] = {}  # each with the file or URL that it means
         self._readings: dict[str, list[str]] = {}  # by column, the ways in which all its cells can be read
         ids: Counter[tuple[str, str]] = Counter()  # each split may count from 1
+        labels: dict[str, None] = {}
         sound, fault = 0, ""
         for entry in self._entries():
             fault = fault or (entry.fault and f"{entry.where} is not, since {entry.fault}")
@@ -186,6 +185,7 @@ class Rows:
                 ids[entry.split, entry.example["id"]] += 1
             self.locations |= {location: location for location in entry.locations}
             self._note_readings(entry)
+            labels[entry.example.get("label", "")] = None
         if not sound:
             raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
         doubled = [name for (_, name), count in ids.items() if count > 1]  # perhaps they are the images'
@@ -193,6 +193,7 @@ class Rows:
         self._notes = [
             f"The id {name!r} is in several rows, so the rows' numbers are the ids." for name in doubled[:1]
         ]
+        self._notes += near_twins(labels if wanted.table in ("classification", "glue") else ())
         self._are_urls = bool(self.locations) and all(map(URL.match, self.locations))
         self._problems: dict[str, tuple[str, str]] = {}
         self._subtitles: dict[str, str] = {}  # the file beside each video

@@ -4,20 +4,22 @@ import math
 import re
 from typing import Any
 
-from vltk.sources.cells import BadCell, as_text
+from vltk.sources.cells import DECIMAL_COMMA, BadCell, as_number, as_text
 
 # 1:02:03.5 and 02:03, with SRT's comma or with the days that pandas writes.
 CLOCK = re.compile(r"(?:(\d+) days?,? )?(?:(\d+):(?=[0-5]?\d:))?(\d+):([0-5]?\d(?:[.,]\d+)?)", re.ASCII)
-UNITS = re.compile(r"(?:PT)?(?:(\d+)D)?(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?) ?S)?", re.ASCII | re.I)
-SECONDS = re.compile(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|\d+,(\d\d?|\d{4,})|0,\d+", re.ASCII | re.I)
+# 1m15s, and ISO 8601, in which P1M is a month.
+UNITS = re.compile(
+    r"(?:P(?!\d+M))?(?:(\d+)D)?T?(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d+)?) ?S)?", re.ASCII | re.I
+)
+SECONDS = re.compile(rf"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|(?!-){DECIMAL_COMMA.pattern}", re.ASCII | re.I)
 
 Span = tuple[float, float]
 
 
 def as_seconds(value: Any) -> float:
-    """1,500 is refused: it is a second and a half in one country, and 25 minutes in the next."""
     text = as_text(value)[:50]
-    if SECONDS.fullmatch(text) and math.isfinite(seconds := float(text.replace(",", "."))):
+    if SECONDS.fullmatch(text) and math.isfinite(seconds := as_number(text)):
         return seconds
     if (found := CLOCK.fullmatch(text) or UNITS.fullmatch(text)) and any(found.groups()):
         days, hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in found.groups())

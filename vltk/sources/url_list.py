@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from braceexpand import braceexpand
-
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
+from vltk.sources.braces import expanded
 from vltk.sources.gather import gather
 from vltk.sources.lists import is_of_videos, read_rows
 from vltk.sources.source import (
@@ -52,11 +51,7 @@ def find_lists(names: Sequence[str]) -> list[Path]:
     for name in map(os.path.expanduser, names):
         if "://" in name:
             raise VltkError(f"{name} is not a local file: download the list, and name the copy.")
-        try:
-            patterns = [glob.escape(name)] if Path(name).exists() else list(braceexpand(name))
-        except ValueError:  # a lone brace
-            patterns = [name]
-        for pattern in patterns:
+        for pattern in [glob.escape(name)] if Path(name).exists() else expanded(name):
             if not (found := glob.glob(pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern
                 raise VltkError(f"{pattern} does not exist: name a URL list, a folder or a dataset.")
             paths += map(Path, found)

@@ -11,6 +11,7 @@ from vltk.errors import VltkError
 from vltk.metrics.labels import GLUE_TASKS
 from vltk.sources.lists import explaining, open_text
 from vltk.sources.source import Listing, Obtain, Request, Row, Source, checksum
+from vltk.sources.text import lines_of
 
 WANTED = "give --from the folder of one task under its own name, such as glue_data/SST-2"
 SPLIT_FILE = re.compile(r"(train|dev|test)(_(mis)?matched)?\.tsv")
@@ -61,8 +62,10 @@ def source(request: Request) -> Source:
         raise VltkError(f"{request.from_} is not one of GLUE's tasks: {WANTED}.")
 
     def rows(split: str) -> Iterator[Row]:
-        with explaining(path := files[split], request), open_text(path, request) as lines:
-            cells = ([cell.strip() for cell in line.split("\t")] for line in lines if line.strip())
+        with explaining(path := files[split], request), open_text(path, request) as text:
+            cells = (
+                [cell.strip() for cell in line.split("\t")] for _, line in lines_of(text) if line.strip()
+            )
             try:  # quotes are text
                 for example in examples_in(cells):
                     yield Row(

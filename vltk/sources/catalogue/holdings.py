@@ -19,6 +19,7 @@ from vltk.errors import VltkError
 from vltk.sources.columns import IMAGE_NAME, MEDIA_NAME
 from vltk.sources.downloads import Download, Obtain, Place
 from vltk.sources.files import Archive, Folder, Tar
+from vltk.sources.text import lines_of
 
 ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)
 # A log or a note beside the dataset's files is not one of them.
@@ -200,7 +201,7 @@ class Holdings:
 
     def lines(self, file: File | Entry, *, only_start: bool = False) -> Iterator[str]:
         with self.open(file, only_start=only_start) as opened:
-            yield from (line.strip() for line in io.TextIOWrapper(opened, encoding="utf-8"))
+            yield from (line.strip() for _, line in lines_of(io.TextIOWrapper(opened, encoding="utf-8")))
 
     def json_lines(self, file: File | Entry) -> Iterator[Any]:
         return map(json.loads, filter(None, self.lines(file)))

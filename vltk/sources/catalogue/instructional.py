@@ -13,8 +13,8 @@ from vltk.sources.catalogue.named import Named, Pick, Split
 from vltk.sources.catalogue.videos import CLIP_BYTES, YOUTUBE, YOUTUBE_BYTES, clip_row, youtube_row
 from vltk.sources.cells import as_text
 from vltk.sources.source import Row
+from vltk.sources.text import LONGEST_RECORD
 
-LONGEST_RECORD = 20_000_000  # characters
 SUBSETS = {"train": ("training",), "val": ("validation",), "test": ("testing", "validation")}
 WHOLE, CLIPS = (replace(YOUTUBE, typical_bytes=size) for size in (YOUTUBE_BYTES, CLIP_BYTES))
 

@@ -22,6 +22,11 @@ def _length(value: Any) -> Any:
     return pc.list_value_length(value) if pa.types.is_list(value.type) else pc.utf8_length(value)
 
 
+def _matches(text: Any, pattern: Any) -> Any:
+    """By RE2, in linear time. Whoever types '\\b' means a word's edge, though Python reads a backspace."""
+    return pc.match_substring_regex(text, pattern.as_py().replace("\b", r"\b"))
+
+
 ARITHMETIC = {
     ast.Add: pc.add,
     ast.Sub: pc.subtract,
@@ -39,7 +44,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": lambda number: pc.abs(number),
     "min": lambda *numbers: pc.min_element_wise(*numbers, skip_nulls=False),
     "max": lambda *numbers: pc.max_element_wise(*numbers, skip_nulls=False),
-    "matches": lambda text, pattern: pc.match_substring_regex(text, pattern.as_py()),  # RE2: linear time
+    "matches": _matches,
 }
 
 

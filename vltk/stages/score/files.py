@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ import pyarrow as pa
 
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.scoring import refuse_doubles
-from vltk.sources.cells import as_text
+from vltk.sources.cells import WHOLE_WITH_POINT, as_id, as_list, as_number, as_text
 from vltk.sources.columns import plain
+from vltk.sources.text import whole
 
 Record = dict[str, Any]
 JSON, SEPARATED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -31,6 +33,7 @@ MISREAD = (
     AttributeError,
     OverflowError,
     EOFError,
+    RecursionError,
     csv.Error,
     zlib.error,
     gzip.BadGzipFile,
@@ -53,10 +56,10 @@ class Given:
 
     @cached_property
     def text(self) -> str:
-        content = self.path.read_bytes()
-        content = gzip.decompress(content) if self.path.suffix.lower() == ".gz" else content
         try:
-            return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+            with self.path.open("rb") as file:
+                data: Any = gzip.GzipFile(fileobj=file) if self.path.suffix.lower() == ".gz" else file
+                return whole(io.TextIOWrapper(data, encoding="utf-8"))
         except UnicodeDecodeError:
             raise VltkError(f"{self.path} is not UTF-8 text: save it as that.") from None
 
@@ -78,13 +81,17 @@ class Given:
             return value
         return [value, *map(json.loads, filter(str.strip, text[end:].split("\n")))]
 
-    def rows(self, *, has_quotes: bool = True) -> list[list[str]]:
+    def rows(self, ids: Sequence[str] = (), *, has_quotes: bool = True) -> list[list[str]]:
+        """The separator is the one that sets one of `ids` apart in a header, or else is in most lines."""
         sample = self.text.split("\n", TOP_LINES)[:TOP_LINES]
-        separator = max(
-            SEPARATORS if has_quotes else "\t", key=lambda sign: sum(sign in line for line in sample)
-        )
+
+        def evidence(sign: str) -> tuple[bool, int]:
+            cut = [line.split(sign) for line in sample if sign in line]
+            return any(plain(cell) in ids for cells in cut[:1] for cell in cells), len(cut)
+
+        separator = max(SEPARATORS if has_quotes else "\t", key=evidence)
         reader = csv.reader(
-            io.StringIO(re.sub(r"(?m) +$", "", self.text)),
+            io.StringIO(re.sub(r"(?m)(?<! ) ++$", "", self.text)),
             delimiter=separator,
             quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
             skipinitialspace=True,
@@ -105,21 +112,28 @@ class Given:
             found = listed if listed is not None else [_keyed(*item, value) for item in found.items()]
         if not found:
             raise VltkError(f"{self.path} has no rows: check that it is the right file.")
-        names = {name: plain(name) for name in set().union(*found)}
-        if all(name == plain_name for name, plain_name in names.items()):
-            return found
-        return [{names[name]: cell for name, cell in record.items()} for record in found]
+        names = {name: plain(name) for name in sorted(set().union(*found))}
+        if any(name != plain_name for name, plain_name in names.items()):
+            found = [{names[name]: cell for name, cell in record.items()} for record in found]
+        return [dict.fromkeys(names.values()) | found[0], *found[1:]]  # columns are looked for in the first
 
     def _cells(self, ids: Sequence[str], value: str) -> list[Record]:
-        rows = self.rows()
+        rows = self.rows(ids)
         top = next((at for at, row in enumerate(rows[:TOP_LINES]) if set(map(plain, row)) & set(ids)), None)
         names, rows = (["id", value], rows) if top is None else (rows[top], rows[top + 1 :])
+        if doubled := [name for name, count in Counter(map(plain, names)).items() if name and count > 1]:
+            raise ValueError(f"it has two columns named {doubled[0]}")
         for row in rows:
             if (len(row) < len(names) and all(names[len(row) :])) or any(row[len(names) :]):
                 raise ValueError(
                     f"the row of {row[0]!r} has {len(row)} cells, not those of {', '.join(names)}"
                 )
-        return [dict(zip(names, row, strict=False)) for row in rows if row != names]
+        records = [dict(zip(names, row, strict=False)) for row in rows if row != names]
+        for name in filter(None, names):  # pandas gives each whole number a point, if its column has a gap
+            if all(not record[name] or WHOLE_WITH_POINT.fullmatch(record[name]) for record in records):
+                for record in records:
+                    record[name] = as_id(record[name])
+        return records
 
     def _without_doubles(self, pairs: list[tuple[str, Any]]) -> Record:
         if len(record := dict(pairs)) < len(pairs):
@@ -148,7 +162,7 @@ def column(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
 
 
 def _typed(value: Any, kind: pa.DataType) -> Any:
-    """A cell of a spreadsheet holds a number as text, and a list as JSON."""
+    """A cell of a spreadsheet holds numbers and lists as text."""
     if value is None or value != value:  # NaN
         return None
     if pa.types.is_string(kind):
@@ -158,13 +172,15 @@ def _typed(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, str) and not value.strip():
         return None
     if pa.types.is_list(kind):
-        value = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+        if isinstance(value, str):
+            value = as_list(value, of_numbers=not pa.types.is_string(kind.value_type))
         return [_typed(each, kind.value_type) for each in (value if isinstance(value, list) else [value])]
     if pa.types.is_struct(kind):
         return {field.name: _typed(value[field.name], field.type) for field in kind}
-    if pa.types.is_integer(kind) and not float(value).is_integer():
+    number = as_number(value)
+    if pa.types.is_integer(kind) and not number.is_integer():
         raise ValueError(f"{value} is not a whole number")
-    return int(float(value)) if pa.types.is_integer(kind) else float(value)
+    return int(number) if pa.types.is_integer(kind) else number
 
 
 @contextmanager

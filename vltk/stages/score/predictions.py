@@ -1,20 +1,24 @@
 """Predictions, from official result files or any table, as the columns `id` and `prediction`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from vltk.errors import VltkError
-from vltk.metrics.scoring import scorer_of
-from vltk.sources.cells import as_text
+from vltk.metrics.labels import is_number
+from vltk.metrics.scoring import example_ids, scorer_of
+from vltk.sources.cells import as_text, loosely
 from vltk.sources.columns import plain
 from vltk.stages.score.files import Given, Record, column, explaining, first_name
 
 ID_NAMES = ("question_id", "identifier", "annot_id", "qid", "desc_id", "instr_id", "pairID", "id", "index")
 IMAGE_ID_NAMES = ("clip_id", "image_id", "video_id", "image", "media", "id")
-VALUE_NAMES = ("prediction", "answer", "caption", "translation", "label")
+SAID = ("answer", "caption", "translation", "label")
+# Beside any of these, a column named as in `SAID` holds the truth.
+PREDICTED = re.compile(rf"(pred|predicted|generated)({'|'.join(SAID)}|class|text)?|preds|predictions")
 TVR_LISTS = {"moments": "SVMR", "corpus-moments": "VCMR"}
 VCR_CHOICES = range(4)
 VCR_COLUMNS = [
@@ -55,7 +59,38 @@ def read_predictions(
             ids, values = _records(task, file, references)
         if task == "captioning":  # coco-caption's own scorers take a list of one
             values = [_only(value) if isinstance(value, list) else value for value in values]
-        return pa.table({"id": list(map(as_text, ids)), "prediction": column(values, kind)})
+        predicted = column(values, kind)
+    if scorer_of(task).truth == "label" and "label" in references.column_names:
+        predicted = _as_labels(predicted, references["label"].drop_null().unique().to_pylist(), file)
+    return pa.table(
+        {"id": _respelt(list(map(as_text, ids)), set(example_ids(task, references))), "prediction": predicted}
+    )
+
+
+def _respelt(names: list[Any], known: Collection[str]) -> list[Any]:
+    """A name that is not known stands for the one that differs only as 7, 7.0 and 007 do, or in case."""
+    if not (strange := {name for name in names if name and name not in known}):
+        return names
+    alike = defaultdict(list)
+    for name in filter(None, known):
+        alike[loosely(name)].append(name)
+    meant = {name: found[0] for name in strange if len(found := alike.get(loosely(name), [])) == 1}
+    return [meant.get(name, name) for name in names]
+
+
+def _as_labels(predicted: pa.Array, labels: list[str], file: Given) -> pa.Array:
+    is_ranked = pa.types.is_list(predicted.type)
+    given = _respelt((predicted.values if is_ranked else predicted).to_pylist(), set(labels))
+    said = sorted(set(filter(None, given)))
+    if said and labels and set(map(is_number, said)).isdisjoint(map(is_number, labels)):
+        raise VltkError(
+            f"{file.path} has labels such as {said[0]!r}, and the references such as {labels[0]!r}: "
+            "give both by name, or both by number."
+        )
+    values = pa.array(given, pa.string())
+    if not is_ranked:
+        return values
+    return pa.ListArray.from_arrays(predicted.offsets, values, mask=predicted.is_null())
 
 
 def _lines(file: Given, ids: Sequence[str] | None) -> tuple[Sequence[str], list[Any]]:
@@ -78,8 +113,8 @@ def _records(task: str, file: Given, references: pa.Table) -> tuple[list[Any], l
     for sign, form in FORMS.items():
         if plain(sign) in records[0]:
             return ids, list(map(form, records))
-    name = first_name(records, VALUE_NAMES)
-    return ids, [record[name] for record in records]
+    name = first_name(records, ["prediction", *filter(PREDICTED.fullmatch, records[0]), *SAID])
+    return ids, [record.get(name) for record in records]
 
 
 def _rounds(ids: list[Any], records: list[Record], references: pa.Table) -> tuple[list[Any], list[Any]]:

@@ -10,9 +10,10 @@ import pyarrow as pa
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.navigation import Graph
 from vltk.metrics.scoring import scorer_of
+from vltk.progress import say
 from vltk.sources.buildings import Building
 from vltk.sources.catalogue import foils, glue
-from vltk.sources.cells import as_texts
+from vltk.sources.cells import as_label, as_texts, near_twins, printed_list
 from vltk.sources.columns import plain
 from vltk.sources.tables import TABLES, TEXT, TEXTS
 from vltk.stages.score import official
@@ -85,6 +86,11 @@ def _table(task: str, records: list[Record], path: Path) -> pa.Table:
         if name == "captions":
             return _captions(records)
         columns = {name: column([row.get(name) for row in records], kind) for name, kind in kinds.items()}
+        if "label" in columns:
+            labels = [label and as_label(label) for label in columns["label"].to_pylist()]
+            columns["label"] = pa.array(labels, TEXT)
+            for note in near_twins(dict.fromkeys(filter(None, labels))) if task == "classification" else ():
+                say(note)
         return pa.table(columns | {"id": _ids(records)})
 
 
@@ -131,6 +137,10 @@ def _records(task: str, file: Given, paths: Sequence[Path]) -> list[Record]:
         spellings = [plain(each) for each in (name, OTHER_NAMES.get(name, name)) if plain(each) in records[0]]
         names = {name: spellings[0]} | names if spellings else names
     found = [{name: record.get(spelling) for name, spelling in names.items()} for record in records]
+    if truth == "caption" and all(isinstance(row[truth], str) for row in found):
+        lists = [printed_list(row[truth]) for row in found]
+        if all(own is not None for own in lists):
+            found = [row | {truth: own} for row, own in zip(found, lists, strict=True)]
     return [row | {truth: None} if row[truth] == "" else row for row in found]
 
 
