@@ -51,3 +51,24 @@ def test_a_mixture_keeps_its_proportions_and_each_input_its_epochs(inputs, batch
         drawn = batches[owners == at]
         assert abs(len(drawn) - batches.size * weights[at] / sum(weights)) <= batch_size + len(sizes)
         assert all(len(set(own)) == len(own) for own in np.split(drawn, range(size, len(drawn), size)))
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 150), st.integers(1, 9), st.sampled_from("ab")), min_size=2, max_size=4
+    ),
+    st.integers(1, 40),
+    st.integers(0, 2**63 - 1),
+)
+def test_any_mixture_has_full_batches_of_one_modality_and_repeats_nothing_early(inputs, batch_size, seed):
+    sizes, weights, modalities = zip(*inputs, strict=True)
+    order, starts = Order(sizes, weights, modalities, batch_size, seed), np.cumsum([0, *sizes])
+    batches = [order.batch(step) for step in reversed(range(30))][::-1]  # a step needs none before it
+    for batch in batches:
+        assert len(batch) == batch_size
+        assert len({modalities[at] for at in starts.searchsorted(batch, "right") - 1}) == 1
+    drawn = np.concatenate(batches)
+    for start, size, weight in zip(starts, sizes, weights, strict=False):
+        own = drawn[(drawn >= start) & (drawn < start + size)]
+        assert abs(len(own) - len(drawn) * weight / sum(weights)) <= batch_size + len(inputs)
+        assert all(len(set(epoch)) == len(epoch) for epoch in np.split(own, range(size, len(own), size)))

@@ -1,5 +1,7 @@
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from vltk.errors import UsageError
 from vltk.stages.filter.expression import Condition
@@ -28,6 +30,7 @@ def holds(text):
     ("text", "expected"),
     [
         (" width > 100", [1, 2]),
+        (r"matches(caption, '\bcat\b')", [1]),
         ("100 < width <= 300", [2]),
         ("width / height > 1.4", [2]),
         ("width * height > 2 ** 32", [1]),
@@ -74,3 +77,32 @@ def test_anything_else_is_refused(text, tmp_path, monkeypatch):
     with pytest.raises(UsageError):
         holds(text)
     assert not list(tmp_path.iterdir())
+
+
+def joined(template, *parts):
+    return st.tuples(*parts).map(lambda chosen: template.format(*chosen))
+
+
+NUMBERS = st.recursive(
+    st.sampled_from(["width", "height", "2", "200", "0.5"]),
+    lambda one: (
+        joined("({} {} {})", one, st.sampled_from("+-*"), one)
+        | joined("{}({}, {})", st.sampled_from(["min", "max"]), one, one)
+        | joined("{}({})", st.sampled_from(["abs", "-", "1 / height * "]), one)
+    ),
+    max_leaves=3,
+)
+SIGNS = st.sampled_from(["<", "<=", "==", "!=", ">=", ">"])
+CONDITIONS = st.recursive(
+    joined("width {} {}", SIGNS, NUMBERS)
+    | joined("{} {} height {} {}", NUMBERS, SIGNS, SIGNS, NUMBERS)
+    | joined("height {} [{}, {}]", st.sampled_from(["in", "not in"]), NUMBERS, NUMBERS),
+    lambda one: joined("not {}", one) | joined("({}) {} {}", one, st.sampled_from(["and", "or"]), one),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=100)
+@given(CONDITIONS)
+def test_a_condition_without_nulls_means_what_it_does_in_python(text):
+    assert holds(text) == [at for at, row in enumerate(TABLE.to_pylist()) if eval(text, row)]
