@@ -29,6 +29,7 @@ from vltk.sources.lists import explaining, read_records
 from vltk.sources.source import Request
 from vltk.sources.tar_samples import read_said
 from vltk.sources.tars import Member
+from vltk.stages.compare.variants import MOST_RUNS
 from vltk.stages.fetch.options import VIDEO_POLICY
 from vltk.stages.filter.expression import Condition
 from vltk.stages.generate import MOST_CANDIDATES, MOST_PICTURES
@@ -131,6 +132,7 @@ CONSTANTS = {
     "`extract --vocabulary`": VOCABULARIES[-1],
     "`generate --candidates`": MOST_CANDIDATES,
     "Generated pictures": MOST_PICTURES,
+    "A comparison": MOST_RUNS,
 }
 
 

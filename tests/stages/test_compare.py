@@ -14,6 +14,8 @@ from vltk.errors import UsageError, VltkError
 from vltk.stages.compare import compare
 from vltk.stages.compare.variants import variants_of
 from vltk.stages.evaluate import evaluate
+from vltk.stages.extract import extract
+from vltk.stages.fetch import fetch
 from vltk.stages.inspect import inspect
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
@@ -91,6 +93,8 @@ def test_a_further_seed_trains_only_its_own_runs(shapes, ablation, in_its_worksp
     assert runs_in(more, "model")["full"][:2] == runs_in(ablation, "model")["full"]
     assert before == {one: one.stat().st_mtime_ns for one in before}
     assert home.last_artifact().path == more
+    learned = summary(compare(shapes.features, **ABLATION | {"seeds": 3, "measure": "perplexity"}))
+    assert [(one["first"], one["verdict"]) for one in learned["differences"]] == [("full", "real")]
 
 
 def test_finished_runs_are_grouped_by_all_but_their_seeds(ablation, in_its_workspace):
@@ -162,6 +166,25 @@ def test_a_mistake_in_any_variant_is_refused_before_any_training(shapes, workspa
     assert not workspace.exists()
 
 
+@pytest.mark.slow
+def test_inputs_that_would_be_scored_on_other_images_are_refused_before_any_training(tmp_path):
+    dataset = fetch("shapes", limit=40, workers=1)
+    options = {"arch": "visualbert", "steps": 2} | QUICK
+    with pytest.raises(UsageError, match="of different datasets"):
+        compare([dataset, fetch("shapes", limit=10, workers=1, output=tmp_path / "few")], **options)
+
+    whole = extract(dataset, features="patch", image_size=32, patch_size=16, workers=1)
+    stored = Artifact.open(dataset).stored(["key", "split", "jpg_offset"]).to_pylist()
+    lost = next(row for row in stored if row["split"] == "val")
+    with (dataset / "00000.tar").open("r+b") as tar:
+        tar.seek(lost["jpg_offset"])
+        tar.write(bytes(100))
+    lacking = extract(dataset, features="patch", image_size=32, patch_size=8, workers=1)
+    with pytest.raises(UsageError, match=f"only one has features for 1 of them, such as {lost['key']}"):
+        compare([whole, lacking], **options)
+    assert "model" not in kinds()
+
+
 def test_variants_are_every_combination_but_a_reader_of_pixels_is_run_once(shapes):
     dataset, vary = Artifact.open(shapes.dataset), {"minutes": ["1", "2"]}
     found = variants_of([dataset], {"steps": 5}, ["uniter", "clip"], ["grid", "patch"], vary, {}, 1)
@@ -183,6 +206,7 @@ def test_a_dry_run_adds_up_the_work_and_gives_systems_one_batch_size(shapes, wor
     assert not workspace.exists()
 
 
+@pytest.mark.slow
 def test_kinds_of_features_are_extracted_and_each_run_is_fine_tuned(shapes, capsys):
     patches = {"extract.features": "patch", "extract.image_size": 32, "extract.patch_size": 16}
     variants = {"regions": {}, "patches": patches, "no pretraining": {"steps": 0}}

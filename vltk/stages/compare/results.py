@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics import scoring
 from vltk.metrics.measures import Scored, Tally
+from vltk.sources.tables import table_for
+from vltk.stages.score import RETRIEVALS
 from vltk.stages.score.artifacts import Evaluation, references_in
 from vltk.stages.score.retrieval import rescore
 from vltk.store.artifact import Artifact
@@ -92,11 +94,12 @@ class Result(Evaluation):
         predictions = read_parquet(self.artifact.file(PREDICTIONS))
         if "query" in predictions.column_names and len(predictions):
             asked = predictions.select(["direction", "fold", "query"])
-            if self.task not in (PRETRAINING, "retrieval"):
-                return None, _fingerprint(asked)
-            texts = self.dataset.table("captions", ["id", "caption"])
+            text_task = RETRIEVALS.get(self.task, RETRIEVALS["retrieval"])
+            scorer = scoring.scorer_of(text_task)
+            table = table_for(self.task, scorer.table, self.dataset.table_names())
+            texts = self.dataset.table(table, ["id", scorer.truth])
             texts = texts.filter(pc.field("id").isin(asked["query"].combine_chunks()))
-            return rescore(self), _fingerprint(asked, texts)
+            return rescore(self, text_task), _fingerprint(asked, texts)
         if self.task in scoring.SCORERS:
             with suppress(VltkError):  # the task made examples of its own from the table's rows
                 given = self.predictions()

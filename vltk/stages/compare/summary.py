@@ -147,9 +147,13 @@ def _notes(
         yield f"For {of([name for name, own in said.items() if caveat in own])}: {caveat}"
     if len({frozenset(_datasets(own[0])) for own in variants.values()}) > 1:
         yield "The variants were not all trained on the same datasets."
-    costs = [[row[key] for row in rows if row[key]] for key in ("examples_seen", "seconds")]
-    if costs[0] and all(max(own) > EQUAL_BUDGETS * min(own) for own in costs):
-        yield f"The budgets differ: from {min(costs[0]):,.0f} to {max(costs[0]):,.0f} examples were seen."
+    minutes = {
+        tuple(one.manifest.options.get("minutes") for one in own[0].models) for own in variants.values()
+    }
+    is_timed_alike = len(minutes) == 1 and any(minutes.pop())
+    seen = [row["examples_seen"] for row in rows if row["examples_seen"]]
+    if seen and max(seen) > EQUAL_BUDGETS * min(seen) and not is_timed_alike:
+        yield f"The budgets differ: from {min(seen):,.0f} to {max(seen):,.0f} examples were seen."
 
 
 def _share_a_model(results: Sequence[Result]) -> bool:

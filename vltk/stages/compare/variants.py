@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import PurePath
 from typing import Any
 
 from vltk.batches.mixture import dataset_of
@@ -59,7 +60,7 @@ def variants_of(
         [(arch, {"arch": arch}) for arch in archs],
         [(label, {INPUT: number}) for number, label in enumerate(_labels_of(sources))],
         [(kind, {f"{EXTRACT}.features": kind}) for kind in features],
-        *([(f"{key}={value}", {key: value}) for value in values] for key, values in vary.items()),
+        *(_axis_of(key, values) for key, values in vary.items()),
         list(named.items()),
     ]
     axes, count = list(filter(None, axes)), seeds
@@ -110,6 +111,14 @@ def merged(layers: Iterable[Changes]) -> dict[str, Any]:
 
 def is_of_one_dataset(sources: Sequence[Artifact]) -> bool:
     return len({dataset_of(one).fingerprint for one in sources}) == 1
+
+
+def _axis_of(key: str, values: Sequence[Any]) -> Axis:
+    if isinstance(values, str) or not values:
+        raise UsageError(f"To vary {key}, give a list of its values, not {values!r}.")
+    folders = [PurePath(str(value)).name for value in values]
+    shown = folders if key == "init" and len(set(folders)) == len(values) else values
+    return [(f"{key}={label}", {key: value}) for label, value in zip(shown, values, strict=True)]
 
 
 def _typed(key: str, value: Any) -> Any:
