@@ -149,6 +149,13 @@ def test_predict_extracts_every_joined_stream_of_a_file(videos, cells, tmp_path)
     )
 
 
+def test_a_vocabulary_of_vx2texts_own_has_the_words_of_its_classes(videos):
+    features = vltk.extract(videos.dataset, features="frame", classes=True, **videos.backbone)
+    system = vltk.load_model(pretrain(features, "vx2text", steps=1))
+    assert system.tokenizer.backend.encode("great white shark, zebra").tokens[::4] == ["great", "zebra"]
+    assert len(system.class_embeddings(1).unique(dim=0)) > 990  # ImageNet uses a few names twice
+
+
 def test_inputs_that_cannot_be_joined_are_refused(videos, cells, tmp_path):
     with pytest.raises(UsageError, match="this system reads one kind"):
         pretrain([videos.features, cells], "lxmert")

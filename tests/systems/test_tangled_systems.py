@@ -14,10 +14,14 @@ from vltk.convert.towers import Towers
 from vltk.errors import UsageError
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.layers import initialise
+from vltk.nn.tokenising import ClassTokeniser
 from vltk.objectives.video_masks import attention_received, by_weight, first_blocks, lowest
 from vltk.systems import SYSTEMS
 from vltk.systems.system import DataShape
 from vltk.systems.video import vx2text
+from vltk.train.loop import Trainer
+from vltk.train.optimiser import Optimiser
+from vltk.train.ranks import ALONE
 
 T5 = "google-t5/t5-small"
 REGIONS = {"region.features": 10, "region.boxes": 4, "region.classes": 5}
@@ -39,7 +43,7 @@ def with_regions(arch, **settings):
 
 
 def test_actberts_words_hear_of_regions_only_through_the_actions_questions():
-    model, batch = with_regions("actbert", tangled_layers=2)
+    model, batch = with_regions("actbert")
 
     def slope(actions):
         """Of the words' states, with respect to the regions' features."""
@@ -73,6 +77,30 @@ def test_actbert_predicts_masked_actions_and_objects_without_seeing_them():
     torch.testing.assert_close(after["object"].total, -after["object"].logits.log_softmax(1)[:, 2].sum())
 
 
+@pytest.mark.parametrize("loss", ["action", "object"])
+@torch.no_grad()
+def test_given_only_regions_actbert_masks_a_frame_together_with_them(loss):
+    model = made_up.model("actbert", region_share=0.4, region_blank_share=1)
+    batch = replace(made_up.batch(), objectives=frozenset([loss]))
+    before, hidden = model(batch)[loss], model.choose_regions(batch, model.look(batch.visual))
+    batch.visual["features"].values[hidden] += 1
+    assert before.count == hidden.sum() > 0 and torch.equal(before.logits, model(batch)[loss].logits)
+
+
+@pytest.mark.parametrize("size", ["tiny", "small", "base"])
+def test_actbert_can_look_for_the_frames_that_a_question_is_about(size):
+    """That needs the queries of its last layer of actions to have heard the question."""
+    preset = SYSTEMS["actbert"].preset(size)
+    model, batch = with_regions(
+        "actbert", **{name: getattr(preset, name) for name in ("action_layers", "tangled_layers")}
+    )
+    inputs, videos = [], model.encode_images(batch.visual)
+    model.action_stack.layers[-1].register_forward_pre_hook(lambda _, given: inputs.append(given[0][0]))
+    for order in (np.arange(8), np.arange(8)[::-1]):
+        model.fuse(model.encode_text(batch.text.select(order)), videos)
+    assert not torch.allclose(*inputs, atol=1e-3)
+
+
 @pytest.mark.parametrize("arch", ["hero", "vx2text"])
 def test_other_systems_take_masked_actions_and_objects(arch):
     model, batch = with_regions(arch, action_weight=1, object_weight=1, region_share=0.5, one_objective=False)
@@ -81,21 +109,13 @@ def test_other_systems_take_masked_actions_and_objects(arch):
     assert losses["action"].count == losses["object"].count > 0
 
 
-@pytest.mark.parametrize("arch", ["actbert", "vx2text", "violet"])
-def test_they_take_the_other_video_objectives_and_build_at_base(arch):
-    added = {"mlm", "matching", "frame_regression", "frame_contrast", "frame_order", "sentence_order"}
-    added |= {"reconstruction", "global", "local", "mil"}
-    model = made_up.model(arch, **{f"{name}_weight": 1 for name in added})
-    losses = model(made_up.batch())
-    assert added <= losses.keys() and model.total(losses).isfinite()
-    with torch.device("meta"):
-        model.__class__(SYSTEMS[arch].load().PRESETS["base"], TOKENIZER, DataShape(DATA.widths))
+NAMED = {"frame_tokens": 3, "learned_tokens": 0, "subtitles": False}
 
 
 @pytest.mark.parametrize("temperature", [1, 0])
 def test_a_frames_tokens_are_class_names_and_the_text_trains_the_classifier(temperature):
     model, batch = (
-        made_up.model("vx2text", noise=1, temperature=temperature, subtitles=False),
+        made_up.model("vx2text", noise=1, temperature=temperature, **NAMED),
         made_up.batch(),
     )
     names, encoded = model.class_embeddings(0), model.encode_images(batch.visual)
@@ -111,9 +131,40 @@ def test_a_frames_tokens_are_class_names_and_the_text_trains_the_classifier(temp
     assert gradient.any() if temperature else gradient is None
 
 
+def test_a_token_after_a_certain_one_still_trains_the_classifier():
+    tokeniser, names = ClassTokeniser(1, 3, count=2, noise=0, temperature=1), torch.eye(3)
+    with torch.no_grad():
+        tokeniser.classifier.weight.zero_()
+        tokeniser.classifier.bias.copy_(torch.tensor([50, 0.01, 0]))
+    tokens = tokeniser(torch.ones(1, 1), names)[0]
+    assert torch.equal(tokens, names[:2])
+    [slope] = torch.autograd.grad(tokens[1, 2], tokeniser.classifier.bias)
+    assert slope.tolist() == pytest.approx([0, -0.25, 0.25], abs=1e-3)
+
+
+@torch.no_grad()
+def test_only_learned_tokens_see_motion_and_a_new_t5_attends_to_its_neighbours():
+    model, visual = (
+        made_up.model("vx2text", subtitles=False).eval(),
+        made_up.batch(16, equal_sizes=True).visual,
+    )
+    model.fit_videos(visual, None)
+
+    def tokens(order):
+        """[videos, frames, tokens of a frame, width], with the frames shown in this order."""
+        rows = visual["features"].values.view(16, 6, -1)[:, order].flatten(0, 1)
+        encoded = model.encode_images(visual | {"features": visual["features"].with_values(rows)})
+        return encoded.values.view(16, 4, 6, -1).flip(1).transpose(1, 2)[:, np.argsort(order)]
+
+    is_same = (tokens([0, 1, 2, 3, 4, 5]) == tokens([5, 4, 3, 2, 1, 0])).all(3).float().mean((0, 1))
+    assert is_same[3] == 1 and (is_same[:3] < 0.7).all()
+    near, free = model.t5.encoder_distances.between(np.array([20]), np.arange(41))[0, [0, -1], 0]
+    assert near.softmax(0)[16:25].sum() > 0.7 and free.softmax(0)[16:25].sum() < 0.4
+
+
 @torch.no_grad()
 def test_the_tokeniser_starts_as_the_classifier_of_the_stored_scores():
-    model = made_up.model("vx2text", root_features=False, subtitles=False).eval()
+    model = made_up.model("vx2text", root_features=False, **NAMED).eval()
     visual = made_up.batch(64).visual
     scores = (visual["features"].values @ torch.randn(24, 7)).softmax(1)
     model.fit_videos(visual | {"classes": visual["classes"].with_values(scores)}, None)
@@ -169,7 +220,7 @@ def test_t5_equals_transformers_with_the_published_weights():
     )
     towers.load_into(unnamed)
     unnamed.fit_videos(made_up.batch().visual, None)
-    assert unnamed.class_embeddings(0).std() > 5  # as T5's words; a random table's is below 0.1
+    assert unnamed.class_embeddings(0).std() > 5  # as T5's words; a random table's is below 0.2
     with pytest.raises(UsageError, match="not a T5"):
         Towers.open(towers.preset.override({"text_tower": "google-bert/bert-base-uncased"}), {})
 
@@ -198,15 +249,32 @@ def test_a_masked_patch_decides_its_code_but_not_the_logits():
     assert model.swin.network.patch_embed.proj.weight.grad.any()
 
 
+def test_muon_moves_the_swins_matrices_too():
+    model = made_up.model("violet", weight_decay=0)
+    matrix = model.swin.network.features[0][0].mlp[0].weight
+    before = matrix.detach().clone()
+    Trainer(model, Optimiser(model, torch.float32), ALONE, 4).update(
+        as_clips(made_up.batch(4), [4] * 4), 1e-2
+    )
+    stretches = torch.linalg.svdvals(matrix.detach() - before)
+    assert stretches[0] < 2 * stretches[len(stretches) // 2]  # by AdamW, it is four times
+
+
+@pytest.mark.parametrize("changes", [False, True])
 @torch.no_grad()
-def test_the_swin_is_torchvisions_with_a_stride_of_one_frame_and_knows_the_order():
-    model, batch = made_up.model("violet").eval(), as_clips(made_up.batch(3), [4, 1, 4])
+def test_the_swin_is_torchvisions_with_a_stride_of_one_frame_and_knows_the_order(changes):
+    model, batch = (
+        made_up.model("violet", pixel_changes=changes).eval(),
+        as_clips(made_up.batch(3), [4, 1, 4]),
+    )
     swin, frames = model.swin, model.look(batch.visual)["patches"]
     states, network = swin(frames), swin.network
     clip = frames.values[5:].view(4, 3, 3, 4, 4, 3).permute(5, 0, 1, 3, 2, 4).reshape(3, 4, 12, 12) / 255
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None, None]
-    clip, first = torch.nn.functional.pad((clip - mean) / deviation, (0, 0, 0, 0, 0, 1)), network.patch_embed
-    kernel = first.proj.weight.view(-1, 2, 2, 2, 3).permute(0, 4, 1, 2, 3)
+    clip, first = (clip - mean) / deviation, network.patch_embed
+    clip = torch.cat([clip, changes * clip[:, -1:]], 1)
+    now, then = first.proj.weight.view(-1, 2, 2, 2, 3).permute(1, 0, 4, 2, 3)
+    kernel = torch.stack([now - changes * then, then], 2)
     tokens = torch.conv3d(clip[None], kernel, first.proj.bias, (1, 2, 2)).permute(0, 2, 3, 4, 1)
     expected = network.norm(network.features(first.norm(tokens))).view(4, 9, -1)
     torch.testing.assert_close(states[5:], expected, atol=1e-4, rtol=0)

@@ -11,15 +11,18 @@ import torch.nn.functional as F
 from tests import made_up
 from vltk.batches.frames import frame_spans
 from vltk.batches.streams import Layout, Stream
+from vltk.batches.subtitles import lines_in
+from vltk.batches.visuals import CPU
 from vltk.objectives import orders, video_matching
-from vltk.systems.video.base import choose_lines
+from vltk.objectives.lines import choose_lines
+from vltk.systems import SYSTEMS
 from vltk.train.gradients import Gradients
 from vltk.train.loop import Trainer
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import ALONE
-from vltk.train.schedule import objectives_for
+from vltk.train.schedule import check_objectives, objectives_for
 
-ARCHS = ["videobert", "hero", "univl", "victor"]
+ARCHS = [arch for arch, entry in SYSTEMS.items() if entry.video]
 OBJECTIVES = ["mlm", "matching", "contrastive", "mil", "global", "local", "reconstruction", "sentence_order"]
 OBJECTIVES += ["frame_regression", "frame_contrast", "frame_code", "frame_order"]
 EVERYTHING = {f"{name}_weight": 1 for name in OBJECTIVES} | {"decoder_layers": 1, "sentence_order_share": 0.5}
@@ -33,39 +36,59 @@ def with_stream(batch, name, values):
     return replace(batch, visual=batch.visual | {name: batch.visual[name].with_values(values)})
 
 
+def clips(size, **options):
+    """Of six frames each, which have patches too."""
+    batch = made_up.batch(size, equal_sizes=True, **options)
+
+    def with_pixels(visual):
+        frames = visual["features"].layout
+        layout = Layout(9 * frames.lengths, marks={"span": frames.marks["span"].repeat(9, 0)})
+        pixels = torch.randint(256, (len(layout.owners), 48), generator=torch.manual_seed(0)).byte()
+        return visual | {"patches": Stream(pixels, layout)}
+
+    return replace(batch, visual=with_pixels(batch.visual), spare=with_pixels(batch.spare))
+
+
 def changed_rows(one, other):
     return ((one - other).abs().amax(1) > 1e-5).numpy()
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_every_system_takes_every_objective_and_adds_up_over_parts(arch):
-    found, batch = [], made_up.batch(9)
+    found, batch = [], clips(9) if arch == "violet" else made_up.batch(9)
     batch = replace(batch, visual=batch.visual | {"narration": batch.visual["subtitles"]})
     for micro_batch in (9, 2):
         model = made_up.model(arch, **EVERYTHING, text_drop_share=0.5)
         losses = Gradients(model, Optimiser(model, torch.float32), ALONE, micro_batch).fill(batch)
         found.append(losses | {name: one.grad for name, one in model.named_parameters() if one.requires_grad})
-    assert all(found[0][name] > 0 for name in OBJECTIVES)
+    # VIOLET is given no stored codes, and has `visual_token` for those of its own.
+    assert all(
+        found[0][name.replace("frame_code", "visual_token") if arch == "violet" else name] > 0
+        for name in OBJECTIVES
+    )
     torch.testing.assert_close(*found, atol=5e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
 @torch.no_grad()
 def test_a_frames_state_follows_the_order_and_an_image_is_one_frame(arch):
-    model, batch = made_up.model(arch).eval(), made_up.batch(4, equal_sizes=True)
+    model, batch = made_up.model(arch).eval(), clips(4)
 
     def states(visual):
         videos, frames = model.encode_images(visual), frame_spans(visual)[0]
         rows = videos.layout.tails(frames.lengths)
         return model.fuse(model.encode_text(batch.text), videos, region_rows=rows).regions
 
-    backwards = batch.visual["features"].values.view(4, 6, -1).flip(1).flatten(0, 1)
-    reversed_states = states(with_stream(batch, "features", backwards).visual).view(4, 6, -1).flip(1)
-    assert changed_rows(states(batch.visual), reversed_states.flatten(0, 1)).all()
+    def backwards(rows):
+        return rows.view(4, 6, -1).flip(1).view_as(rows)
+
+    unsaid = {name: batch.visual[name] for name in ("features", "boxes", "classes", "codes.codes", "patches")}
+    reversed_video = {name: one.with_values(backwards(one.values)) for name, one in unsaid.items()}
+    assert changed_rows(states(unsaid), backwards(states(reversed_video))).all()
     untimed = {
-        name: Stream(one.values, Layout([6] * 4))
-        for name, one in batch.visual.items()
-        if one.layout.lengths[0] == 6
+        name: Stream(one.values, Layout(one.layout.lengths))
+        for name, one in made_up.batch(4).visual.items()
+        if name != "subtitles"
     }
     assert len(states(untimed)) == 4
 
@@ -75,15 +98,35 @@ def test_a_frames_state_follows_the_order_and_an_image_is_one_frame(arch):
 def test_frame_order_cannot_be_read_off_the_positions(arch):
     """With all frames alike, two shuffles of all of them have other answers and the same logits."""
     model = made_up.model(arch, frame_order_weight=1, frame_order_share=1).eval()
-    seen, answers = [], []
+    seen, answers, name = [], [], model.masked_stream
     for step in (0, 1):
-        batch = only(made_up.batch(8, step=step, equal_sizes=True), "frame_order")
-        alike = with_stream(batch, "features", torch.ones_like(batch.visual["features"].values))
+        batch = only(clips(8, step=step), "frame_order")
+        alike = with_stream(batch, name, torch.ones_like(batch.visual[name].values))
         seen.append([model(one)["frame_order"].logits[:, :6] for one in (alike, batch)])
         answers.append(orders.shuffle_frames(batch, batch.visual["features"], 1)[1])
     assert (answers[0] != answers[1]).mean() > 0.5
     torch.testing.assert_close(seen[0][0], seen[1][0])
     assert changed_rows(seen[0][1], seen[1][1]).all()
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@torch.no_grad()
+def test_nothing_that_stays_in_place_tells_where_a_frame_was(arch):
+    model, batch = made_up.model(arch, frame_order_weight=1).eval(), only(clips(4), "frame_order")
+    moved = with_stream(batch, "boxes", batch.visual["boxes"].values.roll(1, 0))
+    assert torch.equal(model(batch)["frame_order"].logits, model(moved)["frame_order"].logits)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@torch.no_grad()
+def test_a_text_cannot_be_rebuilt_by_copying_it(arch):
+    model = made_up.model(
+        arch, reconstruction_weight=1, text_drop_share=0, word_share=1, decoder_layers=1
+    ).eval()
+    batches = [made_up.batch(captions=20 * [f"a {last}"]) for last in ("dog", "cat")]
+    one, other = (model(only(batch, "reconstruction"))["reconstruction"].logits for batch in batches)
+    # A tenth of the chosen words stay as they are.
+    assert changed_rows(one, other)[1::3].mean() < 0.5
 
 
 def test_a_moved_frames_label_is_where_it_came_from():
@@ -141,14 +184,16 @@ def test_a_masked_frame_is_told_from_its_own_videos_and_the_spare_ones():
     )
 
 
-def test_the_subtitle_that_is_searched_for_is_taken_out_of_its_video():
-    batch = made_up.batch(6, equal_sizes=True)
+def test_the_subtitle_that_is_searched_for_is_taken_out_and_is_not_the_only_gap():
+    batch = made_up.batch(200, equal_sizes=True)
     asked, is_during, rest = choose_lines(batch, batch.visual, batch.visual["features"].layout)
-    firsts = is_during.reshape(6, 6).argmax(1)
-    assert {*firsts} == {0, 3} and (is_during.reshape(6, 6).sum(1) == 2).all()
-    lines = batch.visual["subtitles"].values.view(6, 2, -1)
-    assert asked.values.tolist() == lines[range(6), firsts // 3].flatten().tolist()
-    assert rest["subtitles"].values.tolist() == lines[range(6), 1 - firsts // 3].flatten().tolist()
+    firsts = is_during.reshape(200, 6).argmax(1)
+    assert {*firsts} == {0, 3} and (is_during.reshape(200, 6).sum(1) == 2).all()
+    lines = batch.visual["subtitles"].values.view(200, 2, -1)
+    assert asked.values.tolist() == lines[range(200), firsts // 3].flatten().tolist()
+    left, owners, _ = lines_in(rest["subtitles"], CPU)
+    assert left.values.tolist() == lines[owners, 1 - firsts[owners] // 3].flatten().tolist()
+    assert 70 < len(owners) < 130
 
 
 def test_local_matching_learns_to_find_a_subtitles_frames():
@@ -218,6 +263,11 @@ def test_univls_first_stage_leaves_the_cross_encoder_and_the_decoder_alone():
     assert moved(0.9) >= {"stack", "decoder", "match_head", "word_head", "region_heads"}
 
 
+def test_univl_leaves_out_a_loss_without_targets_as_other_systems_do(capsys):
+    check_objectives(made_up.model("univl", object_weight=1), ["pairs"])
+    assert "have no targets: object" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("share", [0, 1])
 @torch.no_grad()
 def test_univl_rebuilds_a_dropped_text_from_the_video_and_the_words_before(share):
@@ -252,3 +302,11 @@ def test_victors_keys_follow_by_momentum_and_its_queues_give_a_lone_pair_negativ
         assert queue.ids[:, 0].tolist() == [4, 5, 6, 7, 0, 1]
         torch.testing.assert_close(queue.keys, F.normalize(queue.keys))
     assert all(model(lone)[loss].total > 0 for loss in ("contrastive", "frame_queue"))
+
+
+@torch.no_grad()
+def test_victors_queued_frame_is_masked_even_in_a_pass_of_its_own():
+    model = made_up.model("victor", separate_passes=True, region_blank_share=1)
+    batch = only(made_up.batch(8), "frame_queue")
+    frames = model.corrupt(batch).regions.stream
+    assert np.logical_or.reduceat(~frames.values.any(1).numpy(), frames.layout.firsts).all()

@@ -100,11 +100,10 @@ class VideoSource:
         """
         framing = self.framing
         around = np.full((len(numbers), 2), np.nan, np.float32) if around is None else around.astype("f4")
-        spans = [None if np.isnan(span).any() else span for span in around]
-        told = spans if narrated else [None] * len(spans)
+        spans = _known(around)
         windows = [
             framing.window(self.frame_spans(number), span, None if lots is None else lots[at, 0], narrated)
-            if self.frame_counts[number] > framing.max_frames or told[at] is not None
+            if self.frame_counts[number] > framing.max_frames or (narrated and span is not None)
             else None
             for at, (number, span) in enumerate(zip(numbers, spans, strict=True))
         ]
@@ -119,11 +118,7 @@ class VideoSource:
     ) -> Visual:
         """`around` are the [videos, 2] seconds of the examples' own lines, if they are narrated."""
         framing, narrated = self.framing, around is not None
-        told = (
-            [None] * len(numbers)
-            if around is None
-            else [None if np.isnan(one).any() else one for one in around]
-        )
+        told = [None] * len(numbers) if around is None else _known(around)
         visual = self.frames(numbers, windows)
         if self.shuffles_frames:
             visual = with_frames_shuffled(visual, numbers)
@@ -141,3 +136,7 @@ class VideoSource:
             ]
             visual[NARRATION] = self.subtitles.stream(near, *self._spelling)
         return {name: stream.to(device) for name, stream in visual.items()}
+
+
+def _known(spans: np.ndarray) -> list[np.ndarray | None]:
+    return [None if np.isnan(span).any() else span for span in spans]

@@ -23,8 +23,14 @@ class VideoSwin(Wrapper):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, width: int, depths: Sequence[int], patch_size: int, grid: int, dropout: float) -> None:
-        """A patch is what a token of the last stage covers, and a frame has `grid` of them a side."""
+    def __init__(
+        self, width: int, depths: Sequence[int], patch_size: int, grid: int, dropout: float, changes: bool
+    ) -> None:
+        """A patch is what a token of the last stage covers, and a frame has `grid` of them a side.
+
+        With `changes`, the second frame of each pair is given as its difference from the first. The first
+        layer can then compute the same things, but starts out blind to whatever stands still in that half.
+        """
         merges = len(depths) - 1
         side, window = patch_size >> merges, min(WINDOW_SIDE, grid)
         network = SwinTransformer3d(
@@ -40,6 +46,7 @@ class VideoSwin(Wrapper):
         del network.head
         super().__init__(network, drops_out=True)
         self.grid, self.side, self.across, self.width = grid, side, 1 << merges, width << merges
+        self.changes = changes
         for name, channels in (("mean", MEAN), ("deviation", DEVIATION)):
             self.register_buffer(name, 255 * torch.tensor(channels).repeat(side**2), persistent=False)
 
@@ -52,7 +59,8 @@ class VideoSwin(Wrapper):
         for count in np.unique(layout.lengths).tolist():  # so that no video is padded
             rows.append(np.flatnonzero(layout.lengths[layout.owners] == count))
             pixels = self._cells(take(frames.values, rows[-1]), count)
-            pairs = torch.cat([pixels, F.pad(pixels[:, 1:], (0, 0, 0, 0, 0, 0, 0, 1))], -1)
+            following = pixels.diff(dim=1) if self.changes else pixels[:, 1:]
+            pairs = torch.cat([pixels, F.pad(following, (0, 0, 0, 0, 0, 0, 0, 1))], -1)
             with in_precision(pairs.device, embedder.proj.weight.dtype):
                 tokens = self.network.features(embedder.norm(embedder.proj(pairs).float()))
                 states.append(self.network.norm(tokens.float()).view(-1, self.grid**2, self.width))

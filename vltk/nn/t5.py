@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from vltk.nn.packing import linear
 from vltk.nn.perturbation import perturbed
 
 BUCKETS, FARTHEST = 32, 128
+SLOPE, LEAST_BIAS = 0.4, -4  # of a new head that favours neighbours
 
 
 class RootNorm(LayerNorm):
@@ -40,14 +42,26 @@ class Distances(nn.Embedding):
 
     def between(self, queries: np.ndarray, keys: np.ndarray) -> Tensor:
         """[1, heads, queries, keys], from their places."""
-        ahead, count = keys - queries[:, None], BUCKETS >> self.both_ways
+        buckets = self._buckets(keys - queries[:, None])
+        return take(self.weight, buckets.ravel()).T.reshape(1, -1, *buckets.shape)
+
+    @torch.no_grad()
+    def favour_neighbours(self) -> None:
+        """In half of the heads. Nothing else tells T5 the order, and from zero the biases grow slowly."""
+        ahead = np.arange(-FARTHEST, FARTHEST + 1)
+        buckets = self._buckets(ahead)
+        distances = np.bincount(buckets, np.abs(ahead)) / np.bincount(buckets).clip(1)
+        biases = torch.from_numpy((-SLOPE * distances).clip(LEAST_BIAS))
+        self.weight[: len(biases), : (self.embedding_dim + 1) // 2] = biases[:, None]
+
+    def _buckets(self, ahead: np.ndarray) -> np.ndarray:
+        count = BUCKETS >> self.both_ways
         distance, exact = np.abs(ahead), count // 2
         far = np.log(distance.clip(1) / exact) / math.log(FARTHEST / exact) * (count - exact)
         buckets = np.where(
             distance < exact, distance, (exact + far + 1e-9).astype(np.int64).clip(max=count - 1)
         )
-        buckets += (ahead > 0) * count * self.both_ways
-        return take(self.weight, buckets.ravel()).T.reshape(1, -1, *buckets.shape)
+        return buckets + (ahead > 0) * count * self.both_ways
 
 
 class BiasedGrid(Grid):

@@ -43,5 +43,9 @@ class ClassTokeniser(nn.Module):
         tokens = names.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
         if not (self.temperature and torch.is_grad_enabled()):
             return tokens
-        blend = (logits / self.temperature).softmax(1) @ names.detach()
-        return tokens + (blend - blend.detach())[:, None]
+        # Each token is a choice among the classes that the likelier ones left.
+        is_taken = F.one_hot(chosen, logits.shape[1]).cumsum(1).bool()
+        is_taken = F.pad(is_taken[:, :-1], (0, 0, 1, 0))  # [rows, count, classes]
+        shares = (logits[:, None] / self.temperature).masked_fill(is_taken, -torch.inf).softmax(2)
+        blend = shares @ names.detach()
+        return tokens + (blend - blend.detach())

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from vltk.errors import UsageError, unknown
-from vltk.nn.layers import Linear, set_precision
+from vltk.nn.layers import set_precision
 from vltk.nn.momentum import Follower
 from vltk.systems.system import System
 from vltk.train.muon import muon
@@ -72,7 +72,7 @@ class Optimiser:
         ]
 
         self._families: dict[Rule, list[Slot]] = defaultdict(list)
-        matrices = {module.weight for module in model.modules() if isinstance(module, Linear)}
+        matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
         matrices -= model.pretrained_parameters()  # made by AdamW, and too large for Muon on a laptop
         for slot in self._slots.values():
             shape = slot.parameter.shape

@@ -47,10 +47,11 @@ def check_objectives(model: System, modalities: Iterable[str]) -> None:
         raise UsageError(
             "The data has no targets for the losses that have a weight: raise another with --set."
         )
-    for name in model.preset.objective_starts.keys() - model.objectives:
-        raise unknown("objective in starts", name, model.objectives)
     weighted = [name[:-7] for name in vars(model.preset) if name.endswith("_weight")]
-    if idle := [name for name in weighted if model.weight(name) and name not in model.objectives]:
+    idle = [name for name in weighted if model.weight(name) and name not in model.objectives]
+    for name in model.preset.objective_starts.keys() - {*model.objectives, *idle}:
+        raise unknown("objective in starts", name, model.objectives)
+    if idle:
         say(f"pretrain: losses that are left out, since they have no targets: {', '.join(idle)}.")
     for name in model.preset.odds.keys() - weighted:
         raise unknown("objective in objective_odds", name, weighted)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vltk.batches.frames import on_one_axis, overlapping
+from vltk.batches.frames import on_one_axis, overlapping, rows_during
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Stream, join, on_device_of, one_each, take
 from vltk.batches.tokenizer import Tokenizer
@@ -65,8 +65,10 @@ QUICK: dict[str, Any] = QUICK_MATCHING | {
     "object_weight": 0.1,
     "contrastive_weight": 1.0,
 }
+# Every size has two tangled layers. The actions hear a question in one, and only in the next can they look
+# for the frames that it is about.
 PRESETS = {
-    "tiny": ActbertPreset(**TINY_VIDEO | QUICK, text_layers=2, action_layers=2, tangled_layers=1),
+    "tiny": ActbertPreset(**TINY_VIDEO | QUICK, text_layers=2),
     "small": ActbertPreset(**SMALL_VIDEO | QUICK, text_layers=4),
     "base": ActbertPreset(),
 }
@@ -82,7 +84,8 @@ class Actbert(VideoFusion):
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
         shape, text = self.build_inputs()
-        self.prefix = "region." * (REGIONS in data.widths)
+        self.is_alone = REGIONS not in data.widths  # whether it is given nothing but regions
+        self.prefix = "" if self.is_alone else "region."
         width, objects = data.widths[f"{self.prefix}features"], data.widths.get(f"{self.prefix}classes")
         self.standardise_regions = Standardiser(width, preset.root_features)
         self.region_embedder = RegionEmbedder(shape, width, merge="sum", box_code="box5")
@@ -158,13 +161,16 @@ class Actbert(VideoFusion):
     def losses(
         self, batch: Batch, corrupted: Corrupted, unmasked: Callable[[], Stream] | None = None
     ) -> dict[str, Loss]:
-        if not self.wants(batch, "object"):
+        regions, preset, predicts = corrupted.visual[REGIONS], self.preset, self.wants(batch, "object")
+        if not (predicts or (corrupted.regions.stream is not corrupted.visual["features"] and self.is_alone)):
             return super().losses(batch, corrupted, unmasked)
-        regions, preset = corrupted.visual[REGIONS], self.preset
         chosen = masking.region_lots(batch, regions.layout, "object") < preset.region_share
-        seen = masking.mask_regions(
-            batch, regions, regions.values, chosen, preset.region_blank_share, 0
-        ).stream
+        if self.is_alone:  # a frame is then its regions' mean, and each would give the other away
+            corrupted = replace(corrupted, regions=self.mask_regions(batch, corrupted.visual))
+            during, rows = rows_during(regions.layout, corrupted.regions.stream.layout)
+            chosen = np.isin(np.arange(len(chosen)), rows[corrupted.regions.chosen[during.owners]])
+        blanked = 1 if self.is_alone else preset.region_blank_share
+        seen = masking.mask_regions(batch, regions, regions.values, chosen, blanked, 0).stream
         seen = seen.with_marks(**{CHOSEN: np.where(chosen, np.arange(len(chosen)), UNCHOSEN)})
         return super().losses(batch, replace(corrupted, visual=corrupted.visual | {REGIONS: seen}))
 
@@ -178,10 +184,8 @@ class Actbert(VideoFusion):
 
     def order_losses(self, batch: Batch, visual: Visual, wanted: set[str]) -> dict[str, Loss]:
         """The regions are blanked, since they stay in their places and would tell a moved frame's."""
-        regions = visual[REGIONS]
-        return super().order_losses(
-            batch, visual | {REGIONS: regions.with_values(0 * regions.values)}, wanted
-        )
+        blank = {name: visual[name].with_values(0 * visual[name].values) for name in (REGIONS, BOXES)}
+        return super().order_losses(batch, visual | blank, wanted)
 
 
 def _after_mean(stream: Stream) -> Stream:

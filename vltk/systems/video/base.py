@@ -1,38 +1,34 @@
 """Pretraining for every system that reads frames in time. Each objective is written once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.frames import SPAN, frames_in, pooled, rows_during
+from vltk.batches.frames import frames_in
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Layout, Stream, end_to_end, join, one_each, take
-from vltk.batches.subtitles import LINE, NARRATION, SUBTITLES, lines_in
-from vltk.batches.videos import TOLD
+from vltk.batches.subtitles import NARRATION, lines_in
 from vltk.batches.visuals import Visual
 from vltk.nn.decoding.decoder import Decoder
 from vltk.nn.decoding.writers import Writer
-from vltk.nn.embedders import Standardiser
 from vltk.nn.encoders import UNREAD
-from vltk.nn.frames import FrameEmbedder, MomentHead, padded
+from vltk.nn.frames import MomentHead, padded
 from vltk.nn.heads import ContrastHead, Transform
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives import masking, orders, video_matching
+from vltk.objectives.lines import choose_lines
 from vltk.objectives.losses import Loss, classification, contrast, distribution, regression
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import TextDesign
-from vltk.systems.fusion import REGION_TARGETS, Corrupted, Fusion, Pass
-from vltk.systems.video.presets import VideoPreset
+from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.video.encoder import VideoEncoder
 from vltk.systems.video.rebuilder import Rebuilder, emptied
 
-POSITIONS = 512  # of a text
 SPARE = "spare"  # the stream of other videos' frames, which are negatives for the masked ones
-CODES = "codes.codes"  # where they are joined
 CHOSEN, UNCHOSEN = "chosen", -1  # the mark that numbers the masked parts of frames, among encoded rows
 # These have passes of their own, since masks would spoil their inputs, or their shuffles the others'.
 ON_VECTORS, ON_MOMENTS, ON_ORDER = (
@@ -43,35 +39,8 @@ ON_VECTORS, ON_MOMENTS, ON_ORDER = (
 COSINE_LOGITS = 20  # puts the best frame's cosine on the scale of the logits that it may be added to
 
 
-class VideoFusion(Fusion):
-    """A subclass calls `build_inputs` and `build_heads`, and has `encode_text`, `encode_regions` and `meet`.
-
-    Its regions are frames: an encoded video ends with a row for each.
-    """
-
-    preset: VideoPreset
-    region_targets: Mapping[str, str] = REGION_TARGETS | {
-        "frame_regression": "features",
-        "frame_contrast": "features",
-        "frame_code": "codes",
-        "action": "classes",
-        "object": "region.classes",
-    }
-
-    def build_inputs(self) -> tuple[Shape, TextDesign]:
-        preset = self.preset
-        preset.require_unset("a frame is the whole picture", "overlap_share", "mask_blocks")
-        self.text_design = text = self.design.text or TextDesign(
-            vocabulary=self.tokenizer.size, positions=POSITIONS
-        )
-        shape = text.shape(preset.width, preset.heads, preset.dropout)
-        self.text_embedder = text.embedder(shape)
-        self.standardise = Standardiser(self.feature_width, preset.root_features)
-        self.frame_embedder = self.new_frame_embedder(shape)
-        return shape, text
-
-    def new_frame_embedder(self, shape: Shape) -> FrameEmbedder:
-        return FrameEmbedder(shape, self.feature_width, self.preset.max_frames, self.preset.frame_changes)
+class VideoFusion(VideoEncoder):
+    """A subclass builds its inputs and heads, and has `encode_text`, `encode_regions` and `meet`."""
 
     def build_heads(self, shape: Shape, text: TextDesign, region_shape: Shape | None = None) -> None:
         super().build_heads(shape, text, region_shape)
@@ -95,54 +64,7 @@ class VideoFusion(Fusion):
     def build_decoder(self, shape: Shape) -> None:
         self.decoder = Decoder(shape, self.preset.decoder_layers)
 
-    @property
-    def feature_streams(self) -> list[str]:
-        """Those that stand side by side in a frame's vector. Joined codes are only a target."""
-        return [name for name in self.data.widths if name.endswith("features") and name != "codes.features"]
-
-    @property
-    def feature_width(self) -> int:
-        return sum(self.data.widths[name] for name in self.feature_streams)
-
-    @property
-    def target_widths(self) -> dict[str, int]:
-        return self.data.widths | {"features": self.feature_width, "codes": self.data.codes}
-
-    # Encoding
-
-    def fit_videos(self, sample: Visual, code_vectors: Tensor | None) -> None:
-        self.standardise.fit(self._side_by_side(sample, frames_in(sample["features"].layout)[0]))
-
-    def look(self, visual: Visual) -> Visual:
-        """A row for each frame, into which all that overlaps it in time is averaged; and what is said."""
-        frames = frames_in(visual["features"].layout)[0]
-        dtype = self.word_head.transform.dense.weight.dtype
-        rows = {"features": self.standardise(self._side_by_side(visual, frames), dtype)}
-        rows["boxes"] = F.pad(rows["features"].new_ones(len(rows["features"]), 2), (2, 0))
-        labels = {self.region_targets[name] for name in self.region_heads} - {"features", "codes"}
-        rows |= {name: pooled(visual[name], frames) for name in labels}
-        if "frame_code" in self.region_heads:  # of several, the one in the middle
-            codes = visual.get(CODES) or visual["codes"]
-            during, found = rows_during(codes.layout, frames)
-            middles = np.append(found, 0)[np.where(during.lengths, during.firsts + during.lengths // 2, -1)]
-            rows["codes"] = take(codes.values, middles)[:, 0].long()
-        said = {name: visual[name] for name in (SUBTITLES, NARRATION) if name in visual}
-        return {name: Stream(values, frames) for name, values in rows.items()} | said
-
-    def _side_by_side(self, visual: Visual, frames: Layout) -> Tensor:
-        parts = [pooled(visual[name], frames) for name in self.feature_streams]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-
-    def region_boxes(self, visual: Visual) -> Stream:
-        frames = frames_in(visual["boxes"].layout)[0]
-        return Stream(F.pad(visual["boxes"].values.new_ones(int(frames.offsets[-1]), 2), (2, 0)), frames)
-
-    def apart(self, encoded: Stream, is_text: bool) -> Stream:
-        """The final states of one side without the other. Of a video, there is one for each frame."""
-        return encoded
-
-    def summary(self, encoded: Stream, is_text: bool) -> Tensor:
-        return self.apart(encoded, is_text).mean()
+    # Ranking and writing
 
     def pair_scores(self, texts: Stream, images: Stream) -> Tensor:
         scores = super().pair_scores(texts, images)
@@ -227,9 +149,13 @@ class VideoFusion(Fusion):
     def own_losses(self, batch: Batch, corrupted: Corrupted, done: Pass) -> dict[str, Loss]:
         if not ((rebuilder := self.rebuilder()) and self.wants(batch, "reconstruction")):
             return {}
+        text = batch.text.select(batch.places)
+        return {"reconstruction": rebuilder.loss(self.to_rebuild(batch), done.images, text)}
+
+    def to_rebuild(self, batch: Batch) -> Stream:
+        """The part's texts, masked or dropped. A pass that predicts no words would have left them whole."""
         is_dropped = batch.draws.uniform("text drop", batch.places) < self.preset.text_drop_share
-        seen = emptied(corrupted.words.stream.select(batch.places), is_dropped)
-        return {"reconstruction": rebuilder.loss(seen, done.images, batch.text.select(batch.places))}
+        return emptied(self.mask_words(batch).stream.select(batch.places), is_dropped)
 
     def contrast(self, texts: Tensor, videos: Tensor, batch: Batch, visual: Visual) -> Loss:
         return contrast(texts, videos, batch)
@@ -291,31 +217,3 @@ class VideoFusion(Fusion):
             logits, lengths = self.frame_order_head(fused.regions), frames.lengths[frames.owners[moved]]
             losses["frame_order"] = orders.frame_order(logits, origins[moved], lengths)
         return losses
-
-    def frame_rows(self, videos: Stream, frames: Layout) -> np.ndarray:
-        """The row of the encoded videos that stands for each frame."""
-        return videos.layout.tails(frames.lengths)
-
-
-def choose_lines(batch: Batch, visual: Visual, frames: Layout) -> tuple[Stream, np.ndarray, Visual]:
-    """A line to find in each video, whether each frame is shown during it, and the video without that line.
-
-    It is the example's own if that is narration, and otherwise one of the subtitles. A video with neither
-    is asked its own text, which no frame answers.
-    """
-    own, count = batch.text.select(batch.places), len(frames)
-    is_during = frames.marks.get(TOLD, np.zeros(frames.offsets[-1], bool))
-    lines, owners, spans = lines_in(subtitles := visual.get(SUBTITLES), own.values.device)
-    if not (subtitles and len(owners)):
-        return own, is_during, visual
-    videos = Layout(np.bincount(owners, minlength=count))
-    is_asked = (videos.lengths > 0) & ~np.logical_or.reduceat(is_during, frames.firsts)
-    numbers = batch.draws.below(videos.lengths, "asked line", batch.places)
-    drawn = np.where(is_asked, videos.firsts + numbers, 0)
-    (starts, ends), shown = spans[drawn][frames.owners].T, frames.marks[SPAN]
-    is_during = is_during | (is_asked[frames.owners] & (shown[:, 0] < ends) & (shown[:, 1] > starts))
-
-    said = subtitles.layout
-    rest = subtitles.only(~is_asked[said.owners] | (said.marks[LINE] != numbers[said.owners]))
-    asked = end_to_end(own, lines).select(np.where(is_asked, count + drawn, np.arange(count)))
-    return asked, is_during, visual | {SUBTITLES: rest}

@@ -1,6 +1,6 @@
 """VICTOR (Lei et al., 2021): reconstruction and order tasks, and contrasts with a momentum copy's queues."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -95,6 +95,13 @@ class Victor(OneStack):
         queries = texts, self.contrast_head.scale * videos
         return queued_contrast(queries, (video_keys, text_keys), (self.video_queue, self.text_queue), batch)
 
+    def corrupt(self, batch: Batch, visual: Visual | None = None) -> Corrupted:
+        """`frame_queue` needs masked frames, whatever else is in its pass."""
+        corrupted = super().corrupt(batch, visual)
+        if self.wants(batch, "frame_queue") and corrupted.regions.stream is corrupted.visual["features"]:
+            return replace(corrupted, regions=self.mask_regions(batch, corrupted.visual))
+        return corrupted
+
     def own_rows(self, batch: Batch, texts: Stream, images: Stream) -> tuple[np.ndarray, np.ndarray]:
         """The first pairs have the batch's videos in their order."""
         if not self.wants(batch, "frame_queue"):
@@ -107,9 +114,8 @@ class Victor(OneStack):
             return losses
         frames = done.images.layout
         lots = batch.draws.uniform("queued frame", batch.places[frames.owners], frames.positions)
-        rows = np.lexsort((lots, ~corrupted.regions.chosen, frames.owners))[
-            frames.firsts
-        ]  # a masked one of each
+        # One of each video, and a masked one if it has any.
+        rows = np.lexsort((lots, ~corrupted.regions.chosen, frames.owners))[frames.firsts]
         with torch.no_grad():
             states = self.keys.stack(self.keys.encode_regions(corrupted.visual), rows)
             keys = cast(ContrastHead, self.keys.contrast_head).image_vectors(states)

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from vltk.batches.frames import frames_in
 from vltk.batches.loader import Batch
 from vltk.batches.streams import Layout, Stream, end_to_end, join, on_device_of, take
-from vltk.batches.subtitles import NARRATION, SUBTITLES
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual, resize
 from vltk.features.kmeans import centres_of, nearest
@@ -22,16 +21,17 @@ from vltk.nn.layers import Dropout, Linear
 from vltk.nn.perturbation import perturbed
 from vltk.nn.swin import VideoSwin
 from vltk.objectives import masking
+from vltk.objectives.decisions import decision
 from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import Masked
 from vltk.objectives.video_masks import attention_received, by_weight, first_blocks, lowest
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion import Corrupted, Pass
 from vltk.systems.fusion_presets import QUICK_MATCHING
 from vltk.systems.joint import OneStream
-from vltk.systems.presets import SMALL, TINY
+from vltk.systems.presets import SMALL, TINY, off
 from vltk.systems.system import DataShape
-from vltk.systems.video.base import CHOSEN, POSITIONS, UNCHOSEN, VideoFusion
+from vltk.systems.video.base import CHOSEN, UNCHOSEN, VideoFusion
 from vltk.systems.video.one_stack import OneStackPreset
 
 CODED_SIDE = 8  # pixels, to which a patch is reduced before it is given a code
@@ -45,6 +45,7 @@ class VioletPreset(OneStackPreset):
     patch_size: int = 32  # what one of the Swin's last tokens covers
     swin_width: int = 96  # of its first stage
     swin_depths: str = "2,2,18,2"
+    pixel_changes: bool = off(False)  # whether the Swin gets each next frame as its difference from this one
     codes: int = 8192
     patch_share: float = 0.15
     attended_share: float = 0.5  # of the videos; the rest are masked in blocks
@@ -78,7 +79,7 @@ class VioletPreset(OneStackPreset):
 
 
 QUICK: dict[str, Any] = QUICK_MATCHING | {"max_frames": 8, "batch_size": 32, "swin_width": 64}
-QUICK |= {"visual_token_weight": 0.1, "contrastive_weight": 1.0, "patch_size": 16}
+QUICK |= {"visual_token_weight": 0.1, "contrastive_weight": 1.0, "patch_size": 16, "pixel_changes": True}
 PRESETS = {
     "tiny": VioletPreset(**TINY | QUICK, layers=2, swin_depths="2,1", image_size=32, codes=64),
     "small": VioletPreset(**SMALL | QUICK, layers=4, swin_depths="2,2,2", image_size=64, codes=1024),
@@ -98,11 +99,14 @@ class Violet(VideoFusion, OneStream):
         self, preset: VioletPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=POSITIONS)
-        shape, self.area = text.shape(preset.width, preset.heads, preset.dropout), preset.grid**2
-        self.text_embedder = text.embedder(shape)
+        (shape, text), self.area = self.build_text(), preset.grid**2
         self.swin = VideoSwin(
-            preset.swin_width, preset.depths, preset.patch_size, preset.grid, preset.dropout
+            preset.swin_width,
+            preset.depths,
+            preset.patch_size,
+            preset.grid,
+            preset.dropout,
+            preset.pixel_changes,
         )
         self.projection = (
             nn.Identity() if self.swin.width == shape.width else Linear(self.swin.width, shape.width)
@@ -162,14 +166,9 @@ class Violet(VideoFusion, OneStream):
         if len(pixels) != len(firsts) * self.area:  # the blank that stands beside a text
             pixels = take(pixels, firsts.repeat(self.area))
         rows = {"patches": pixels.view(len(firsts), -1)}
-        rows["boxes"] = F.pad(pixels.new_ones(len(firsts), 2, dtype=torch.float32), (2, 0))
         if self.region_heads:
             rows["features"] = self._reduced(pixels, 1).view(len(firsts), -1) / 64 - 2
-        said = {name: visual[name] for name in (SUBTITLES, NARRATION) if name in visual}
-        return {name: Stream(values, frames) for name, values in rows.items()} | said
-
-    def region_boxes(self, visual: Visual) -> Stream:
-        return self.look(visual)["boxes"] if "cells" in visual else visual["boxes"]
+        return self.as_frames(rows, frames, visual)
 
     def encode_regions(self, visual: Visual) -> Stream:
         frames, layout = visual["patches"].layout, self._patches_of(visual["patches"].layout)
@@ -228,6 +227,7 @@ class Violet(VideoFusion, OneStream):
         numbers = np.where(chosen, np.arange(len(chosen)), UNCHOSEN).reshape(-1, self.area)
         return frames.with_values(pixels.view_as(frames.values)).with_marks(**{CHOSEN: numbers})
 
+    @decision
     @torch.no_grad()
     def choose_masks(self, batch: Batch, corrupted: Corrupted) -> tuple[np.ndarray, np.ndarray]:
         """Among the words of the pairs' texts, and among the videos' patches.

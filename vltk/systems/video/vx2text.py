@@ -3,8 +3,8 @@
 Its one loss is `reconstruction`, of a text that is dropped whole: it captions.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,28 +13,29 @@ from torch import Tensor, nn
 from vltk.batches.frames import pooled
 from vltk.batches.loader import Batch
 from vltk.batches.spelling import writable
-from vltk.batches.streams import Layout, Stream, join, on_device_of, take
+from vltk.batches.streams import Layout, Stream, join, on_device_of, origins_of, take
 from vltk.batches.subtitles import SUBTITLES
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
-from vltk.nn.decoding.search import Generator
-from vltk.nn.decoding.writers import Continuer, preceding
 from vltk.nn.embedders import Standardiser
 from vltk.nn.encoders import UNREAD
 from vltk.nn.layers import Shape
 from vltk.nn.perturbation import perturbed
-from vltk.nn.t5 import T5, T5Generator, T5Shape, WordEmbedder
+from vltk.nn.t5 import T5, T5Shape, WordEmbedder
 from vltk.nn.tokenising import ClassTokeniser
 from vltk.objectives.likelihood import log_likelihoods, next_tokens
 from vltk.objectives.losses import Loss
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.presets import Socket, same_names
+from vltk.systems.presets import Socket, off, same_names
 from vltk.systems.system import DataShape, Fused
-from vltk.systems.video.base import POSITIONS, VideoFusion
+from vltk.systems.video.base import VideoFusion
+from vltk.systems.video.encoder import POSITIONS
 from vltk.systems.video.presets import SMALL_VIDEO, TINY_VIDEO, VideoPreset
-from vltk.systems.video.rebuilder import emptied
+from vltk.systems.video.t5_writer import T5Writer
 
 NAME_TOKENS = 16  # the most in a class's name
+WORD_SCALE = 0.15  # of a random T5's embeddings. No norm follows them, and the layers would drown BERT's
+FIRST_GAIN = 0.25  # of a random classifier, whose first choices should be easy to overturn
 TOKEN = "token"  # the mark with an encoded text's ids
 ORDER, IS_FRAME = "order", "is_frame"  # the marks of an encoded video, which T5 reads in the order of time
 
@@ -44,6 +45,7 @@ class Vx2textPreset(VideoPreset):
     layers: int = 12  # of the encoder, and of the decoder
     classes: int = 400  # of a stream whose classes are not stored
     frame_tokens: int = 12
+    learned_tokens: int = off(0)  # of those, how many are of learned classes even where others are stored
     joined_tokens: int = 6  # for each frame, of each stream that is joined
     noise: float = 1.0
     temperature: float = 1.0  # of the relaxation; 0 is none
@@ -59,10 +61,15 @@ class Vx2textPreset(VideoPreset):
         self.require(
             self.pooler == "first", "VX2TEXT pools its decoder's first state, so pooler must be first"
         )
+        self.require(self.learned_tokens < self.frame_tokens, "learned_tokens must be below frame_tokens")
 
     @property
     def reads_subtitles(self) -> bool:
         return self.subtitles
+
+    @property
+    def reads_class_names(self) -> bool:
+        return True
 
     @property
     def sockets(self) -> dict[str, Socket]:
@@ -70,12 +77,23 @@ class Vx2textPreset(VideoPreset):
         return {"text_tower": Socket({"embedder": "text_embedder", "t5": "t5"}, sizes)}
 
 
-FEW: dict[str, Any] = {"classes": 64, "frame_tokens": 3, "joined_tokens": 1, "noise": 0.3}
+# The classes of a backbone for images say nothing of motion, so most tokens here are of learned ones.
+FEW: dict[str, Any] = {"classes": 128, "frame_tokens": 4, "learned_tokens": 3, "joined_tokens": 1}
+FEW |= {"noise": 0.05, "temperature": 0.5}
 PRESETS = {
     "tiny": Vx2textPreset(**TINY_VIDEO | FEW, layers=2),
     "small": Vx2textPreset(**SMALL_VIDEO | FEW, layers=4),
     "base": Vx2textPreset(),
 }
+
+
+class Source(NamedTuple):
+    """What one tokeniser reads, and what it makes of each frame."""
+
+    stream: str
+    tokens: int
+    changes: bool
+    is_named: bool = False
 
 
 class Vx2text(VideoFusion):
@@ -99,16 +117,26 @@ class Vx2text(VideoFusion):
         self.names = None
         if data.classes and data.widths.get("classes") == len(data.classes):
             self.names = tokenizer.encode(data.classes, NAME_TOKENS + 2)
-        self.tokenisers, self.unnamed = nn.ModuleList(), nn.ModuleDict()
-        for at, stream in enumerate(self.feature_streams):
-            is_main, width = stream == "features", data.widths[stream] * (1 + preset.frame_changes)
-            classes = len(data.classes) if is_main and self.names else preset.classes
-            count = preset.frame_tokens if is_main else preset.joined_tokens
-            self.tokenisers.append(ClassTokeniser(width, classes, count, preset.noise, preset.temperature))
-            if not (is_main and self.names):
+        self.tokenisers, self.unnamed, self.sources = nn.ModuleList(), nn.ModuleDict(), self._sources()
+        for at, source in enumerate(self.sources):
+            width = data.widths[source.stream] * (1 + source.changes)
+            classes = len(data.classes) if source.is_named else preset.classes
+            self.tokenisers.append(
+                ClassTokeniser(width, classes, source.tokens, preset.noise, preset.temperature)
+            )
+            if not source.is_named:
                 self.unnamed[str(at)] = nn.Embedding(classes, shape.width)
         self.build_heads(shape, text)
         self.ranks_by = " + ".join(filter(None, ["likelihood", self.ranks_by]))
+
+    def _sources(self) -> list[Source]:
+        preset, changes = self.preset, self.preset.frame_changes
+        own = [Source("features", preset.frame_tokens, changes, is_named=bool(self.names))]
+        if self.names and (learned := preset.learned_tokens):
+            named = Source("features", preset.frame_tokens - learned, changes=False, is_named=True)
+            own = [Source("features", learned, changes), named]
+        joined = (name for name in self.feature_streams if name != "features")
+        return own + [Source(name, preset.joined_tokens, changes) for name in joined]
 
     def build_decoder(self, shape: Shape) -> None:
         """T5 has its own."""
@@ -116,25 +144,36 @@ class Vx2text(VideoFusion):
     @torch.no_grad()
     def fit_videos(self, sample: Visual, code_vectors: Tensor | None) -> None:
         super().fit_videos(sample, code_vectors)
-        if self.names:
-            features = self.look(sample)["features"]
-            scores = pooled(sample["classes"], features.layout)
-            cast(ClassTokeniser, self.tokenisers[0]).fit(
-                features.values[:, : self.data.widths["features"]], scores
-            )
-        for table in self.unnamed.parameters() if self.design.text else ():  # so that they are on T5's scale
-            words = np.resize(np.array(writable(self.tokenizer)), len(table))
-            table.copy_(take(self.text_embedder.words.weight, words))
+        words, features = self.text_embedder.words.weight, self.look(sample)["features"]
+        if not self.design.text:
+            words.normal_(std=WORD_SCALE)
+            self.t5.encoder_distances.favour_neighbours()
+        for at, source in enumerate(self.sources):
+            tokeniser = cast(ClassTokeniser, self.tokenisers[at])
+            if source.is_named:
+                scores = pooled(sample["classes"], features.layout)
+                tokeniser.fit(self._by_stream(features.values)["features"], scores)
+                continue
+            tokeniser.classifier.weight.mul_(FIRST_GAIN)
+            table = self.class_embeddings(at)
+            if self.design.text:  # so that they are on T5's scale
+                table.copy_(take(words, np.resize(np.array(writable(self.tokenizer)), len(table))))
+            else:
+                table.normal_(std=WORD_SCALE)
+
+    def _by_stream(self, features: Tensor) -> dict[str, Tensor]:
+        names = self.feature_streams
+        return dict(zip(names, features.split([self.data.widths[name] for name in names], 1), strict=True))
 
     # Encoding
 
     def encode_text(self, text: Stream) -> Stream:
         return self.text_embedder(text).with_marks(**{TOKEN: text.values.cpu().numpy()})
 
-    def class_embeddings(self, stream: int) -> Tensor:
+    def class_embeddings(self, source: int) -> Tensor:
         """A class is the mean of the language model's embeddings of its name."""
-        if str(stream) in self.unnamed or not self.names:
-            return cast(nn.Embedding, self.unnamed[str(stream)]).weight
+        if str(source) in self.unnamed or not self.names:
+            return cast(nn.Embedding, self.unnamed[str(source)]).weight
         layout, words = self.names.layout, self.text_embedder.words
         is_inside = (layout.positions > 0) & (layout.positions < (layout.lengths - 1).clip(2)[layout.owners])
         pieces = self.names.only(is_inside).to(words.weight.device)
@@ -142,11 +181,10 @@ class Vx2text(VideoFusion):
 
     def encode_regions(self, visual: Visual) -> Stream:
         frames = visual["features"].layout
-        features, each = perturbed("images", visual["features"].values, frames), []
-        for at, part in enumerate(
-            features.split([self.data.widths[name] for name in self.feature_streams], 1)
-        ):
-            if self.preset.frame_changes:
+        streams, each = self._by_stream(perturbed("images", visual["features"].values, frames)), []
+        for at, source in enumerate(self.sources):
+            part = streams[source.stream]
+            if source.changes:
                 before = take(part, np.arange(len(part)) - (frames.positions > 0))
                 part = torch.cat([part, part - before], 1)
             each.append(self.tokenisers[at](part, self.class_embeddings(at)))
@@ -166,7 +204,8 @@ class Vx2text(VideoFusion):
     def read(self, texts: Stream, videos: Stream) -> tuple[Stream, np.ndarray]:
         """The encoder's states of each text and then its video, and where each row of the videos is."""
         order = np.lexsort((videos.layout.marks[ORDER], videos.layout.owners))
-        memory = self.t5.encode(join(texts, videos.with_values(take(videos.values, order))))
+        in_order = videos.with_values(take(videos.values, order)).with_marks(**origins_of([videos], order))
+        memory = self.t5.encode(join(texts, in_order))
         return memory, memory.layout.tails(videos.layout.lengths)[order.argsort()]
 
     def tokens_for(self, like: Stream, *ids: int) -> Stream:
@@ -193,7 +232,7 @@ class Vx2text(VideoFusion):
     def rebuilder(self) -> None:
         return None
 
-    def writer(self) -> "T5Writer":
+    def writer(self) -> T5Writer:
         return T5Writer(self)
 
     def match_scores(self, texts: Stream, images: Stream) -> Tensor:
@@ -216,48 +255,11 @@ class Vx2text(VideoFusion):
     def all_losses(self, batch: Batch, visual: Visual, wanted: set[str]) -> dict[str, Loss]:
         losses = super().all_losses(batch, visual, wanted - {"reconstruction"})
         if "reconstruction" in wanted:
-            is_dropped = batch.draws.uniform("text drop", batch.places) < self.preset.text_drop_share
-            writer = self.writer().after(
-                emptied(self.mask_words(batch).stream.select(batch.places), is_dropped)
-            )
+            writer = self.writer().after(self.to_rebuild(batch))
             losses["reconstruction"] = next_tokens(
                 writer, self.encode_regions(visual), batch.text.select(batch.places)
             )
         return losses
-
-
-@dataclass
-class T5Writer(Continuer):
-    system: Vx2text
-    prompts: Stream | None = None  # token ids, which the encoder reads before each video
-
-    def __post_init__(self) -> None:
-        self.tokenizer = self.system.tokenizer
-
-    def after(self, prompts: Stream) -> "T5Writer":
-        return replace(self, prompts=prompts)
-
-    def memory(self, videos: Stream) -> Stream:
-        prompts = self.prompts or self.system.tokens_for(
-            videos, self.tokenizer.start_id, self.tokenizer.end_id
-        )
-        return self.system.read(self.system.text_embedder(prompts), videos)[0]
-
-    def states(self, context: Stream, text: Stream) -> Tensor:
-        return self.decode(self.memory(context), text)
-
-    def logits(self, states: Tensor) -> Tensor:
-        return self.system.text_embedder.logits(states)
-
-    def generator(self, context: Stream) -> Generator:
-        words, start = self.system.text_embedder.words, self.tokenizer.start_id
-        return T5Generator(self.system.t5, self.memory(context), words, self.writable_logits, start)
-
-    def decode(self, memory: Stream, text: Stream) -> Tensor:
-        before = preceding(text)
-        return self.system.t5.decode(
-            before.with_values(self.system.text_embedder.words(before.values)), memory
-        )
 
 
 SYSTEM = Vx2text
