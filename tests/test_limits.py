@@ -30,6 +30,7 @@ from vltk.sources.source import Request
 from vltk.sources.tar_samples import read_said
 from vltk.sources.tars import Member
 from vltk.stages.compare.variants import MOST_RUNS
+from vltk.stages.evaluate.breakdown import MOST_GROUPS
 from vltk.stages.fetch.options import VIDEO_POLICY
 from vltk.stages.filter.expression import Condition
 from vltk.stages.generate import MOST_CANDIDATES, MOST_PICTURES
@@ -116,7 +117,7 @@ TRIALS = {
     "`--set` a width": setting("width"),
     "`--set` any other whole number": setting("batch_size"),
 }
-# Too dear to reach here. That these refuse is tested beside the code that reads them.
+# Too dear to reach here: each is the number that its check compares with.
 CONSTANTS = {
     "A file that is read whole": text.LONGEST_DOCUMENT,
     "A downloaded image": Policy.max_bytes,
@@ -133,6 +134,7 @@ CONSTANTS = {
     "`generate --candidates`": MOST_CANDIDATES,
     "Generated pictures": MOST_PICTURES,
     "A comparison": MOST_RUNS,
+    "`eval --by`": MOST_GROUPS,
 }
 
 
