@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import time
 
@@ -68,6 +69,16 @@ def test_a_workspace_on_a_store_gives_what_one_on_a_disk_gives(near, far, bucket
     assert scores(far["scores"]) == scores(near["scores"])
     assert inspect(far["model"])["last_step"]["step"] == 6
     assert not (far["model"] / "checkpoint.safetensors").exists()
+
+
+def test_a_report_on_a_store_is_the_one_on_a_disk(near, far, bucket):
+    for kind in ("dataset", "features", "scores"):
+        theirs = vltk.report(far[kind], output=f"{bucket}/{kind}.html", csv=f"{bucket}/{kind}.csv")
+        pictures = [
+            re.findall(b'jpeg;base64,[^"]*', page.read_bytes()) for page in (theirs, vltk.report(near[kind]))
+        ]
+        assert str(theirs) == f"{bucket}/{kind}.html" and pictures[0] and pictures[0] == pictures[1]
+    assert b'class="heaviest"' in vltk.report(far["model"]).read_bytes()
 
 
 def test_commands_pipe_urls_and_find_the_last_work(vltk, far, bucket):

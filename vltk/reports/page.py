@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -39,7 +40,7 @@ class Bar:
     """A table's cell, drawn as a length. All but the text are in 0..1."""
 
     text: str
-    length: float
+    length: float | None
     interval: tuple[float, float] | None = None
 
 
@@ -51,8 +52,21 @@ class Table:
     rows: Sequence[Sequence[Any]]
     title: str = ""
 
-    def holds_numbers(self, column: int) -> bool:
-        return all(isinstance(row[column], int | float | None) for row in self.rows)
+    @property
+    def kinds(self) -> list[str]:
+        def kind(cells: Sequence[Any]) -> str:
+            if all(isinstance(cell, int | float | None) for cell in cells):
+                return "number"
+            return "bar" if isinstance(cells[0], Bar) else "text"
+
+        return [kind([row[at] for row in self.rows]) for at in range(len(self.header))]
+
+
+@dataclass(frozen=True)
+class Beside:
+    """Narrow tables, side by side."""
+
+    tables: Sequence[Table]
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,9 @@ class Picture:
 class Timeline:
     seconds: float
     marks: Sequence[float] = ()
-    spans: Sequence[tuple[float, float, str]] = ()  # start, end and colour
+    spans: Sequence[
+        tuple[float, float, str]
+    ] = ()  # start, end and colour. Those unlike the first lie below it
 
 
 @dataclass(frozen=True)
@@ -119,8 +135,14 @@ class Gallery:
     cards: Sequence[Card]
     card_width: int = 200  # the least, in pixels
 
+    @property
+    def shape(self) -> float:
+        """Width over height, of the space that a card with one picture gives it."""
+        shapes = [one.width / one.height for card in self.cards for one in card.pictures]
+        return min(max(median(shapes or [1]), 0.8), 2)
 
-Block = Note | Facts | Table | Plots | Gallery
+
+Block = Note | Facts | Table | Beside | Plots | Gallery
 
 
 @dataclass(frozen=True)

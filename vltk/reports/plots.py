@@ -17,7 +17,7 @@ from matplotlib.rcsetup import cycler
 from vltk.reports.page import COLOURS, Plot, shortened
 
 GREY = "#79818c"
-INCHES = (4.6, 2.7)  # narrow, so that the text can be read on a phone
+INCHES = (4.2, 2.5)  # narrow, so that the text can be read on a phone
 STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "vltk",  # the same plot gives the same bytes
@@ -36,6 +36,7 @@ STYLE: dict[str, Any] = {
         ["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color", "grid.color"], GREY
     ),
 }
+SPIKE = 50  # times the median of a curve, past which its axis is logarithmic
 NUMBERS = "{x:,.10g}"
 
 
@@ -45,6 +46,7 @@ class Line:
     x: Sequence[float] | np.ndarray
     y: Sequence[float] | np.ndarray
     has_marks: bool = False
+    colour: int | None = None  # among COLOURS. Default: the next
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,16 @@ class Point:
 
 def curves(title: str, lines: Sequence[Line], x_label: str) -> Plot:
     with _axes(x_label) as axes:
-        drawn = [
-            axes.plot(line.x, line.y, "o-" if line.has_marks or len(line.x) == 1 else "-", markersize=4)[0]
-            for line in lines
-        ]
+        drawn = []
+        for number, line in enumerate(lines):
+            colour = COLOURS[(number if line.colour is None else line.colour) % len(COLOURS)]
+            marks = "o" if line.has_marks or len(line.x) == 1 else ""
+            drawn += axes.plot(line.x, line.y, f"{marks}-", color=colour, markersize=4)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+        values = np.concatenate([line.y for line in lines])
+        if len(values) and values.min() > 0 and values.max() > SPIKE * np.median(values):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(NUMBERS)
         if lines[1:]:
             axes.legend(drawn, [shortened(line.name, 30) for line in lines])
         return _plot(title, axes)

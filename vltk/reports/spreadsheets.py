@@ -1,6 +1,7 @@
 """CSV files in which text stays text."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -15,11 +16,15 @@ NUMBER = re.compile(r"[+-][\d.]+(e[+-]?\d+)?")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        file.write(first_line(header))
+        csv.writer(file).writerows(map(_cell, row) for row in rows)
+
+
+def first_line(header: Sequence[str]) -> str:
     """The byte-order mark is what makes Excel read UTF-8."""
-    with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, header))
-        writer.writerows(map(_cell, row) for row in rows)
+    csv.writer(line := io.StringIO()).writerow(map(_cell, header))
+    return f"\ufeff{line.getvalue()}"
 
 
 def is_formula(text: str) -> bool:

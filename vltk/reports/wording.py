@@ -5,6 +5,7 @@ from typing import Any
 
 LONGEST_LIST = 8
 LABELS = {
+    "mlm": "masked-word",
     "perplexity": "perplexity of masked words",
     "mlm_accuracy": "masked-word accuracy",
     "matching_accuracy": "matching accuracy",

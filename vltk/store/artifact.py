@@ -19,7 +19,13 @@ from vltk.store.paths import follow, is_remote, locate
 from vltk.store.remote import known
 from vltk.store.shards import CARRIER, SUCCESS, Shard, concat, replaced_by
 
-KIND_PHRASES = {"dataset": "a dataset", "features": "features", "model": "a model", "scores": "scores"}
+KIND_PHRASES = {
+    "dataset": "a dataset",
+    "features": "features",
+    "model": "a model",
+    "scores": "scores",
+    "comparison": "a comparison",
+}
 
 
 def describe_kinds(kinds: Sequence[Kind]) -> str:
@@ -96,7 +102,11 @@ class Artifact:
 
     def index(self, columns: Sequence[str] | None = None) -> pa.Table:
         """A row for each try at a sample, but for those that an update has replaced."""
-        return concat([self._current(shard, shard.index(columns)) for shard in self.shards])
+        return concat([self.index_in(shard, columns) for shard in self.shards])
+
+    def index_in(self, shard: Shard, columns: Sequence[str] | None = None) -> pa.Table:
+        """One shard's part of `index`."""
+        return self._current(shard, shard.index(columns))
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
         """The index rows of the samples that it has at this revision. A sample's number is its row here."""
@@ -104,7 +114,7 @@ class Artifact:
 
     def stored_in(self, shard: Shard, columns: Sequence[str]) -> pa.Table:
         """One shard's part of `stored`."""
-        index = self._current(shard, shard.index(list(dict.fromkeys(["status", *columns]))))
+        index = self.index_in(shard, list(dict.fromkeys(["status", *columns])))
         return index.filter(pc.field("status") == SUCCESS).select(columns)
 
     def table_names(self) -> list[str]:
@@ -173,14 +183,20 @@ class Artifact:
     def input_path(self, record: Input) -> Path:
         return follow(self.path, record.path).resolve()
 
-    def input(self, record: Input) -> "Artifact":
-        """The artifact that `record` names, exactly as this one read it."""
+    def unchecked_input(self, record: Input) -> "Artifact":
         path = self.input_path(record)
         if not (path / MANIFEST).is_file():
             raise VltkError(f"{self.path} was made from {path}, which is gone: put it back there.")
-        found = Artifact.peek(path)
+        return Artifact.peek(path)
+
+    def changed(self, path: Path) -> VltkError:
+        return VltkError(f"{path} has changed since {self.path} was made from it: run that stage again.")
+
+    def input(self, record: Input) -> "Artifact":
+        """The artifact that `record` names, exactly as this one read it."""
+        found = self.unchecked_input(record)
         if not found.is_or_grew_from(record):
-            raise VltkError(f"{path} has changed since {self.path} was made from it: run that stage again.")
+            raise self.changed(found.path)
         if self.kind in SHARDED_KINDS and len(self.shards) in found.manifest.revisions:
             return found.at(found.manifest.revisions.index(len(self.shards)) + 1)  # shard for shard
         return found.at(record.revision)

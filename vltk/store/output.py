@@ -186,7 +186,7 @@ class Output:
         # Shards can be added as their input grows, so a sharded output is named after the first revision.
         inputs = [source.at(1) if self._kind in SHARDED_KINDS else source for source in self._inputs]
         identity = json.dumps([self._kind, self._options, [a.fingerprint for a in inputs]], sort_keys=True)
-        return f"{readable(name) or self._kind}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        return f"{readable(name) or self._kind}-{short_hash(identity)}"
 
     def _record(self, source: Artifact) -> Input:
         return Input(reference(source.path, self.path), source.kind, source.revision, source.fingerprint)
@@ -228,6 +228,11 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
 def readable(name: str) -> str:
     """What begins the name of a default folder."""
     return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60]
+
+
+def short_hash(identity: str) -> str:
+    """What ends it."""
+    return hashlib.sha256(identity.encode()).hexdigest()[:8]
 
 
 def stem(artifact: Artifact) -> str:

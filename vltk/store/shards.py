@@ -3,7 +3,7 @@
 import hashlib
 import json
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
@@ -46,6 +46,12 @@ def place_columns(extension: str) -> tuple[str, str]:
     name = extension.partition(".")[0]
     name = PLACED_AS.get(name, name)
     return f"{name}_offset", f"{name}_size"
+
+
+def is_place(column: str, columns: Collection[str]) -> bool:
+    """Whether this one of an index's columns says where a member lies. A user's `shoe_size` does not."""
+    places = place_columns(column.rpartition("_")[0])
+    return column == BORROWED or (column in places and all(name in columns for name in places))
 
 
 def write_parquet(table: pa.Table, path: Path) -> None:

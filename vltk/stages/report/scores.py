@@ -1,0 +1,134 @@
+"""The report of scores: the measures with their intervals, the protocol, and the best and worst examples."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from vltk.errors import VltkError
+from vltk.metrics.scoring import SCORERS
+from vltk.reports.page import Bar, Block, Note, Table
+from vltk.reports.wording import caveats, label
+from vltk.stages.report.judged import Judged
+from vltk.stages.report.paintings import Paintings
+from vltk.stages.report.predictions import Predictions
+from vltk.stages.report.rankings import Rankings
+from vltk.stages.report.subject import Rows, Subject, facts
+from vltk.stages.score.artifacts import Evaluation
+from vltk.store.names import PREDICTIONS
+from vltk.store.shards import read_parquet
+
+HEADLINES = 4
+MOST_GROUPS = 30
+# A score with none of these words in its name is a percentage.
+ON_OTHER_SCALES = {"perplexity", "rsum", "cider", "mae", "rank", "error", "length"}
+SHOWN_APART = ("intervals", "chance", "by_question_type")
+
+
+class Scores(Subject):
+    @cached_property
+    def _evaluation(self) -> Evaluation:
+        if not self.artifact.manifest.complete:
+            raise VltkError(f"{self.artifact.path} has no scores yet: {self.artifact.how_to_finish}")
+        return Evaluation(self.artifact)
+
+    @cached_property
+    def _judged(self) -> Judged:
+        table = read_parquet(self.artifact.file(PREDICTIONS))
+        if "direction" in table.column_names:
+            return Rankings(self._evaluation, table)
+        return (Predictions if self._evaluation.task in SCORERS else Paintings)(self._evaluation, table)
+
+    def headlines(self) -> Mapping[str, Any]:
+        evaluation = self._evaluation
+        scores, task = evaluation.report["scores"], evaluation.task
+        first = [SCORERS[task].main] if task in SCORERS else ["t2i_r1", "i2t_r1"]
+        names = [name for name in dict.fromkeys([*first, *scores]) if name in scores][:HEADLINES]
+        found = {"task": task, f"examples of {evaluation.split}": evaluation.report["protocol"]["examples"]}
+        return found | {label(name): _figure(scores[name]) for name in names}
+
+    def warnings(self) -> Iterator[str]:
+        return caveats(self._evaluation.report["protocol"])
+
+    def sections(self) -> Mapping[str, Callable[[], Iterable[Block]]]:
+        is_ranked = bool(self._evaluation.report["scores"])
+        examples = {"Best": lambda: self._examples(True), "Worst": lambda: self._examples(False)}
+        return {
+            "Scores": self._measures,
+            "Groups": self._groups,
+            **(examples if is_ranked else {"Predictions": examples["Best"]}),
+            "Protocol": self._protocol,
+        }
+
+    def rows(self) -> Rows:
+        return self._judged.rows()
+
+    def _measures(self) -> Iterator[Block]:
+        report = self._evaluation.report
+        if not (scores := report["scores"]):
+            yield Note("This split has no answers, so there are only predictions.")
+            return
+        intervals, chance = (report["protocol"].get(name, {}) for name in ("intervals", "chance"))
+        header = ["measure", "score", *["95% interval"] * bool(intervals), *["chance"] * bool(chance)]
+        rows = [
+            [label(name), _bar(report["task"], name, score, intervals.get(name))]
+            + [_span(intervals.get(name))] * bool(intervals)
+            + [chance.get(name)] * bool(chance)
+            for name, score in scores.items()
+        ]
+        yield Table(header, rows)
+
+    def _groups(self) -> Iterator[Block]:
+        """Those of `eval --by`, which are stored with the weakest first."""
+        report = self._evaluation.report
+        for column, found in report.get("by", {}).items():
+            name, groups = (
+                found["measure"],
+                [one for one in found["groups"] if found["measure"] in one["scores"]],
+            )
+            rows = [
+                [
+                    "(none)" if one["value"] is None else one["value"],
+                    one["examples"],
+                    _bar(report["task"], name, one["scores"][name], one["intervals"].get(name)),
+                    _span(one["intervals"].get(name)),
+                ]
+                for one in groups[:MOST_GROUPS]
+            ]
+            yield Table([column, "examples", label(name), "95% interval"], rows, _by(column, len(groups)))
+        if "question_type" not in report.get("by", {}) and (
+            types := report["protocol"].get("by_question_type")
+        ):
+            weakest = sorted(types.items(), key=lambda pair: pair[1])[:MOST_GROUPS]
+            rows = [[name, _bar(report["task"], "accuracy", score)] for name, score in weakest]
+            yield Table(["question type", "accuracy"], rows, _by("question type", len(types)))
+
+    def _examples(self, are_best: bool) -> Iterator[Block]:
+        yield from self._judged.blocks(are_best)
+
+    def _protocol(self) -> Iterator[Block]:
+        protocol = self._evaluation.report["protocol"]
+        yield facts({name: value for name, value in protocol.items() if name not in SHOWN_APART})
+
+
+def _by(column: str, groups: int) -> str:
+    some = f"the weakest {MOST_GROUPS} of {groups:,}" if groups > MOST_GROUPS else "the weakest first"
+    return f"By {column}: {some}"
+
+
+def _bar(task: str, name: str, score: float, interval: list[float] | None = None) -> Bar:
+    if task == "generation" or set(name.split("_")) & ON_OTHER_SCALES or not 0 <= score <= 100:
+        return Bar(_figure(score), None)
+    return Bar(
+        _figure(score), score / 100, (max(interval[0], 0) / 100, interval[1] / 100) if interval else None
+    )
+
+
+def _figure(score: float) -> str:
+    return f"{score:,.2f}"
+
+
+def _span(interval: list[float] | None) -> str:
+    return " to ".join(map(_figure, interval or ()))
+
+
+SUBJECT = Scores
