@@ -71,7 +71,7 @@ def measure(dataset, kept, workers, warming, steps, **options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--size", nargs="+", default=["tiny", "small"])
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument(
         "--ways", type=int, nargs="+", default=range(len(WAYS)), help="by their numbers, from 0"
@@ -82,7 +82,7 @@ def main():
         dataset, clips = fetch_clips(Path(folder))
         for size in arguments.size:
             for way, (kept, workers) in (list(WAYS.items())[number] for number in arguments.ways):
-                warming = clips // arguments.batch_size + 1 if kept else 3  # past the batches in hand
+                warming = clips // arguments.batch_size + 1 if kept else workers + 1  # past the batches in hand
                 options = {"size": size, "batch_size": arguments.batch_size}
                 step, wait = measure(dataset, kept, workers, warming, arguments.steps, **options)
                 rows.append([size, way, f"{1000 * step:,.0f}", f"{wait / step:.1%}"])
