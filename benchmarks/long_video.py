@@ -1,4 +1,4 @@
-"""Peak memory of extracting from a video, and of training on it, as the video grows to an hour.
+"""Peak memory of each stage, in megabytes, as its video grows to an hour.
 
     python benchmarks/long_video.py [MINUTES...]
 
@@ -12,8 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+from vltk.progress import show_table
+
 EXTRACT = ["--features=frame", "--model=timm/resnet18.a1_in1k", "--image-size=64", "--grid=2"]
-PRETRAIN = ["--arch=hero", "--size=tiny", "--steps=10", "--batch-size=64", "--train-split=all"]
+PRETRAIN = ["--size=tiny", "--steps=10", "--train-split=all"]
+HERO = ["--arch=hero", "--batch-size=64", "--set=contrastive_weight=1"]
+VIOLET = ["--arch=violet", "--batch-size=8"]
 
 
 def make_video(folder, minutes):
@@ -43,21 +47,32 @@ def peak_megabytes(*words):
     return usage.ru_maxrss / 1e3
 
 
+def peaks(folder, minutes):
+    files, dataset, frames, model, violet, vectors = (
+        folder / name for name in ("files", "dataset", "frames", "model", "violet", "vectors")
+    )
+    make_video(files, minutes)
+    peak_megabytes("fetch", files, "--split=all", "-o", dataset)
+    commands = {
+        "`extract`": ["extract", dataset, *EXTRACT, "-o", frames],
+        "`pretrain` HERO": ["pretrain", frames, *HERO, *PRETRAIN, "-o", model],
+        "`pretrain` VIOLET": ["pretrain", dataset, *VIOLET, *PRETRAIN, "-o", violet],
+        "Embed": ["extract", frames, "--features=embedding", "--model", model, "-o", vectors],
+        "`search`": ["search", vectors, "--text=line 70"],
+        "`predict`": ["predict", model, files / "talk.mp4", "--text=line 70"],
+    }
+    return {name: peak_megabytes(*words, "--device=cpu") for name, words in commands.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("minutes", nargs="*", type=int, default=[5, 60])
-    print("| Minutes | Features, MB | `extract`, peak MB | `pretrain`, peak MB |\n|---|---|---|---|")
+    rows = []
     for minutes in parser.parse_args().minutes:
-        with tempfile.TemporaryDirectory() as name:
-            files, dataset, frames, model = (
-                Path(name, one) for one in ("files", "dataset", "frames", "model")
-            )
-            make_video(files, minutes)
-            peak_megabytes("fetch", files, "--split=all", "-o", dataset)
-            extracting = peak_megabytes("extract", dataset, *EXTRACT, "--device=cpu", "-o", frames)
-            training = peak_megabytes("pretrain", frames, *PRETRAIN, "--device=cpu", "-o", model)
-            stored = sum(file.stat().st_size for file in frames.glob("*.tar")) / 1e6
-            print(f"| {minutes} | {stored:.0f} | {extracting:,.0f} | {training:,.0f} |", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            found = peaks(Path(folder), minutes)
+        rows.append([str(minutes), *(f"{peak:,.0f}" for peak in found.values())])
+    show_table(["Minutes", *found], rows, stdout=True)
 
 
 if __name__ == "__main__":
