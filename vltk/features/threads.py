@@ -65,12 +65,16 @@ def consume_in_batches(
 
     The pool works in order, and a source's next draw waits behind its last items, so few are ever held.
     """
+
+    def draw(source: Iterator[Task]) -> list[Task]:
+        return list(islice(source, size))
+
     drawing: dict[Future[Any], Iterator[Task]] = {}
     consuming: set[Future[Any]] = set()
     drawn: list[Task] = []
     ready = list(sources)
     while ready or drawing or consuming:
-        drawing |= {pool.submit(list, islice(source, size)): source for source in ready}
+        drawing |= {pool.submit(draw, source): source for source in ready}
         ready = []
         for future in wait([*drawing, *consuming], return_when=FIRST_COMPLETED).done:
             items, source = future.result(), drawing.pop(future, None)
