@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from vltk import __version__
+from vltk.cli.completion import with_completion
 from vltk.errors import VltkError, is_out_of_memory
 
 INTERRUPTED = 130
@@ -37,6 +38,7 @@ COMMANDS = (
     "verify",
     "cache",
     "list",
+    "completion",
 )
 
 
@@ -45,7 +47,10 @@ class Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return import_module(f"vltk.cli.{name}").command if name in COMMANDS else None
+        if name not in COMMANDS:
+            return None
+        command = import_module(f"vltk.cli.{name}").command
+        return with_completion(command) if ctx.resilient_parsing else command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command"] = shlex.join(["vltk", *args])

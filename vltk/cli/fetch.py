@@ -23,6 +23,8 @@ OTHER_DEFAULTS = (
 
 class Fetch(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # a shell is completing the line, which is no time to refuse it
+            return super().parse_args(ctx, args)
         translated = translate(args)
         flags = {argument.partition("=")[0] for argument in (*args, *translated)}
         if "--url_list" in flags and not {"--image-size", "--resize-mode"} <= flags:
