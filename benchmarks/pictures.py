@@ -2,10 +2,12 @@
 
     python benchmarks/pictures.py [ARCH...] [--sheet FILE]
 
-The image generators are pretrained at `tiny` on one set of codes of `shapes`: 48 pixels, in grids of 6 x 6.
+The image generators are pretrained at `tiny` on codes of `shapes`: 48 pixels, in grids of 6 x 6. DALL-E has
+its own relaxed autoencoder, and the others share a vector-quantised one.
 The judge is a small classifier that has seen only real renders. It names the colour and the kind of the shape
 in each ninth of a picture. A score is the share of the captions' shapes that it finds. Chance is the same
 score with each picture held against another's caption. No caption is among the training ones.
+Painting many shapes would raise the score, so the table also counts them.
 
 Everything is kept in --home, and an interrupted run continues.
 """
@@ -23,18 +25,17 @@ from safetensors.torch import load_model, save_model
 from torch import nn
 
 import vltk
-from vltk.features.autoencoder import Autoencoder
 from vltk.features.codebook import Codebook
 from vltk.features.codes import square_crop
 from vltk.features.pixels import fit
 from vltk.sources.scenes import COLOURS, GRID, KINDS, PLACES, make_scene
 from vltk.sources.shapes import describe, draw
+from vltk.stages.generate import CANDIDATES_PER_PICTURE
 from vltk.stages.generate.sheet import contact_sheet
 from vltk.systems import painting
 
-SIDE, CODEBOOK_IMAGES, MORE_IMAGES, CODEBOOK_STEPS, STEPS = 48, 5000, 10_000, 1200, 1000
-JUDGE_SCENES, JUDGE_STEPS, CAPTIONS, CANDIDATES, SHEET_ROWS = 1500, 600, 200, 8, 6
-COOLER = 0.7
+SIDE, CODEBOOK_IMAGES, MORE_IMAGES, CODEBOOK_STEPS, STEPS = 48, 5000, 10_000, 1200, 2000
+JUDGE_SCENES, JUDGE_STEPS, CAPTIONS, SHEET_ROWS = 1500, 600, 200, 8
 NO_COLOUR = len(COLOURS)
 
 
@@ -98,7 +99,20 @@ def report(name, pictures, scenes, judge):
         return 100 * np.mean(each, 0)
 
     (colour, both), chances = found(0), np.mean([found(shift) for shift in range(1, 21)], 0)
-    print(f"| {name} | {both:.0f} | {chances[1]:.0f} | {colour:.0f} | {chances[0]:.0f} |", flush=True)
+    shapes = (colours != NO_COLOUR).sum(1).mean()
+    print(
+        f"| {name} | {both:.0f} | {chances[1]:.0f} | {colour:.0f} | {chances[0]:.0f} | {shapes:.1f} |",
+        flush=True,
+    )
+
+
+def trained(arch, dataset, more, home, cores):
+    name, own = ("relaxed-codes", {"dvae": True}) if arch == "dall-e" else ("codes", {})
+    fitting = {"image_size": SIDE, "steps": CODEBOOK_STEPS, **own}
+    codes = vltk.extract(dataset, features="codes", **fitting, output=home / name, **cores)
+    more_codes = vltk.extract(more, features="codes", codebook=codes, output=home / f"more-{name}", **cores)
+    training = {"size": "tiny", "steps": STEPS, "train_split": "train+val"}
+    return vltk.pretrain([codes, more_codes], arch=arch, **training, output=home / arch, **cores)
 
 
 def painted(model, captions, **options):
@@ -120,35 +134,21 @@ def main():
 
     dataset = vltk.fetch("shapes", limit=CODEBOOK_IMAGES, output=home / "shapes", **cores)
     more = vltk.fetch("shapes", limit=MORE_IMAGES, seed=1, output=home / "more-shapes", **cores)
-    options = {"features": "codes", "image_size": SIDE, "steps": CODEBOOK_STEPS, "output": home / "codes"}
-    codes = vltk.extract(dataset, **options, **cores)
-    more_codes = vltk.extract(more, features="codes", codebook=codes, output=home / "more-codes", **cores)
-    training = {"size": "tiny", "steps": STEPS, "train_split": "train+val"}
     models = {
-        arch: vltk.pretrain([codes, more_codes], arch=arch, **training, output=home / arch, **cores)
-        for arch in arguments.systems or painting.SYSTEMS
+        arch: trained(arch, dataset, more, home, cores) for arch in arguments.systems or painting.SYSTEMS
     }
-    judge, (scenes, captions), book = (
-        trained_judge(home / "judge.safetensors"),
-        held_out(dataset, more),
-        Codebook.of(codes),
-    )
+    judge, (scenes, captions) = trained_judge(home / "judge.safetensors"), held_out(dataset, more)
     real, columns = render(scenes), []
-    own_codes = Autoencoder.restored(book.tensors(), 8).encode(torch.from_numpy(real) / 127.5 - 1)[1]
 
-    print("| Pictures | Colour and kind | Chance | Colour | Chance |\n|---|---|---|---|---|")
+    print("| Pictures | Colour and kind | Chance | Colour | Chance | Shapes |\n|---|---|---|---|---|---|")
     report("Real renders", real, scenes, judge)
-    report("Those, through the autoencoder", book.decode(own_codes.numpy()), scenes, judge)
     for arch, model in models.items():
-        ways = {
-            f"`{arch}`": {"candidates": 1},
-            f"`{arch}`, temperature {COOLER}": {"candidates": 1, "temperature": COOLER},
-        }
+        book = Codebook.of(model)
+        own_codes = book.autoencoder.encode(torch.from_numpy(real) / 127.5 - 1)[1].numpy()
+        report(f"Those, through `{arch}`'s autoencoder", book.decode(own_codes), scenes, judge)
+        ways = {f"`{arch}`, no guidance": {"candidates": 1, "guidance": 1}, f"`{arch}`": {"candidates": 1}}
         if vltk.load_model(model).ranks_by:
-            ways[f"`{arch}`, that and the best of {CANDIDATES}"] = {
-                "candidates": CANDIDATES,
-                "temperature": COOLER,
-            }
+            ways[f"`{arch}`, the best of {CANDIDATES_PER_PICTURE}"] = {}
         for name, way in ways.items():
             report(name, pictures := painted(model, captions, **way, **cores), scenes, judge)
         columns.append(pictures)

@@ -10,7 +10,7 @@ from vltk.batches.draws import Draws
 from vltk.batches.streams import CAUSAL, OPEN, UNSEEN, Layout, Stream, join
 from vltk.errors import UsageError
 from vltk.nn.decoding.decoder import Decoder
-from vltk.nn.decoding.generators import DecoderGenerator, StackGenerator
+from vltk.nn.decoding.generators import DecoderGenerator, Guided, StackGenerator
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.encoders import Stack
 from vltk.nn.layers import Linear, Shape, initialise
@@ -89,6 +89,18 @@ def test_cached_decoding_equals_uncached(kind, strategy):
     )
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_guided_search_keeps_both_caches_in_step(strategy):
+    prompted, unprompted = Model("causal"), Model("prefix")
+
+    def logits(*place):
+        return 3 * prompted.logits(*place) - 2 * unprompted.logits(*place)
+
+    guided = Guided(prompted.generator(), unprompted.generator(), 3)
+    cached, uncached = (search(one, 6, END, strategy) for one in (guided, Uncached(4, logits)))
+    assert [one.tokens.tolist() for one in cached] == [one.tokens.tolist() for one in uncached]
+
+
 def test_unseen_masks_give_every_steps_logits_in_one_pass():
     model, tokens = Model("masks"), [7, 4, 9, 5]
     interleaved = [one for token in tokens for one in (MASK, token)]
@@ -135,6 +147,7 @@ def test_enough_beams_find_the_best_of_all_texts(penalty):
     [
         ({"temperature": 1}, [0, 1, 4, 2, 3]),
         ({"temperature": 0.5}, [0, 1, 16, 4, 9]),
+        ({"temperature": 1e-60}, [0, 0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 2}, [0, 0, 4, 0, 3]),
         ({"temperature": 1, "top_p": 0.75}, [0, 0, 4, 2, 3]),
         ({"temperature": 1, "top_k": 3, "top_p": 0.75}, [0, 0, 4, 0, 3]),

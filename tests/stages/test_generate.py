@@ -14,11 +14,13 @@ import torch
 from click.testing import CliRunner
 from PIL import Image
 
-from vltk import evaluate, extract, finetune, generate, predict, pretrain, verify
+from vltk import Artifact, evaluate, extract, finetune, generate, load_model, predict, pretrain, verify
+from vltk.batches.draws import Draws
 from vltk.cli import main
 from vltk.errors import UsageError, VltkError
 from vltk.features import realism
 from vltk.features.codebook import Codebook
+from vltk.nn.decoding.search import Strategy
 from vltk.stages import hardware
 from vltk.store.files import sha256_of
 
@@ -67,6 +69,12 @@ def test_a_picture_depends_on_its_text_and_the_seed_but_not_on_the_other_texts(m
     assert alone[0] != alone[1]
 
 
+def test_the_model_s_own_guidance_is_the_default_and_another_gives_other_pictures(models):
+    own = load_model(models["dall-e"]).preset.guidance
+    usual, same, plain = (generate(models["dall-e"], text="a star", guidance=one) for one in (None, own, 1))
+    assert usual == same and codes_in(plain) != codes_in(usual)
+
+
 def test_texts_stay_text_in_names_and_on_the_page(models, tmp_path):
     texts = ["../../up/<b>a & b</b>", "红色的星 " * 80, "?!", "two\nlines {0} %s"]
     folder = generate(models["dall-e"], text=texts, count=1, output=tmp_path / "deep" / "out")
@@ -105,6 +113,8 @@ def test_a_band_of_a_photo_is_redrawn_and_the_rest_is_kept(models, tmp_path):
         models["cm3"], text="a star", count=6, temperature=5, image=tmp_path / "a.png", redraw=(0.25, 0.75)
     )
     assert np.ptp(codes_in(folder), axis=0).any(1).tolist() == [False, True, True, False]
+    with pytest.raises(UsageError, match="cannot see what lies below"):
+        generate(models["dall-e"], text="a star", image=tmp_path / "a.png", redraw=(0, 0.5), dry_run=True)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +126,7 @@ def test_a_band_of_a_photo_is_redrawn_and_the_rest_is_kept(models, tmp_path):
         ({"candidates": 2}, "--candidates must be"),
         ({"candidates": 8}, "--rerank"),
         ({"temperature": -1}, "temperature"),
+        ({"guidance": float("nan")}, "guidance must be"),
         ({"redraw": (0, 1)}, "--image"),
     ],
 )
@@ -140,6 +151,7 @@ def test_a_model_too_large_for_the_memory_is_refused_before_it_is_drawn(pixel_co
 def test_fine_tuning_on_a_dataset_hands_the_codebook_on(models, pixel_codes):
     tuned = finetune(models["dall-e"], task="generation", data=pixel_codes.with_name("dataset"), steps=2)
     assert verify(tuned) == []
+    assert "guidance" not in Artifact.open(tuned).manifest.options["tasks"]["generation"]
     assert sha256_of(Codebook.of(tuned).file) == sha256_of(Codebook.of(pixel_codes).file)
 
 
@@ -154,8 +166,8 @@ def test_the_relaxed_autoencoder_is_an_option_that_other_codes_do_not_record(pix
 
 
 def test_scores_by_another_network_carry_other_names(models, pixel_codes):
-    options = {"data": pixel_codes.with_name("dataset"), "split": "train", "limit": 10}
-    folder = evaluate(models["cm3"], task="generation", settings={"network": JUDGE}, **options)
+    options = {"data": pixel_codes.with_name("dataset"), "split": "train", "limit": 10, "precision": "fp32"}
+    folder = evaluate(models["cm3"], task="generation", settings={"network": JUDGE, "guidance": 2}, **options)
     report = json.loads((folder / "scores.json").read_text())
     assert list(report["scores"]) == [
         "frechet_distance",
@@ -165,7 +177,12 @@ def test_scores_by_another_network_carry_other_names(models, pixel_codes):
     ]
     assert report["scores"]["frechet_distance"] > 1 and 0 < report["scores"]["bits_per_code"] < 6
     assert (report["protocol"]["other_network"], report["protocol"]["real_pictures"]) == (JUDGE, 10)
-    assert np.shape(pq.read_table(folder / "predictions.parquet")["prediction"].to_pylist()) == (50, 16)
+    rows, model = pq.read_table(folder / "predictions.parquet"), load_model(models["cm3"])
+    captions = Artifact.open(options["data"]).table("captions").to_pydict()
+    by_id = dict(zip(captions["id"], captions["caption"], strict=True))
+    text = model.tokenizer.encode([by_id[one] for one in rows["id"].to_pylist()], model.preset.max_tokens)
+    painted = model.paint(text, Strategy(temperature=1), Draws(0, 0), np.arange(50), guidance=2)
+    assert np.mean(rows["prediction"].to_pylist() == painted.reshape(50, 16)) > 0.98
 
 
 def test_the_scores_follow_their_definitions():

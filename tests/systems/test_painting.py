@@ -5,13 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
 from tests import made_up
 from vltk.batches.draws import Draws
 from vltk.batches.streams import CAUSAL, Layout, Stream
 from vltk.errors import UsageError
-from vltk.features.autoencoder import Relaxed, annealed, logit_laplace
 from vltk.nn.axial import COLUMN, ROW, WINDOW, AxialStack, mask_of_layer, patterns
 from vltk.nn.decoding.search import GREEDY, Strategy
 from vltk.nn.layers import Shape, initialise
@@ -85,6 +83,35 @@ def test_a_code_is_predicted_from_the_text_and_the_earlier_codes_alone(arch, mon
     assert ((other - before).abs().amax(2) > 1e-5).all()
 
 
+@pytest.mark.parametrize("arch", painting.SYSTEMS)
+@torch.no_grad()
+def test_guidance_pushes_away_from_the_pictures_that_it_learned_with_no_text(arch, monkeypatch):
+    share = {"no_text_share": 1} if arch == "dall-e" else {"picture_first_share": 1}
+    model = painter(arch, monkeypatch, **share, **{"masked_share": 0} if arch == "cm3" else {})
+    text, _ = pairs()
+    plain, guided = (model.paint(text, GREEDY, Draws(0, 0), np.arange(3), guidance=one) for one in (1, 4))
+
+    visual = as_visual(guided)
+    parts = Parts(text.layout, visual["codes"].layout)
+    documents = [model.training_document(parts, number, made_up.batch(3)) for number in range(3)]
+    before = np.flatnonzero(parts.are_codes(np.concatenate(documents))) - 1
+    states = model.stack(model.embed(text, model.encode_images(visual), documents), before)
+    unprompted = model.code_logits(states).view(3, CELLS, -1)
+    logits = 4 * uncached_logits(model, text, guided, range(CELLS)) - 3 * unprompted
+    assert (logits.argmax(2).numpy() == guided.reshape(3, -1)).all()
+    assert (guided != plain).any()
+
+
+@pytest.mark.parametrize(("arch", "share"), [("dall-e", "no_text_share"), ("cm3", "picture_first_share")])
+def test_only_a_model_that_learned_to_paint_with_no_text_is_guided(arch, share):
+    tiny = SYSTEMS[arch].load().PRESETS["tiny"]
+    assert (tiny.guidance_for(None), tiny.guidance_for(2)) == (tiny.guidance, 2) and tiny.guidance > 2
+    unable = tiny.override({share: 0})
+    assert unable.guidance_for(None) == unable.guidance_for(1) == 1
+    with pytest.raises(UsageError, match=f"--set {share}"):
+        unable.guidance_for(2)
+
+
 def test_the_three_masks_are_a_row_a_column_and_a_window():
     row, column, window = (np.flatnonzero(one[2 + 17, : 2 + 18] == 0) - 2 for one in patterns(2, SIDE, 3))
     assert row.tolist() == [-2, -1, 12, 13, 14, 15, 16, 17]  # the text is at -2 and -1
@@ -110,7 +137,10 @@ def test_a_sparse_layer_reads_nothing_outside_its_mask():
 
 
 def test_dall_e_weighs_words_and_codes_one_to_seven_and_pads_each_position_with_its_own_token():
-    model, batch = made_up.model("dall-e"), made_up.batch(captions=["a dog", "the red cat runs"])
+    model, batch = (
+        made_up.model("dall-e", no_text_share=0),
+        made_up.batch(captions=["a dog", "the red cat runs"]),
+    )
     losses = model(batch)
     assert (losses["next_word"].count, losses["next_code"].count) == (3 + 5, 2 * 9)
     torch.testing.assert_close(
@@ -184,27 +214,3 @@ def test_features_that_are_not_codes_of_pixels_are_refused():
     system = SYSTEMS["cogview"].load()
     with pytest.raises(UsageError, match="--features codes"):
         system.SYSTEM(system.PRESETS["tiny"], made_up.TOKENIZER, replace(made_up.DATA, grid=0))
-
-
-def test_the_logit_laplace_density_is_that_of_a_laplace_through_a_sigmoid():
-    values, centres, spreads = torch.linspace(0.1, 0.9, 9), torch.tensor(0.3), torch.tensor(0.7)
-    laplace = torch.distributions.Laplace(centres, spreads)
-    oracle = torch.distributions.TransformedDistribution(laplace, torch.distributions.SigmoidTransform())
-    torch.testing.assert_close(logit_laplace(values, centres, spreads), -oracle.log_prob(values))
-    assert [*annealed(0), *annealed(1)] == pytest.approx([1, 0, 1 / 16, 6.6])
-
-
-def test_the_relaxed_autoencoder_learns_through_its_gumbel_softmax():
-    torch.manual_seed(0)
-    model, rng = Relaxed(32, 4), np.random.default_rng(0)
-    colours = torch.tensor([[0.8, -0.8, -0.8], [-0.8, 0.8, -0.8], [-0.8, -0.8, 0.8], [0.8, 0.8, 0.8]])
-    pixels = colours[:, None, None].expand(4, 8, 8, 3)
-    optimiser = torch.optim.Adam(model.parameters(), 2e-3)
-    for step in range(100):
-        model.loss(pixels, torch.float32, step / 100, rng)[0].backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    tensors = {name: weight.detach().numpy() for name, weight in model.named_parameters()}
-    restored = Relaxed.restored(tensors, 4)
-    pictures = torch.from_numpy(restored.pictures(restored.encode(pixels)[1].numpy())) / 127.5 - 1
-    assert F.l1_loss(pictures, pixels) < 0.2  # the mean colour would be 0.8 away

@@ -15,6 +15,9 @@ from vltk.errors import UsageError
 @click.option("--temperature", type=float, default=1.0, metavar="T", help="Lower is safer. Default: 1.")
 @click.option("--top-k", type=int, metavar="K", help="Draw each code from so many of the likeliest.")
 @click.option("--top-p", type=float, default=1.0, metavar="P", help="Or from those that hold this share.")
+@click.option(
+    "--guidance", type=float, metavar="G", help="Heed the text more; 1 is off. Default: the model's."
+)
 @click.option("--seed", type=int, default=0, metavar="S", help="Default: 0.")
 @click.option("--image", metavar="PHOTO", help="A picture to redraw a part of.")
 @click.option("--redraw", metavar="TOP,BOTTOM", help="That part, in shares of the height. Default: 0.5,1.")

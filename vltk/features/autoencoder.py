@@ -27,16 +27,20 @@ if TYPE_CHECKING:
 
 CODE_WIDTH, FINE_WIDTH, COARSE_WIDTH = 16, 64, 128
 FINE_PATCH = 4  # the first layer reads, and the last one paints, squares of this side
+DECODED_PIXELS = 1 << 19  # at once
 COMMITMENT, QUANTISING_WEIGHT = 0.25, 0.1
-FIRST_SHARPNESS, LAST_TEMPERATURE, DIVERGENCE_WEIGHT, ANNEALED_SHARE = 30, 1 / 16, 6.6, 0.5
+FIRST_SHARPNESS, LAST_TEMPERATURE, DIVERGENCE_WEIGHT = 30, 1 / 16, 6.6
 MARGIN = 0.1  # pixels are mapped into 0.1..0.9, where their logits are finite
-NARROWEST_SPREAD = 0.05  # with no floor, flat areas would take all the gradient
+NARROWEST_SPREAD = 0.05
 
 
 class Residual(nn.Sequential):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, kernel: int = 3) -> None:
         super().__init__(
-            nn.SiLU(), nn.Conv2d(width, width, 3, padding=1), nn.SiLU(), nn.Conv2d(width, width, 1)
+            nn.SiLU(),
+            nn.Conv2d(width, width, kernel, padding=kernel // 2),
+            nn.SiLU(),
+            nn.Conv2d(width, width, 1),
         )
 
     def forward(self, input: Tensor) -> Tensor:
@@ -44,15 +48,23 @@ class Residual(nn.Sequential):
 
 
 class Autoencoder(nn.Module):
+    """With an encoder's `kernel` of 1, a code depends on its own patch alone.
+
+    A wider one hides news of the neighbours in the codes of blank patches, which no painter can then predict.
+    """
+
     channels = 3  # that the decoder gives for a pixel
 
-    def __init__(self, vocabulary: int, patch_size: int) -> None:
+    def __init__(self, vocabulary: int, patch_size: int, kernel: int = 1) -> None:
         super().__init__()
+        self.patch_size = patch_size
         halvings = (patch_size // FINE_PATCH).bit_length() - 1
         widths = [FINE_WIDTH] + [COARSE_WIDTH] * halvings
-        self.encoder = nn.Sequential(nn.Conv2d(3, FINE_WIDTH, FINE_PATCH, FINE_PATCH), Residual(FINE_WIDTH))
+        self.encoder = nn.Sequential(
+            nn.Conv2d(3, FINE_WIDTH, FINE_PATCH, FINE_PATCH), Residual(FINE_WIDTH, kernel)
+        )
         for fine, coarse in pairwise(widths):
-            self.encoder.extend([nn.Conv2d(fine, coarse, 2, 2), Residual(coarse)])
+            self.encoder.extend([nn.Conv2d(fine, coarse, 2, 2), Residual(coarse, kernel)])
         self.encoder.append(nn.Conv2d(widths[-1], CODE_WIDTH, 1))
         self.vectors = nn.Parameter(functional.normalize(torch.randn(vocabulary, CODE_WIDTH)))
         self.decoder = nn.Sequential(nn.Conv2d(CODE_WIDTH, widths[-1], 3, padding=1), Residual(widths[-1]))
@@ -66,7 +78,7 @@ class Autoencoder(nn.Module):
     def restored(tensors: dict[str, np.ndarray], patch_size: int) -> "Autoencoder":
         with torch.random.fork_rng([]):
             model = (Relaxed if "log_sharpness" in tensors else Autoencoder)(
-                len(tensors["vectors"]), patch_size
+                len(tensors["vectors"]), patch_size, tensors["encoder.1.1.weight"].shape[-1]
             )
         model.load_state_dict({name: torch.tensor(array) for name, array in tensors.items()})
         return model.requires_grad_(False)
@@ -98,8 +110,9 @@ class Autoencoder(nn.Module):
             raise UsageError(
                 f"Codes must be [images, rows, columns], each from 0 to {len(self.vectors) - 1}."
             )
-        pixels = self.as_pixels(self.decode(self.vectors[numbers]))
-        return ((pixels + 1) * 127.5).round().clamp(0, 255).byte().numpy()
+        at_once = max(DECODED_PIXELS // (numbers.shape[1:].numel() * self.patch_size**2), 1)
+        parts = (self.as_pixels(self.decode(self.vectors[part])) for part in numbers.split(at_once))
+        return torch.cat([((part + 1) * 127.5).round().clamp(0, 255).byte() for part in parts]).numpy()
 
     def as_pixels(self, decoded: Tensor) -> Tensor:
         return decoded
@@ -110,14 +123,14 @@ class Relaxed(Autoencoder):
 
     channels = 6  # the centre and the spread of each colour's logit
 
-    def __init__(self, vocabulary: int, patch_size: int) -> None:
-        super().__init__(vocabulary, patch_size)
+    def __init__(self, vocabulary: int, patch_size: int, kernel: int = 1) -> None:
+        super().__init__(vocabulary, patch_size, kernel)
         self.log_sharpness = nn.Parameter(torch.tensor(math.log(FIRST_SHARPNESS)))
 
     def loss(
         self, pixels: Tensor, dtype: torch.dtype, spent: float, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """The negative evidence bound for each value, with a Gumbel-softmax in place of the choice."""
+        """Each value's negative evidence bound, reweighted, with a Gumbel-softmax in place of the choice."""
         (states, codes), (temperature, weight) = self.encode(pixels, dtype), annealed(spent)
         chances = (self.log_sharpness.exp() * states @ self.vectors.T).log_softmax(-1)
         waits = torch.from_numpy(rng.standard_exponential(tuple(chances.shape), np.float32)).to(pixels.device)
@@ -127,7 +140,11 @@ class Relaxed(Autoencoder):
         centres, spreads = self.decode(chosen @ self.vectors, dtype).chunk(2, -1)
         divergence = (chances.clamp(min=-30).exp() * chances).sum(-1) + math.log(len(self.vectors))
         mapped = 0.5 + (0.5 - MARGIN) * pixels
-        surprise = logit_laplace(mapped, centres, NARROWEST_SPREAD + functional.softplus(spreads))
+        spreads = NARROWEST_SPREAD + functional.softplus(spreads)
+        # A value's gradient is divided by its spread, so what is painted badly gets a wide one and is given
+        # up. Weighing it by the variance undoes that (Seitzer et al. 2022), and moves no value's best fit.
+        emphasis = spreads.detach().square()
+        surprise = logit_laplace(mapped, centres, spreads) * (emphasis / emphasis.mean())
         return (surprise.sum() + weight * divergence.sum()) / pixels.numel(), codes
 
     def as_pixels(self, decoded: Tensor) -> Tensor:
@@ -136,7 +153,7 @@ class Relaxed(Autoencoder):
 
 def annealed(spent: float) -> tuple[float, float]:
     """The temperature and the divergence's weight."""
-    left = (1 + math.cos(math.pi * min(spent / ANNEALED_SHARE, 1))) / 2
+    left = (1 + math.cos(math.pi * spent)) / 2
     return LAST_TEMPERATURE + (1 - LAST_TEMPERATURE) * left, DIVERGENCE_WEIGHT * (1 - left)
 
 

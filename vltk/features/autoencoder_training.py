@@ -15,11 +15,13 @@ from vltk.errors import VltkError
 from vltk.features.autoencoder import Autoencoder, Relaxed
 from vltk.features.codes import PixelCodes
 from vltk.features.threads import core_pool
+from vltk.orthogonal import orthogonalise, step_length
 from vltk.store.files import atomic, on_disk
 
 BATCH_SIZE = 32
 CPU_PARTS = 4  # of a batch: each has one core, and their gradients are added in order
-LEARNING_RATE, WARM_UP_STEPS = 2e-3, 20
+LEARNING_RATE, WARM_UP_STEPS = 1e-2, 20
+MUON_ITERATIONS = 5
 ROUND_STEPS = 25  # between restarts of unused codes; a run resumes at the start of a round
 RESTARTING_SHARE = 0.75  # of the steps
 SAVE_EVERY_SECONDS = 30
@@ -32,6 +34,8 @@ class Training:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(plan.seed)
             self.model = (Relaxed if plan.dvae else Autoencoder)(plan.vocabulary, plan.patch_size).to(device)
+        for weight in self.model.decoder[-2].parameters():
+            weight.detach().zero_()  # else the first hundred steps go to erasing a random pattern
         self.weights = list(self.model.parameters())
         self.moments = [torch.zeros(2, *weight.shape, device=device) for weight in self.weights]
         self.step = 0
@@ -78,15 +82,20 @@ class Training:
 
     @torch.no_grad()
     def update(self, parts: list[tuple[Tensor, ...]]) -> None:
-        """Adam, with a warm-up and a cosine decay."""
+        """Muon for the convolutions and Adam for the rest, with a warm-up and a cosine decay."""
         self.step += 1
         decay = (1 + math.cos(math.pi * (self.step - 1) / self.plan.steps)) / 2
         rate = LEARNING_RATE * min(self.step / WARM_UP_STEPS, 1) * decay / (1 - 0.9**self.step)
         for weight, (mean, square), *gradients in zip(self.weights, self.moments, *parts, strict=True):
             gradient = torch.stack(gradients).sum(0)
             mean.lerp_(gradient, 0.1)
-            square.lerp_(gradient.square(), 0.01)
-            weight.addcdiv_(mean, (square / (1 - 0.99**self.step)).sqrt() + 1e-8, value=-rate)
+            if weight.ndim == 4:
+                ahead = gradient.lerp(mean, 0.9).reshape(1, len(weight), -1)
+                direction = orthogonalise(ahead, MUON_ITERATIONS, self.dtype).view_as(weight)
+                weight.add_(direction, alpha=-step_length(rate, ahead.shape))
+            else:
+                square.lerp_(gradient.square(), 0.01)
+                weight.addcdiv_(mean, (square / (1 - 0.99**self.step)).sqrt() + 1e-8, value=-rate)
         self.model.vectors.copy_(functional.normalize(self.model.vectors))
 
     @torch.no_grad()
@@ -107,6 +116,9 @@ class Training:
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.step = int(state["step"])
-        for place, tensor in enumerate([*self.weights, *self.moments]):
-            tensor.copy_(state[str(place)])
+        """The state of a network with other shapes is passed over, and the fitting begins again."""
+        pairs = [(own, state[str(place)]) for place, own in enumerate([*self.weights, *self.moments])]
+        if all(own.shape == saved.shape for own, saved in pairs):
+            self.step = int(state["step"])
+            for own, saved in pairs:
+                own.copy_(saved)

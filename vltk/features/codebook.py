@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,6 +14,9 @@ from vltk.errors import UsageError, VltkError
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import atomic, on_disk
 from vltk.store.paths import locate
+
+if TYPE_CHECKING:
+    from vltk.features.autoencoder import Autoencoder
 
 CODEBOOK = "codebook.safetensors"
 PIXELS = "pixels"
@@ -58,6 +62,10 @@ class Codebook:
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """[images, rows, columns] codes to uint8 [images, height, width, 3]."""
+        return self.autoencoder.pictures(codes)
+
+    @cached_property
+    def autoencoder(self) -> "Autoencoder":
         options = self.origin()["options"]
         if options["over"] != PIXELS:
             raise UsageError(
@@ -66,4 +74,4 @@ class Codebook:
             )
         from vltk.features.autoencoder import Autoencoder
 
-        return Autoencoder.restored(self.tensors(), options["patch_size"]).pictures(codes)
+        return Autoencoder.restored(self.tensors(), options["patch_size"])

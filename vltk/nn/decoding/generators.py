@@ -11,6 +11,7 @@ from vltk.batches.streams import Layout, Stream
 from vltk.nn.attention import round_rows
 from vltk.nn.decoding.cache import Cache, Memory
 from vltk.nn.decoding.decoder import Decoder
+from vltk.nn.decoding.search import Generator
 from vltk.nn.encoders import Stack
 
 # Token ids, each one's place in what is being written (from 0), and its prompt's number, to vectors.
@@ -97,3 +98,23 @@ class DecoderGenerator(CachedGenerator):
         self.step(beams, length)
         states = self.decoder.read(self._vectors(tokens, length), self.cache, self.memory)
         return self.head(states).view(rows, beams, -1)
+
+
+class Guided:
+    """Classifier-free guidance (Ho and Salimans, 2022): what the prompt adds to a logit is multiplied."""
+
+    def __init__(self, prompted: Generator, unprompted: Generator, scale: float) -> None:
+        self.both, self.scale = (unprompted, prompted), scale
+        self.prompts, self.device = prompted.prompts, prompted.device
+
+    def next_logits(self, written: Tensor) -> Tensor:
+        unprompted, prompted = (one.next_logits(written).float() for one in self.both)
+        return unprompted.lerp(prompted, self.scale)
+
+    def keep(self, rows: np.ndarray) -> None:
+        for one in self.both:
+            one.keep(rows)
+
+    def follow(self, parents: Tensor) -> None:
+        for one in self.both:
+            one.follow(parents)

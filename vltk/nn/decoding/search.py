@@ -117,7 +117,10 @@ def _draw(scores: Tensor, strategy: Strategy, lots: Tensor) -> Tensor:
     tokens = None
     if strategy.top_k or strategy.top_p < 1:
         scores, tokens = scores.topk(min(strategy.top_k or scores.shape[1], scores.shape[1]))
-    cumulative = (scores / strategy.temperature).softmax(1).cumsum(1)
+    coldest = torch.finfo(scores.dtype).tiny  # below it, even the best token's score would not be a number
+    cumulative = (
+        ((scores - scores.amax(1, keepdim=True)) / max(strategy.temperature, coldest)).softmax(1).cumsum(1)
+    )
     mass = cumulative[:, -1:]
     if strategy.top_p < 1:
         mass = cumulative.gather(1, torch.searchsorted(cumulative, strategy.top_p * mass))

@@ -46,6 +46,7 @@ def generate(
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
+    guidance: float | None = None,
     seed: int = 0,
     image: PathLike | None = None,
     redraw: Sequence[float] | None = None,
@@ -75,11 +76,14 @@ def generate(
             "This model cannot rank its candidates: name one that can with --rerank, such as a clip."
         )
     cells = _band(redraw or LOWER_HALF, system.data.grid) if photo else range(system.cells)
+    system.require_paintable(cells)
+    guidance = system.preset.guidance_for(guidance)
 
     options = {"model": painter.trained.fingerprint, "best": best, "average": average, "texts": texts}
     options |= {"count": count, "candidates": candidates, "rerank": judge and judge.trained.fingerprint}
     options |= asdict(strategy) | {"seed": seed, "precision": hardware.get("precision")}
     options |= {"image": photo and hashlib.sha256(photo.data).hexdigest(), "cells": [cells.start, cells.stop]}
+    options |= {} if guidance == 1 else {"guidance": guidance}
     identity = hashlib.sha256(json.dumps(options).encode()).hexdigest()[:8]
     folder = (
         workspace.home() / f"{stem(painter.trained)}-pictures-{identity}"
@@ -90,7 +94,9 @@ def generate(
         say(f"generate: {folder} is already complete.")
         return folder
 
-    easel = Easel(painter, system, Codebook.of(painter.trained), strategy, Draws(seed, 0), cells, judge)
+    easel = Easel(
+        painter, system, Codebook.of(painter.trained), strategy, guidance, Draws(seed, 0), cells, judge
+    )
     easel.announce(texts, count, candidates, folder)
     if not dry_run:
         found = easel.best_pictures(texts, count, candidates, easel.codes_of(photo) if photo else None)
@@ -105,6 +111,7 @@ class Easel:
     system: Painter
     codebook: Codebook
     strategy: Strategy
+    guidance: float
     draws: Draws
     cells: range
     judge: ModelInUse | None
@@ -157,7 +164,11 @@ class Easel:
         with fixed_weights():
             for block in blocks(len(texts), system.painted_at_once):
                 text = system.tokenizer.encode(texts[block], system.preset.max_tokens).to(device)
-                codes.append(system.paint(text, self.strategy, self.draws, places[block], known, self.cells))
+                codes.append(
+                    system.paint(
+                        text, self.strategy, self.draws, places[block], known, self.cells, self.guidance
+                    )
+                )
                 if system.ranks_by and not self.judge:
                     layout = Layout(np.full(len(codes[-1]), system.cells))
                     visual = {"codes": Stream(torch.from_numpy(codes[-1]).view(-1, 1), layout).to(device)}

@@ -1,5 +1,6 @@
 """What the image generators share: next-token prediction over documents of words and codes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
@@ -11,11 +12,11 @@ from torch import Tensor, nn
 
 from vltk.batches.draws import Draws
 from vltk.batches.loader import Batch
-from vltk.batches.streams import CAUSAL, Layout, Stream, on_device_of, take
+from vltk.batches.streams import CAUSAL, Layout, Stream, on_device_of, origins_of, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.errors import UsageError
-from vltk.nn.decoding.generators import StackGenerator
+from vltk.nn.decoding.generators import Guided, StackGenerator
 from vltk.nn.decoding.search import Generator, Strategy, search
 from vltk.nn.encoders import UNREAD, Stack
 from vltk.nn.layers import Dropout, Linear, Shape, Vocabulary
@@ -23,7 +24,7 @@ from vltk.nn.packing import fixed_weights, linear
 from vltk.objectives.losses import Loss, classification
 from vltk.systems.designs import OWN, Design
 from vltk.systems.painting.documents import Document, Parts
-from vltk.systems.presets import SMALL, TINY, Preset
+from vltk.systems.presets import SMALL, TINY, Preset, off
 from vltk.systems.system import DataShape, Fused, System
 
 CACHE_VALUES = 1 << 29  # of the keys and values of the pictures that are painted at once
@@ -37,11 +38,30 @@ class PainterPreset(Preset):
     code_likeness: bool = False  # whether a code's embedding also comes from its vector in the codebook
     next_word_weight: float = 1 / 8  # marks count as words
     next_code_weight: float = 7 / 8
+    guidance: float = off(1.0)  # with which it paints, unless it is told another
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(not self.towers, "an image generator takes no tower")
         self.require(not self.adversarial_steps, "an image generator takes no adversarial_steps")
+
+    @property
+    def unprompted_setting(self) -> str:
+        """The one that gives the share of the pictures that it learns with no text before them."""
+        raise NotImplementedError
+
+    def guidance_for(self, asked: float | None) -> float:
+        can_guide = getattr(self, self.unprompted_setting) > 0
+        if asked is None:
+            return self.guidance if can_guide else 1.0
+        if not 0 <= asked < math.inf:
+            raise UsageError(f"guidance must be finite and not negative, which {asked} is not.")
+        if asked != 1 and not can_guide:
+            raise UsageError(
+                "This model has not learned to paint with no text, which guidance needs: "
+                f"train it with --set {self.unprompted_setting}=0.1."
+            )
+        return float(asked)
 
     @property
     def reads_questions(self) -> bool:
@@ -55,7 +75,7 @@ def sizes(base: Sized, **laptop: Any) -> dict[str, Sized]:
     laptop |= {"code_likeness": True, "heads": 4}
     tiny, small = replace(base, **TINY | laptop), replace(base, **SMALL | laptop)
     return {
-        "tiny": replace(tiny, layers=3, max_tokens=32, batch_size=32),
+        "tiny": replace(tiny, layers=3, max_tokens=32, batch_size=32, guidance=3.0),
         "small": replace(small, layers=6, max_tokens=40),
         "base": base,
     }
@@ -135,10 +155,17 @@ class Painter(System):
         table = torch.cat([self.words.weight, self.code_table(), self.marks.weight])
         return classification(F.linear(states, table), targets)
 
+    @property
+    def infills(self) -> bool:
+        return False
+
+    def require_paintable(self, cells: range) -> None:
+        if cells.stop < self.cells and not self.infills:
+            raise UsageError("This system cannot see what lies below: redraw down to 1, or use cm3.")
+
     def prompt(self, parts: Parts, number: int, cells: range) -> Document:
         """What comes before these cells are painted."""
-        if cells.stop < self.cells:
-            raise UsageError("This system cannot see what lies below: redraw down to 1, or use cm3.")
+        self.require_paintable(cells)
         document = self.document(parts, number)
         return document[: np.flatnonzero(parts.are_codes(document))[cells.start]]
 
@@ -179,7 +206,9 @@ class Painter(System):
     def embed(self, text: Stream, images: Stream, documents: Sequence[Document]) -> Stream:
         """The stack's input."""
         rows = np.concatenate(documents)
-        layout = Layout(list(map(len, documents)), np.full(len(rows), CAUSAL))
+        layout = Layout(
+            list(map(len, documents)), np.full(len(rows), CAUSAL), origins_of([text, images], rows)
+        )
         vectors = torch.cat([self.words(text.values), images.values, self.marks(self._every_mark())])
         is_code = Parts(text.layout, images.layout).are_codes(rows)
         positions = self.positions(on_device_of(vectors, layout.positions * ~is_code))
@@ -236,12 +265,18 @@ class Painter(System):
         places: np.ndarray,
         known: Tensor | None = None,
         cells: range | None = None,
+        guidance: float = 1.0,
     ) -> np.ndarray:
         """[texts, rows, columns] codes. With `known`, the codes of one picture, only `cells` are new."""
         cells, count = cells or range(self.cells), len(places)
         known = text.values.new_zeros(self.cells) if known is None else known.long()
         with fixed_weights():
             generator = self.generator(text, known.expand(count, -1), cells)
+            if guidance != 1:
+                no_text = Stream(text.values[:0], Layout(np.zeros(count)))
+                generator = Guided(
+                    generator, self.generator(no_text, known.expand(count, -1), cells), guidance
+                )
             written = search(generator, len(cells), None, strategy, draws, places)
         codes = np.tile(known.cpu().numpy(), (count, 1))
         codes[:, cells.start : cells.stop] = [one.tokens for one in written]

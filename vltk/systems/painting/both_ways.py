@@ -25,6 +25,10 @@ BEGIN_PICTURE, END_PICTURE = PICTURE_MARKS = range(2)
 class BothWaysPreset(PainterPreset):
     picture_first_share: float = 0.25  # of the training documents
 
+    @property
+    def unprompted_setting(self) -> str:
+        return "picture_first_share"
+
 
 class BothWays(Painter):
     preset: BothWaysPreset

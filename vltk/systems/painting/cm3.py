@@ -31,6 +31,10 @@ class Cm3(BothWays):
     def mark_count(self) -> int:
         return SENTINELS.stop
 
+    @property
+    def infills(self) -> bool:
+        return self.preset.masked_share > 0
+
     def training_document(self, parts: Parts, number: int, batch: Batch) -> Document:
         document, place = super().training_document(parts, number, batch), batch.places[number]
         if batch.draws.uniform("masked", place)[0] < self.preset.masked_share:
@@ -42,7 +46,7 @@ class Cm3(BothWays):
         return rows < parts.first_mark + SENTINELS.start
 
     def prompt(self, parts: Parts, number: int, cells: range) -> Document:
-        if cells.stop == self.cells or not self.preset.masked_share:
+        if cells.stop == self.cells or not self.infills:
             return super().prompt(parts, number, cells)
         document = self.document(parts, number)
         first = parts.are_codes(document).argmax()

@@ -1,6 +1,6 @@
 """DALL-E (Ramesh et al., 2021): a text padded to one length, then codes that attend sparsely."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss, classification
 from vltk.systems.painting.base import Painter, PainterPreset, sizes
 from vltk.systems.painting.documents import Document, Parts
+from vltk.systems.presets import off
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class DallEPreset(PainterPreset):
     dropout: float = 0.0
     max_tokens: int = 256
     window: int = 11  # the side of the last layer's mask
+    no_text_share: float = off(0.0)  # of the training pictures, which follow padding alone
     batch_size: int = 1024
     learning_rate: float = 4.5e-4
     beta2: float = 0.96
@@ -32,6 +34,10 @@ class DallEPreset(PainterPreset):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require(self.window % 2 == 1, "window must be odd")
+
+    @property
+    def unprompted_setting(self) -> str:
+        return "no_text_share"
 
 
 class DallE(Painter):
@@ -56,7 +62,11 @@ class DallE(Painter):
         return np.concatenate([parts.words(number), padding, parts.codes(number)])
 
     def training_document(self, parts: Parts, number: int, batch: Batch) -> Document:
-        return parts.words(number) if batch.modality == "texts" else self.document(parts, number)
+        if batch.modality == "texts":
+            return parts.words(number)
+        if batch.draws.uniform("no text", batch.places[number])[0] < self.preset.no_text_share:
+            return np.concatenate([parts.marks(*range(self.preset.max_tokens)), parts.codes(number)])
+        return self.document(parts, number)
 
     def are_targets(self, parts: Parts, rows: Document) -> np.ndarray:
         return rows < parts.first_mark
@@ -69,4 +79,5 @@ class DallE(Painter):
 
 
 PRESETS = sizes(DallEPreset(), window=5)
+PRESETS["tiny"] = replace(PRESETS["tiny"], no_text_share=0.1)
 SYSTEM = DallE
