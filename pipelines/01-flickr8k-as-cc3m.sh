@@ -7,6 +7,7 @@
 # The folder holds Flickr8k.token.txt and Flicker8k_Dataset/. IMAGES, IMAGE_SIZE and STEPS make the run
 # smaller or larger. Hardware, time and result: see "From URLs to a score" in docs/benchmarks.md.
 set -euo pipefail
+[[ -z ${SMALL:-} ]] || : "${IMAGES:=80}" "${IMAGE_SIZE:=64}" "${STEPS:=20}"
 
 data=${1:?Name the folder that holds Flickr8k.token.txt and Flicker8k_Dataset/.}
 port=${PORT:-8753} # part of every URL, so a run resumes only on the same one
@@ -23,6 +24,6 @@ sleep 1
 kill -0 "$server" 2>/dev/null || { echo "Port $port is taken: choose another with PORT=." >&2; exit 1; }
 
 no_proxy=127.0.0.1 vltk fetch cc3m --from "$list" --allow-private ${IMAGES:+--limit "$IMAGES"} |
-    vltk extract --features region --image-size "${IMAGE_SIZE:-224}" |
-    vltk pretrain --arch lxmert --size tiny --steps "${STEPS:-400}" |
+    vltk extract --features region --image-size "${IMAGE_SIZE:-224}" ${SMALL:+--regions 6} |
+    vltk pretrain --arch lxmert --size tiny --steps "${STEPS:-400}" ${SMALL:+--batch-size 32} |
     vltk eval

@@ -8,6 +8,7 @@
 # IMAGES, IMAGE_SIZE and STEPS make the run smaller or larger. Hardware, time and result: see "Learning" in
 # docs/benchmarks.md.
 set -euo pipefail
+[[ -z ${SMALL:-} ]] || : "${IMAGES:=400}" "${IMAGE_SIZE:=96}" "${STEPS:=30}"
 
 data=${1:?Name the folder that holds the Flickr8k photos, captions and split lists.}
 steps=${STEPS:-700}
@@ -15,9 +16,9 @@ shuffled=${VLTK_HOME:-vltk-out}/flickr8k-shuffled
 
 features() {
     vltk fetch flickr8k --from "$1" ${IMAGES:+--limit "$IMAGES"} |
-        vltk extract --features region --image-size "${IMAGE_SIZE:-320}"
+        vltk extract --features region --image-size "${IMAGE_SIZE:-320}" ${SMALL:+--regions 6}
 }
-pretrain() { vltk pretrain --arch lxmert --size tiny "$@"; }
+pretrain() { vltk pretrain --arch lxmert --size tiny ${SMALL:+--batch-size 64 --set width=64} "$@"; }
 
 real=$(features "$data")
 pretrain "$real" --steps "$steps" | vltk eval

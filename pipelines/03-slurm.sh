@@ -8,10 +8,15 @@
 # itself ahead of each time limit. Only the login node and the fetching nodes need the internet. If a job
 # fails, mend the cause and run the same command again. SBATCH_PARTITION and SBATCH_ACCOUNT work as usual.
 #
-# Hardware and result: it has not run under Slurm or on a GPU. tests/test_slurm.py runs it on a CPU, with two
-# parts, two nodes and one requeue, under stand-ins for sbatch, srun and scontrol. The model is then the same,
-# bit for bit, as that of an uninterrupted run.
+# Hardware and result: it has not run under Slurm or on a GPU. tests/test_slurm.py runs the small setting
+# on a CPU, with two parts, two nodes and one requeue, under stand-ins for sbatch, srun and scontrol. The model
+# is then the same, bit for bit, as that of an uninterrupted run.
 set -euo pipefail
+if [[ ${SMALL:-} ]]; then
+    : "${FETCH_PARTS:=2}" "${EXTRACT_PARTS:=2}" "${NODES:=2}" "${GPUS:=0}" "${CORES:=2}" "${TIME:=0:10:00}"
+    : "${FEATURES:=--features patch --image-size 64}" "${SYSTEM:=--arch lxmert --size tiny}"
+    : "${TRAINING:=--steps 4 --batch-size 8 --workers 2 --device cpu}" "${STOP_AFTER:=3steps}"
+fi
 
 : "${FETCH_PARTS:=6}" "${EXTRACT_PARTS:=8}" "${NODES:=4}" "${GPUS:=8}" "${CORES:=32}" "${PORT:=29500}"
 : "${TIME:=12:00:00}" "${STOP_AFTER:=11:30:00}" "${OUT:=$PWD/cluster-out}"
@@ -40,7 +45,7 @@ submit)
     echo "Submitted jobs $fetching, $extracting and $pretraining. The model will be $OUT/model." >&2
     ;;
 fetch)
-    vltk fetch "${source[@]}" -o "$OUT/dataset" --part "$SLURM_ARRAY_TASK_ID/$FETCH_PARTS"
+    vltk fetch ${SMALL:+--limit 120 --image-size 64} "${source[@]}" -o "$OUT/dataset" --part "$SLURM_ARRAY_TASK_ID/$FETCH_PARTS"
     ;;
 extract)
     HF_HUB_OFFLINE=1 vltk extract "$OUT/dataset" "${features[@]}" -o "$OUT/features" \

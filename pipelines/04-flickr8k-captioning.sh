@@ -7,6 +7,7 @@
 # IMAGES, IMAGE_SIZE and STEPS make the run smaller or larger. Hardware, time and result: see "Captioning" in
 # docs/benchmarks.md.
 set -euo pipefail
+[[ -z ${SMALL:-} ]] || : "${IMAGES:=120}" "${IMAGE_SIZE:=42}" "${STEPS:=40}"
 
 data=${1:?Name the folder that holds the Flickr8k photos, captions and split lists.}
 

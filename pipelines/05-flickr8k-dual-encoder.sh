@@ -8,6 +8,7 @@
 # IMAGES, IMAGE_SIZE, STEPS and BATCH_SIZE make the run smaller or larger. Hardware, time and result: see
 # "Retrieval from pretrained towers" in docs/benchmarks.md.
 set -euo pipefail
+[[ -z ${SMALL:-} ]] || : "${IMAGES:=210}" "${IMAGE_SIZE:=84}" "${STEPS:=15}" "${BATCH_SIZE:=48}"
 
 data=${1:?Name the folder that holds the Flickr8k photos, captions and split lists.}
 

@@ -8,6 +8,7 @@
 # generalises. BACKBONE, IMAGE_SIZE and STEPS make the run smaller or larger. Hardware, time and result: see
 # "Video systems" in docs/benchmarks.md.
 set -euo pipefail
+[[ -z ${SMALL:-} ]] || : "${BACKBONE:=timm/resnet18.a1_in1k}" "${IMAGE_SIZE:=64}" "${STEPS:=50}"
 
 data=${1:?Name the folder that holds the MSR-VTT clips and captions.}
 

@@ -52,11 +52,9 @@ def test_arrays_and_a_requeued_run_on_two_nodes_make_the_model_of_an_uninterrupt
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     system, training = "--arch lxmert --size tiny", "--steps 4 --batch-size 8 --workers 2 --device cpu"
-    settings = {"FETCH_PARTS": "2", "EXTRACT_PARTS": "2", "NODES": "2", "GPUS": "0", "PORT": port}
-    settings |= {"FEATURES": "--features patch --image-size 64", "SYSTEM": system, "TRAINING": training}
-    settings |= {"STOP_AFTER": "3steps", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    settings = {"SMALL": "1", "PORT": port, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     settings["PATH"] = os.pathsep.join([str(scripts), str(Path(sys.executable).parent), os.environ["PATH"]])
-    command = ["bash", RECIPE, "shapes", "--limit", "120", "--image-size", "64"]
+    command = ["bash", RECIPE, "shapes"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | settings, stdin=subprocess.DEVNULL, check=True)
 
     assert (tmp_path / "started").read_text().split() == ["fetch", "extract", "pretrain", "pretrain"]
