@@ -38,6 +38,9 @@ REGIONS = {
 }  # ActBERT's own would take hours
 FIRST_TASKS = ["video-qa", "segmentation", "moments"]
 FIRST_STEPS, FURTHER_STEPS = 600, 150
+# VIOLET's usual 8 frames would show a turn of two seconds only once. The others see one a second too.
+SETTINGS = {"hero": {"subtitles": False}, "vx2text": {"subtitles": False}, "violet": {"max_frames": SECONDS}}
+PRETRAINING = {"violet": 300}  # steps on the captions, for the one system that has no trained backbone
 MEASURES = {
     "retrieval": "t2i_r10",
     "choices": "accuracy",
@@ -53,19 +56,12 @@ LIMITS = {"corpus-moments": 50}
 
 
 def trained(arch, features, arguments):
-    has_subtitles = hasattr(find_system(arch).load().PRESETS["tiny"], "subtitles")
     if "region" in find_system(arch).joins and not arguments.features:
         dataset = Artifact.open(features[0]).first_input
         features = [*features, vltk.extract(dataset.path, **REGIONS, workers=arguments.workers)]
-    return vltk.finetune(
-        task=FIRST_TASKS,
-        arch=arch,
-        size="tiny",
-        data=features,
-        steps=arguments.steps,
-        settings={"subtitles": False} if has_subtitles else {},
-        workers=arguments.workers,
-    )
+    system = {"arch": arch, "size": "tiny", "settings": SETTINGS.get(arch, {}), "workers": arguments.workers}
+    start = vltk.pretrain(features, steps=PRETRAINING[arch], **system) if arch in PRETRAINING else None
+    return vltk.finetune(start, task=FIRST_TASKS, data=features, steps=arguments.steps, **system)
 
 
 def report(model, **options):
