@@ -82,7 +82,8 @@ def main():
         dataset, clips = fetch_clips(Path(folder))
         for size in arguments.size:
             for way, (kept, workers) in (list(WAYS.items())[number] for number in arguments.ways):
-                warming = clips // arguments.batch_size + 1 if kept else workers + 1  # past the batches in hand
+                # Past the batches in hand.
+                warming = clips // arguments.batch_size + 1 if kept else workers + 1
                 options = {"size": size, "batch_size": arguments.batch_size}
                 step, wait = measure(dataset, kept, workers, warming, arguments.steps, **options)
                 rows.append([size, way, f"{1000 * step:,.0f}", f"{wait / step:.1%}"])

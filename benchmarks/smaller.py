@@ -1,6 +1,7 @@
 """Smaller models: int8 beside our own bf16, and students beside the same size trained alone.
 
     python benchmarks/smaller.py int8 [--cores N] [--only WORK ...]
+    python benchmarks/smaller.py bert DATASET
     python benchmarks/smaller.py distil FEATURES [--only CASE ...] [--seeds 0 1] [--set KEY=VALUE ...]
 
 `int8` runs `base` models with random weights. The bf16 side has its weights packed beforehand, and its GELU
@@ -10,14 +11,17 @@ fused. The sides take turns, and each keeps its best time. `distil` continues wh
 import argparse
 import json
 import time
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
 import torch
 
 import vltk
+from vltk.batches.mixture import dataset_of
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
+from vltk.metrics.retrieval import blocks
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.int8 import int8_state, load_int8_state
 from vltk.nn.layers import initialise, set_precision
@@ -35,7 +39,7 @@ WIDTHS, REGIONS, TOKENS, TURNS = {"features": 2048, "boxes": 4}, 36, 20, 3
 CASES = {
     "dual": ("cookie", None, 900, 200, 1000),
     "fusion": ("lxmert", None, 1400, 120, 200),
-    "generator": ("m6", "captioning", 1200, 250, 500),
+    "generator": ("m6", "captioning", 1000, 250, 500),
 }
 NARROW = {"width": 64, "text_width": 64}  # a student is `tiny` at half the width
 
@@ -108,9 +112,41 @@ def seconds(run, model, clock):
     return clock() - started
 
 
+def bert(options):
+    """Trained weights have outliers, which random ones lack. One word of each caption is masked."""
+    from transformers import AutoTokenizer, BertForMaskedLM
+
+    Hardware.claim("cpu", "bf16", options.cores)
+    captions = (
+        dataset_of(vltk.Artifact.open(options.features)).table("captions")["caption"][:5000:5].to_pylist()
+    )
+    tokenizer = AutoTokenizer.from_pretrained(BERT_TOKENIZER)
+    model, rng = BertForMaskedLM.from_pretrained(BERT_TOKENIZER).eval(), np.random.default_rng(0)
+    encoded = sorted(tokenizer(captions)["input_ids"], key=len)
+    places = rng.integers(1, [len(one) - 1 for one in encoded])
+    load_int8_state(small := deepcopy(model.bert), int8_state(model.bert))
+    truths, guesses = np.array([one[at] for one, at in zip(encoded, places, strict=True)]), []
+    for encoder in (model.bert.bfloat16(), small.bfloat16()):
+        states = []
+        for block in blocks(len(encoded), 50):
+            batch = tokenizer.pad({"input_ids": encoded[block]}, return_tensors="pt")
+            masked = np.arange(len(places[block])), places[block]
+            batch["input_ids"][masked] = tokenizer.mask_token_id
+            with torch.no_grad():
+                states.append(encoder(**batch).last_hidden_state[masked])
+        guesses.append(model.cls.bfloat16()(torch.cat(states)).argmax(1).numpy())
+    before, after = (np.mean(one == truths) for one in guesses)
+    print(f"Right: {before:.1%} in bf16, {after:.1%} in int8. Alike: {np.mean(guesses[0] == guesses[1]):.1%}")
+
+
 def distil(options):
+    beside.clock = options.clock
     teaching, cores = dict(one.split("=") for one in options.set), {"workers": options.cores}
-    print("| System | Seed | Measure | Teacher | Alone | Student | Weights | Speed |\n" + "|---" * 8 + "|")
+    print(
+        "| System | Seed | Measure | Teacher | In int8 | Alone | Student | Weights | Speed |\n"
+        + "|---" * 9
+        + "|"
+    )
     for case in options.only or CASES:
         arch, task, long, short, images = CASES[case]
         train = partial(vltk.finetune, task=task) if task else vltk.pretrain
@@ -118,6 +154,8 @@ def distil(options):
         usual = find_system(arch).preset("tiny")
         narrow = {name: one for name, one in NARROW.items() if hasattr(usual, name)}
         teacher, beside.IMAGES = options.teacher or train(steps=long), (images,)
+        details = vltk.Artifact.open(vltk.export(teacher, int8=True, **cores)).manifest.details
+        [rounded] = details[beside.BESIDE]["tasks"].values()
         for seed in options.seeds:
             student = vltk.distil(
                 teacher, size="tiny", steps=short, seed=seed, settings=narrow | teaching, **cores
@@ -128,7 +166,7 @@ def distil(options):
             report = json.loads((alone / "scores.json").read_text())
             figures = vltk.Artifact.open(student).manifest.details[beside.BESIDE]
             [found] = figures["tasks"].values()
-            sides = found["original"], report | report["protocol"], found["smaller"]
+            sides = found["original"], rounded["smaller"], report | report["protocol"], found["smaller"]
             name = main_measure(report["task"], report["scores"])
             cells = [
                 "{:.1f} ({:.1f} to {:.1f})".format(one["scores"][name], *one["intervals"][name])
@@ -144,7 +182,7 @@ def distil(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["int8", "distil"])
+    parser.add_argument("what", choices=["int8", "bert", "distil"])
     parser.add_argument("features", nargs="?")
     parser.add_argument("--only", nargs="+", choices=[*WORK, *CASES])
     parser.add_argument("--cores", type=int)
@@ -153,4 +191,4 @@ if __name__ == "__main__":
     parser.add_argument("--set", nargs="+", default=[])
     options = parser.parse_args()
     options.clock = time.process_time if options.cores == 1 else time.perf_counter
-    {"int8": int8, "distil": distil}[options.what](options)
+    {"int8": int8, "bert": bert, "distil": distil}[options.what](options)

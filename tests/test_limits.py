@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pytest
 
-from vltk import VltkError, pretrain
+from vltk import Artifact, VltkError, fetch, pretrain
 from vltk.cli.conventions import find_inputs
 from vltk.download.policy import Policy
 from vltk.features import IMAGE_SIZES
@@ -173,6 +173,11 @@ def test_a_whole_file_is_read_no_further_than_its_limit():
 
     with pytest.raises(text.TooLarge, match="3,000,000"):
         text.whole(Endless(), 3_000_000)
+
+
+def test_a_limit_of_any_size_takes_all_the_rows():
+    Path("corpus.txt").write_text("a dog runs on grass\ntwo red birds sit\n")
+    assert len(Artifact.open(fetch("corpus.txt", limit=10**30, workers=1)).stored(["key"])) == 2
 
 
 def test_one_json_object_may_be_longer_than_a_line():

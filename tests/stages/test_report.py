@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -192,14 +191,13 @@ def test_every_task_that_is_scored_can_be_shown():
 
 
 def test_what_the_first_release_wrote_is_shown(tmp_path):
-    with tarfile.open(Path(__file__).parents[1] / "store" / "format-1-models.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    found = {
-        path.parent: text_of(vltk.report(path.parent))
-        for path in tmp_path.glob("vltk-out/shapes-*/vltk.json")
-        if Artifact.peek(path.parent).kind != "model" or "clip" in path.parent.name
-    }
-    assert len(found) > 2 and not any("gone" in text or "changed" in text for text in found.values())
+    shutil.unpack_archive(
+        Path(__file__).parents[1] / "store" / "format-1-models.tar.xz", tmp_path, filter="data"
+    )
+    features = Artifact.open(tmp_path / "finished" / "lxmert").first_input
+    [scores] = tmp_path.glob("vltk-out/lxmert-scores-*")
+    titles = {features.first_input.path: "Gallery", features.path: "On the pictures", scores: "Worst"}
+    assert all(cards(vltk.report(path), title) for path, title in titles.items())
     assert "no attention between words and regions" in text_of(vltk.report(tmp_path / "finished" / "clip"))
     assert cards(vltk.report(tmp_path / "finished" / "vilt"), "Where the words look")
 

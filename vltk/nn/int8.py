@@ -69,7 +69,7 @@ class Int8Linear(Linear):
         del layer.weight
         if isinstance(layer, ScaledLinear):
             scales = scales * layer.gain
-            layer.bias *= layer.gain
+            layer.bias.mul_(layer.gain)
             del layer.gain
         layer.__class__ = cls
         layer.register_buffer("integers", integers)

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-Arguments, Choice = ParamSpec("Arguments"), TypeVar("Choice")
+Arguments = ParamSpec("Arguments")
+Choice = TypeVar("Choice")
 
 _record: ContextVar[tuple[list[Any], bool] | None] = ContextVar("decisions", default=None)
 

@@ -110,19 +110,16 @@ class Spool:
         return {number for (number,) in self._database.execute(query, (first, first + BLOCK_ROWS))}
 
     def _tangled_entries(self) -> Iterator[tuple[int, str, str, bool, str, str]]:
-        for first, data in self._database.execute("SELECT first, rows FROM blocks"):
+        """An image's captions are mostly neighbours, and so share an entry."""
+        for first, split, data in self._database.execute("SELECT first, split, rows FROM blocks"):
+            alike = defaultdict(list)
             for cells in pickle.loads(data) if (tangled := self._tangled_in(first)) else ():
                 if cells[0] in tangled:
                     row = Row._make(cells[1:])
-                    self._counts[row.split] -= 1
-                    yield (
-                        cells[0],
-                        ascii(row.location),
-                        row.split,
-                        bool(row.problem),
-                        _span(row),
-                        json.dumps(cells),
-                    )
+                    alike[row.location, bool(row.problem), _span(row)].append(cells)
+            for (location, is_bad, span), own in alike.items():
+                self._counts[split] -= len(own)
+                yield own[0][0], ascii(location), split, is_bad, span, json.dumps(own)[1:-1]
 
     def _alone(self, split: str) -> Iterator[Numbered]:
         for first, data in self._database.execute("SELECT first, rows FROM blocks WHERE split = ?", (split,)):

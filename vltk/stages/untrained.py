@@ -28,7 +28,7 @@ def only_tasks(model: Artifact) -> list[str] | None:
 
 def refuse_untrained(trained: Artifact, system: System, task: str | None) -> None:
     """A `task` of None is the objectives of pretraining."""
-    if not isinstance(system, FineTuned) or task in system.tasks:
+    if not isinstance(system, FineTuned) or (task is not None and task in system.tasks):
         return
     learned = only_tasks(trained)
     if not learned or "generation" in learned:  # which is taught by the losses of pretraining

@@ -19,7 +19,7 @@ TYPE_PHRASES = {int: "a whole number", float: "a number", bool: "true or false",
 COUNTS = ("layers", "experts", "beams", "samples", "negatives", "moves", "rewrites", "iterations", "_steps")
 LARGEST = {
     COUNTS: 1024,
-    ("image_size",): 4096,
+    ("image_size",): 2048,
     ("width", "lora"): 65_536,
     ("seed",): 2**63 - 1,
     ("",): 2**31 - 1,

@@ -92,7 +92,7 @@ class OfFinishedRuns:
     def __init__(self, runs: Sequence[Artifact], given: Given) -> None:
         self._runs = runs
         settings = {key.removeprefix(f"{EVAL}."): value for key, value in (given["settings"] or {}).items()}
-        self._scoring = _some(given, ("task", *SCORING, *HARDWARE)) | {"settings": settings}
+        self._scoring: dict[str, Any] = _some(given, ("task", *SCORING, *HARDWARE)) | {"settings": settings}
         for name in _asked(
             given, ("arch", "features", "vary", "variants", "also", "seeds", *TRAINING, *TUNING)
         ):

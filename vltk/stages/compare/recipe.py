@@ -106,7 +106,7 @@ class Recipe:
         shared, variant = self.conditions, self.variant
         if stage == EVAL:
             own = {"model": model, "task": shared.task, "settings": variant.keys_of(EVAL), **shared.scoring}
-            return own | shared.hardware
+            return {**own, **shared.hardware}
         own = first = variant.keywords_of(PRETRAIN)
         if stage == FINETUNE:
             own = variant.keywords_of(FINETUNE) | {"model": model, "task": shared.task}
@@ -120,7 +120,10 @@ class Recipe:
 
     def _source(self) -> Artifact:
         source, options = self.variant.source, self.variant.keys_of(EXTRACT)
-        return self._extracted(dataset_of(source), options) if options else source
+        if not options:
+            return source
+        is_adjusted = source.kind == "features" and "features" not in options
+        return self._extracted(dataset_of(source), options_like(source) | options if is_adjusted else options)
 
     def _extracted(self, dataset: Artifact, options: Mapping[str, Any]) -> Artifact:
         return Artifact.open(extract(dataset.path, **{**self.conditions.hardware, **options}))

@@ -9,7 +9,6 @@ from typing import Any
 
 from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError
-from vltk.features import make_plan
 from vltk.store.artifact import Artifact
 from vltk.store.output import stem
 from vltk.systems import find_system
@@ -23,7 +22,7 @@ MOST_RUNS = 1000
 
 Changes = Mapping[str, Any]  # by a key of pretraining's, or by STAGE.KEY
 Axis = Sequence[tuple[str, Changes]]  # each choice has a label
-INPUT = "input"  # the key of an input's number
+INPUT = "<input>"  # the key of an input's number, which no setting has
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,6 @@ def variants_of(
         ]
         name = " ".join(labels) or str(changes.get("arch"))
         variants[name] = Variant(name, source, {key: changes[key] for key in changes if key not in idle})
-        if extraction := variants[name].keys_of(EXTRACT):
-            make_plan(**{"features": "region"} | extraction)
     if len(variants) < 2:
         raise UsageError(
             "There is only one variant: name several with --arch, --features, --vary or --variant, "

@@ -1,8 +1,8 @@
 """A model that was made smaller, measured beside its original: size, speed and score."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
+from time import perf_counter as clock
 from typing import Any
 
 from vltk.batches.mixture import dataset_of
@@ -93,10 +93,10 @@ def _measured(
 def _timed(exam: ObjectivesExam | TaskExam) -> dict[str, Any]:
     seconds: list[float] = []
     while sum(seconds) < LEAST_SECONDS and len(seconds) < MOST_RUNS:
-        started = time.perf_counter()
+        started = clock()
         with silence(bool(seconds)):
             report = exam.run()[0]
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     return {
         "examples_per_second": float(f"{len(exam.examples) / min(seconds):.4g}"),
         "scores": report["scores"],

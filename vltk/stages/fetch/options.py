@@ -15,6 +15,7 @@ from vltk.stages.fetch.pictures import PictureRecorder
 from vltk.stages.fetch.records import NOT_VIDEO, Recorder
 
 IMAGE_SIZE = 512
+ALL_ROWS = 10**15  # a --limit of more would overflow
 POSITIVE = ("limit", "image_size", "timeout", "per_host", "max_image_area", "fps")
 VIDEO_POLICY = {"max_bytes": 4_000_000_000, "timeout": 900, "stall": 30, "in_flight": 12}
 MEDIA = ("image", "video")
@@ -52,6 +53,7 @@ class Options:
         recorder.check_extra_names(request.save_additional_columns or ())
         policy = Policy(verify_tls=not given.pop("ignore_ssl_certificate", False), **_take(given, Policy))
         limit, self_contained = given.pop("limit", None), given.pop("self_contained", False)
+        limit = limit and min(limit, ALL_ROWS)
         check_engine(engine := given.pop("engine", OWN), media)
         for name in given:
             raise TypeError(f"fetch() got an unexpected keyword argument {name!r}")

@@ -118,8 +118,8 @@ class FineTuning(Training):
         for name, before in run.step_zero.items():
             if name != SCORE and (after := run.history.last[f"val_{name}"]) < before:
                 say(
-                    f"finetune: the held-out score of {name} ended at {after:.2f}, worse than the "
-                    f"{before:.2f} that it began with. Lower --set learning_rate=..., or use --best."
+                    f"{self.request.stage}: the held-out score of {name} ended at {after:.2f}, worse than "
+                    f"the {before:.2f} that it began with. Lower --set learning_rate=..., or use --best."
                 )
 
     @property

@@ -63,7 +63,7 @@ class Features(Sharded):
             )
             footer = f"{sample.row['key']} \u00b7 {sample.row['rows']:,} row{'s' * (sample.row['rows'] != 1)}"
             cards.append(replace(card, text=original.row["caption"] or "", footer=footer))
-        yield Gallery(cards, 480 if is_video else 260)
+        yield Gallery(cards, 260 if not is_video else 900 if overlay.are_regions else 480)
 
     @cached_property
     def _dataset(self) -> Artifact:

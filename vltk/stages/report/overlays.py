@@ -28,7 +28,7 @@ class Overlay:
         learned = [one["features"][self._leading :] for one in shown if "features" in one]
         is_tinted = is_grid and learned and learned[0].dtype != np.uint8
         self._tints = _Tints(np.concatenate(learned)) if is_tinted else None
-        self._are_regions = not details.get("grid") and "classes" in first
+        self.are_regions = not details.get("grid") and "classes" in first
         self._are_codes, self._is_timed = "codes" in first, "times" in first
         self._are_whole = all((one["boxes"] == (0, 0, 1, 1)).all() for one in shown)
 
@@ -36,7 +36,7 @@ class Overlay:
     def legend(self) -> str:
         if self._are_codes:
             text = "Each cell has the colour of its code, and its number where there is room."
-        elif self._are_regions:
+        elif self.are_regions:
             text = (
                 f"The first {MOST_NAMED} regions that are at least {CONFIDENT:.0%} sure of their class are "
                 "coloured, and named where there is room. The others are faint."
@@ -57,7 +57,7 @@ class Overlay:
         corners = own["boxes"].astype(float)
         if len(corners) > MOST_BOXES:  # only all that they cover
             return [Box([*corners[:, :2].min(0), *corners[:, 2:].max(0)])]
-        if self._are_regions and "classes" in own:
+        if self.are_regions and "classes" in own:
             return self._regions(own)
         labels, colours, fill = [""] * len(corners), [COLOURS[0]] * len(corners), 0.0
         if self._are_codes:
