@@ -78,6 +78,10 @@ class Layout:
         """[sequences, `length` or the longest]: each sequence's rows, and then its last one repeated."""
         return np.minimum(self.firsts[:, None] + np.arange(length or self.lengths.max()), self.lasts[:, None])
 
+    def split(self, rows: np.ndarray) -> list[np.ndarray]:
+        """An array with a row for each token, as a view for each sequence."""
+        return np.split(rows, self.offsets[1:-1])
+
     def heads(self, counts: np.ndarray) -> np.ndarray:
         """The rows of each sequence's first `counts` tokens."""
         return np.flatnonzero(self.positions < counts[self.owners])
@@ -104,6 +108,9 @@ class Stream:
     @classmethod
     def pack(cls, sequences: Sequence[np.ndarray]) -> "Stream":
         return cls(torch.from_numpy(np.concatenate(sequences)), Layout([len(one) for one in sequences]))
+
+    def unpack(self) -> list[np.ndarray]:
+        return self.layout.split(self.values.cpu().numpy())
 
     def with_values(self, values: Tensor) -> "Stream":
         return Stream(values, self.layout)
@@ -149,6 +156,27 @@ class Stream:
         zeros = self.values.new_zeros(len(self.layout), self.values.shape[1], dtype=torch.float32)
         sums = zeros.index_add(0, on_device_of(zeros, self.layout.owners), self.values.float())
         return sums / on_device_of(sums, self.layout.lengths)[:, None]
+
+
+def padded(stream: Stream, length: int = 0) -> Tensor:
+    """[sequences, `length` or the longest, width]. A sequence is filled up with its last row."""
+    layout = stream.layout
+    rows = layout.padded_rows(length)
+    return take(stream.values, rows.ravel()).unflatten(0, rows.shape)
+
+
+def filled(stream: Stream, fill: float, length: int = 0) -> Tensor:
+    """As `padded`, but filled up with `fill`."""
+    layout, values = stream.layout, stream.values
+    table = values.new_full((len(layout), length or layout.lengths.max(), *values.shape[1:]), fill)
+    return table.index_put(
+        tuple(on_device_of(values, at) for at in (layout.owners, layout.positions)), values
+    )
+
+
+def is_padding(layout: Layout, like: Tensor) -> Tensor:
+    """[sequences, longest]."""
+    return on_device_of(like, np.arange(layout.lengths.max()) >= layout.lengths[:, None])
 
 
 def one_each(vectors: Tensor) -> Stream:

@@ -9,8 +9,7 @@ import torch
 
 from vltk.batches.augment import LOTS
 from vltk.batches.draws import Draws
-from vltk.batches.examples import Examples
-from vltk.batches.loader import HELD_OUT_SEED
+from vltk.batches.examples import HELD_OUT_SEED, Examples
 from vltk.batches.streams import Layout
 from vltk.batches.videos import VideoSource
 from vltk.batches.visuals import Visual, VisualSource
@@ -53,7 +52,7 @@ class TaskBatch:
 
 @dataclass
 class TaskLoader:
-    examples: Examples  # as `read_task_examples` gives them
+    examples: Examples  # as `Examples.read_table` gives them
     source: VisualSource | None  # None if the task has no images
     device: torch.device
     task: str = ""

@@ -126,11 +126,9 @@ class Tokenizer:
 
     def encode_pairs(self, firsts: Sequence[str], seconds: Sequence[str], max_tokens: int) -> Stream:
         """Start, first, end, second, end, with the mark `segment`. The longer of the two is cut first."""
-        sides = [self.encode(texts, max_tokens) for texts in (firsts, seconds)]
+        sides = [self.encode(texts, max_tokens).unpack() for texts in (firsts, seconds)]
         room, rows, segments = max_tokens - 3, [], []
-        for one, other in zip(
-            *(np.split(side.values.numpy(), side.layout.offsets[1:-1]) for side in sides), strict=True
-        ):
+        for one, other in zip(*sides, strict=True):
             one = one[1:-1][: max(room - (len(other) - 2), room // 2)]
             other = other[1:-1][: room - len(one)]
             rows.append(np.concatenate([[self.start_id], one, [self.end_id], other, [self.end_id]]))
@@ -190,6 +188,5 @@ def _unloadable(name: str, error: Exception) -> VltkError:
 
 
 def _commonest(counts: Counter[str], limit: int, least: int = 1) -> list[str]:
-    return sorted((key for key in counts if counts[key] >= least), key=lambda key: (-counts[key], key))[
-        :limit
-    ]
+    common = (key for key in counts if counts[key] >= least)
+    return sorted(common, key=lambda key: (-counts[key], key))[:limit]

@@ -14,6 +14,7 @@ from vltk.errors import UsageError, unknown
 from vltk.media.images import decode_image
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.samples import Samples
+from vltk.store.shards import MEMBERS
 from vltk.store.splits import resolve_splits
 
 Item = dict[str, Any]
@@ -45,7 +46,7 @@ class ArtifactDataset(torch.utils.data.Dataset[Any]):
             rows = rows.filter(pc.field("split").isin(splits))
         self._features = StoredFeatures([artifact]) if artifact.kind == "features" else None
         if self._media != "text":
-            member = "mp4" if self._media == "video" else "jpg"
+            member = MEMBERS[self._media]
             self._samples = self._features.samples if self._features else Samples(artifact, [member])
             media = rows["media"].combine_chunks()
             numbers = pc.index_in(media.flatten(), self._samples.columns["key"])

@@ -30,10 +30,6 @@ class Framing:
     subtitles: bool = False
     neighbours: int = 0  # lines of narration on each side of an example's own
 
-    @property
-    def reads_speech(self) -> bool:
-        return self.subtitles or self.neighbours > 0
-
     def window(
         self, frames: np.ndarray, around: np.ndarray | None, lot: float | None, is_clip: bool
     ) -> Window:

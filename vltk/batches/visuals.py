@@ -155,9 +155,7 @@ def cut_into_patches(images: Sequence[np.ndarray], side: int, device: torch.devi
     grids = [(image.shape[0] // side, image.shape[1] // side) for image in images]
     layout = Layout([rows * columns for rows, columns in grids])
     patches = _staging(int(layout.offsets[-1]), 3 * side**2, np.dtype(np.uint8), device)
-    for image, (rows, columns), target in zip(
-        images, grids, np.split(patches.numpy(), layout.offsets[1:-1]), strict=True
-    ):
+    for image, (rows, columns), target in zip(images, grids, layout.split(patches.numpy()), strict=True):
         cut = image.reshape(rows, side, columns, 3 * side).swapaxes(1, 2)
         target.reshape(cut.shape)[:] = cut
     cells = torch.from_numpy(np.concatenate([_cells(*grid) for grid in grids]))

@@ -10,7 +10,8 @@ from vltk.convert.names import Names, Tensors, affine
 from vltk.convert.saving import Exported, encoder_config, no_counterpart, reading_raw_features
 from vltk.convert.source import Source
 from vltk.systems.designs import Design, TextDesign
-from vltk.systems.fusion import PUBLISHED_REGION_SHARE, REGION_TARGETS
+from vltk.systems.fusion import PUBLISHED_REGION_SHARE
+from vltk.systems.fusion_encoder import REGION_TARGETS
 from vltk.systems.system import DataShape
 from vltk.systems.two_streams.lxmert import Lxmert
 from vltk.train.saved import Config

@@ -5,23 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.streams import Layout, Stream, on_device_of, take
+from vltk.batches.streams import Stream, is_padding, on_device_of, padded, take
 from vltk.nn.layers import Dropout, Linear, Shape
 from vltk.nn.perturbation import perturbed
 
 KERNEL = 5  # frames, of the convolutions that find a span's ends
-
-
-def padded(stream: Stream, length: int = 0) -> Tensor:
-    """[sequences, `length` or the longest, width]. A sequence is filled up with its last row."""
-    layout = stream.layout
-    rows = layout.padded_rows(length)
-    return take(stream.values, rows.ravel()).unflatten(0, rows.shape)
-
-
-def is_padding(layout: Layout, like: Tensor) -> Tensor:
-    """[sequences, longest]."""
-    return on_device_of(like, np.arange(layout.lengths.max()) >= layout.lengths[:, None])
 
 
 class FrameEmbedder(nn.Module):

@@ -104,9 +104,8 @@ class Dropout(nn.Module):
     def _kept(self, values: Tensor) -> Tensor:
         # Torch draws each value's fate alone, on one core. Here 64 random bits settle four.
         generator = np.random.SFC64(int(torch.randint(2**62, ())))
-        bits = torch.from_numpy(generator.random_raw(-(-values.numel() // 4)).view(np.int16))[
-            : values.numel()
-        ]
+        count = values.numel()
+        bits = torch.from_numpy(generator.random_raw(-(-count // 4)).view(np.int16))[:count]
         kept = bits.ge_(round(self.rate * 2**16) - 2**15).mul_(BF16_ONE).view(torch.bfloat16)
         return kept.view(values.shape).to(values.dtype)
 

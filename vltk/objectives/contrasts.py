@@ -66,6 +66,6 @@ def queued_contrast(
 
 def _ids(batch: Batch, places: np.ndarray) -> np.ndarray:
     """[places, 2]: numbers for the image and the text that mean the same in every step."""
-    texts = np.split(batch.tokens, batch.text.layout.offsets[1:-1])
+    texts = batch.text.layout.split(batch.tokens)
     digests = b"".join(blake2b(texts[place].tobytes(), digest_size=8).digest() for place in places)
     return np.stack([batch.image_ids[places].astype(np.int64), np.frombuffer(digests, np.int64)], 1)

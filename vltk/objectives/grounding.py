@@ -19,9 +19,8 @@ def grounding(batch: Batch, phrases: Stream, regions: Stream, pairs: Pairs) -> L
     steps, lengths = np.arange(regions.layout.lengths.max()), regions.layout.lengths
     rows = regions.layout.padded_rows(len(steps))[owners]
     candidates = take(F.normalize(regions.values.float()), rows.ravel()).unflatten(0, rows.shape)
-    cosines = (candidates @ F.normalize(phrases.values.float())[:, :, None])[
-        ..., 0
-    ]  # [phrases, most regions]
+    queries = F.normalize(phrases.values.float())
+    cosines = (candidates @ queries[:, :, None])[..., 0]  # [phrases, most regions]
     cosines = cosines.masked_fill(on_device_of(cosines, steps >= lengths[owners, None]), -torch.inf)
     where = batch.places[pairs.images[owners]], pairs.matched[owners], phrases.layout.positions
     ranks = batch.draws.below(np.minimum(lengths[owners], BEST_REGIONS), "grounding", *where)

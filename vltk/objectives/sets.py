@@ -16,7 +16,7 @@ def set_loss(logits: Tensor, members: np.ndarray, sets: Layout) -> Loss:
     distinct, columns = np.unique(members, return_inverse=True)
     chances = logits.detach().float().softmax(1)[:, on_device_of(logits, distinct)].nan_to_num().cpu().numpy()
     assigned = members.copy()
-    for rows in np.split(np.arange(len(members)), sets.offsets[1:-1]):
+    for rows in sets.split(np.arange(len(members))):
         if len(rows) > 1:
             order = linear_sum_assignment(chances[rows][:, columns[rows]], maximize=True)[1]
             assigned[rows] = members[rows[order]]

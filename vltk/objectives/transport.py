@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltk.batches.streams import Stream, on_device_of, take
+from vltk.batches.streams import Stream, is_padding, on_device_of, padded
 from vltk.objectives.losses import Loss
 
 ITERATIONS, PROXIMITY = 50, 0.5
@@ -13,8 +13,9 @@ ITERATIONS, PROXIMITY = 50, 0.5
 
 def alignment(words: Stream, regions: Stream, matched: np.ndarray) -> Loss:
     """Matched pairs are drawn together, and the others pushed apart."""
-    (words_padded, has_word), (regions_padded, has_region) = _padded(words), _padded(regions)
-    cost = 1 - words_padded @ regions_padded.mT
+    rows, columns = (padded(side.with_values(F.normalize(side.values.float()))) for side in (words, regions))
+    cost = 1 - rows @ columns.mT
+    has_word, has_region = (~is_padding(side.layout, cost) for side in (words, regions))
     distances = (cost * plan(cost.detach(), has_word, has_region)).sum((1, 2))
     return Loss(
         distances @ on_device_of(distances, np.where(matched, 1, -1).astype(np.float32)), len(matched)
@@ -35,12 +36,3 @@ def plan(cost: Tensor, has_row: Tensor, has_column: Tensor) -> Tensor:
         # Mass that has all but vanished would otherwise become subnormal, which a CPU computes slowly.
         F.threshold(moved.mul_(column_scale), 1e-30, 0, inplace=True)
     return moved
-
-
-def _padded(stream: Stream) -> tuple[Tensor, Tensor]:
-    """Unit vectors as [sequences, longest, width], and which of them are real."""
-    layout = stream.layout
-    steps = np.arange(layout.lengths.max())
-    rows = layout.padded_rows()
-    vectors = take(F.normalize(stream.values.float()), rows.ravel()).unflatten(0, rows.shape)
-    return vectors, on_device_of(vectors, steps < layout.lengths[:, None])

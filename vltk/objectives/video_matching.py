@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Layout, Stream, on_device_of
-from vltk.nn.frames import padded
+from vltk.batches.streams import Layout, Stream, on_device_of, padded
 from vltk.objectives.losses import Loss, classification, coupled, other_true_pairs
 
 

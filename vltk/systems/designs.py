@@ -10,6 +10,9 @@ from vltk.features.preprocessing import Preprocessing
 from vltk.nn.embedders import TextEmbedder
 from vltk.nn.layers import Shape
 
+POSITIONS = 512  # of a text, in BERT
+HALF = (0.5, 0.5, 0.5)  # as the mean and the deviation of pixels, it puts them between -1 and 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderDesign:

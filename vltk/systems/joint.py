@@ -1,5 +1,7 @@
 """Systems that put words and pictures through one stack."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -45,7 +47,7 @@ class OneStream(Fusion):
 
 
 def states_of(
-    stack: Stack,
+    stack: Callable[..., Tensor],
     joined: Stream,
     texts: Stream,
     images: Stream,

@@ -109,7 +109,7 @@ class Preset:
                 raise UsageError(f"{name} must be below 1, not {value}.")
         if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
             raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")
-        self.require(self.width % self.heads == 0, "width must be a multiple of heads")
+        self.require_multiple("width", "heads")
         self.require(3 <= self.max_tokens <= 512, "max_tokens must be from 3 to 512")
         self.require(self.own_vocabulary >= 16, "own_vocabulary must be at least 16")
         self.require(self.batch_size >= 2, "batch_size must be at least 2, to have negatives")
@@ -180,6 +180,9 @@ class Preset:
         if not holds:
             raise UsageError(f"These settings do not fit: {rule}.")
 
+    def require_multiple(self, whole: str, part: str) -> None:
+        self.require(getattr(self, whole) % getattr(self, part) == 0, f"{whole} must be a multiple of {part}")
+
     def override(self, settings: Mapping[str, Any]) -> Self:
         """A copy with `settings`, whose values may be text as typed after --set."""
         return replace(self, **self.parse(settings))
@@ -218,7 +221,7 @@ class PixelPreset(Preset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.image_size % self.patch_size == 0, "image_size must be a multiple of patch_size")
+        self.require_multiple("image_size", "patch_size")
 
     @property
     def grid(self) -> int:

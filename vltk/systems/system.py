@@ -103,6 +103,9 @@ class System(nn.Module):
     def wants(self, batch: Batch, loss: str) -> bool:
         return loss in (self.objectives if batch.objectives is None else batch.objectives)
 
+    def wanted(self, batch: Batch) -> list[str]:
+        return [name for name in self.objectives if self.wants(batch, name)]
+
     def draw_objectives(self, possible: list[str], lot: float) -> list[str]:
         """Those of a step that has only one. Alignment is learned from matching's pairs, and goes with it."""
         riders = ["alignment"] if {"alignment", "matching"} <= {*possible} else []

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vltk.batches.streams import Layout, Stream, on_device_of, take
+from vltk.batches.streams import Layout, Stream, filled, on_device_of
+from vltk.metrics.retrieval import blocks
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss
@@ -26,12 +27,10 @@ def choice_loss(scores: Tensor, weights: Sequence[np.ndarray]) -> Loss:
     A question whose weights are all 0 is left out.
     """
     layout = Layout(list(map(len, weights)))
-    places = layout.owners, layout.positions
     targets = np.zeros((len(layout), layout.lengths.max(initial=1)), np.float32)
-    targets[places] = np.concatenate([[], *weights])
+    targets[layout.owners, layout.positions] = np.concatenate([[], *weights])
     totals = targets.sum(1, keepdims=True)
-    logits = scores.new_full(targets.shape, ABSENT, dtype=torch.float32)
-    logits = logits.index_put(tuple(on_device_of(scores, at) for at in places), scores.float())
+    logits = filled(Stream(scores.float(), layout), ABSENT, targets.shape[1])
     shares = on_device_of(scores, targets / np.where(totals, totals, 1))
     return Loss(
         F.cross_entropy(logits, shares, reduction="sum"), int(np.count_nonzero(totals)), logits=logits
@@ -55,7 +54,7 @@ def pair_scores(
     images: np.ndarray,
 ) -> Tensor:
     """Of text `texts[n]` with encoded image `images[n]`, in parts, which bounds the memory of scoring."""
-    parts = (slice(start, start + PAIRS_AT_ONCE) for start in range(0, len(texts), PAIRS_AT_ONCE))
+    parts = blocks(len(texts), PAIRS_AT_ONCE)
     found = [
         score(system.encode_text(tokens.select(texts[one])), encoded.select(images[one])) for one in parts
     ]
@@ -64,10 +63,8 @@ def pair_scores(
 
 def _run_together(tokens: Stream) -> Stream:
     """Each pair as one text: without the end token of its first side."""
-    layout = tokens.layout
-    rows = np.flatnonzero(np.diff(layout.marks["segment"], append=0) < 1)
-    marks = {name: one[rows] for name, one in layout.marks.items()} | {"segment": np.zeros_like(rows)}
-    return Stream(take(tokens.values, rows), Layout(np.bincount(layout.owners[rows]), marks=marks))
+    text = tokens.only(np.diff(tokens.layout.marks["segment"], append=0) < 1)
+    return text.with_marks(segment=np.zeros(len(text.values), np.int64))
 
 
 class Matching(Task):

@@ -61,7 +61,7 @@ class Classifying(Task):
         return labels
 
     def logits(self, batch: TaskBatch) -> Tensor:
-        return self.head(self.fuse(batch, batch[self.inputs[0]]).pooled)
+        return self.head(self.pooled(batch, batch[self.inputs[0]]))
 
     def predict(self, batch: TaskBatch) -> list[Row]:
         logits = finite(self.logits(batch))

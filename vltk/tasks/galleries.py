@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from vltk.batches.examples import Examples
-from vltk.batches.loader import HELD_OUT_SEED
+from vltk.batches.examples import HELD_OUT_SEED, Examples
 from vltk.errors import VltkError
 from vltk.metrics.recalls import DEPTH, DIRECTIONS, as_table
 from vltk.metrics.retrieval import CUTOFFS, TIE_RULE, Ranking, chance_recalls, folds, rank_in_blocks, reranked

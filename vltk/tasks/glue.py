@@ -79,7 +79,7 @@ class Glue(Task):
         sides = [(row["sentence1"], row.get("sentence2") or "") for row in rows]
         texts: list[Text] = [pair if are_pairs else " ".join(filter(None, pair)) for pair in sides]
         if self.system.fuses:
-            return self.head(self.fuse(batch, texts).pooled).float()
+            return self.head(self.pooled(batch, texts)).float()
         return self.head(self.system.encode_text(self.tokens(texts)).mean()).float()
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vltk.batches.streams import Layout, Stream, on_device_of, take
+from vltk.metrics.retrieval import blocks
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss
 from vltk.systems.specialised.rvl_bert import MaskAttention, RvlBert, SpatialModule
@@ -105,8 +106,7 @@ class PairByPair(nn.Module):
         shown = torch.cat([take(wholes, owners[subjects])[:, None], looks.unflatten(0, (-1, 3))], 1)
 
         states = [wholes[:0]]
-        for start in range(0, len(subjects), PAIRS_AT_ONCE):
-            part = slice(start, start + PAIRS_AT_ONCE)
+        for part in blocks(len(subjects), PAIRS_AT_ONCE):
             text, sides = _asking(
                 task, [(labels[a], labels[b]) for a, b in zip(subjects[part], objects[part], strict=True)]
             )

@@ -14,7 +14,7 @@ from vltk.batches.streams import Stream, end_to_end
 from vltk.batches.visuals import VisualSource
 from vltk.errors import VltkError
 from vltk.metrics.retrieval import blocks
-from vltk.systems.system import System
+from vltk.systems.system import System, every_pair
 
 IMAGES_AT_ONCE, TEXTS_AT_ONCE = 50, 512
 PAIRS_AT_ONCE = {"cpu": 625, "mps": 625, "cuda": 2500}
@@ -123,10 +123,7 @@ class Ranker:
         return min(most, CACHED_WIDTHS // self.system.preset.width) if self.device.type == "cpu" else most
 
     def _similarity(self, texts: Stream, images: Stream) -> Tensor:
-        if not self.head:
-            return self.system.similarity(texts, images)
-        rows, columns = np.indices((len(texts.layout), len(images.layout)))
-        return self.head(texts.select(rows.ravel()), images.select(columns.ravel())).view(rows.shape)
+        return every_pair(self.head, texts, images) if self.head else self.system.similarity(texts, images)
 
     def _texts(self, texts: list[str]) -> Iterator[tuple[np.ndarray, Stream]]:
         """In blocks of like length, so that attention hardly pads; each with its places in `texts`."""

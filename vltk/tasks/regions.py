@@ -35,7 +35,7 @@ def _cuts_sides_off(system: System) -> bool:
 def boxes_of_regions(system: System, batch: TaskBatch) -> list[np.ndarray]:
     """For each image, [regions, 4]."""
     boxes = system.region_boxes(batch.visual)
-    return np.split(boxes.values.float().cpu().numpy(), boxes.layout.offsets[1:-1])
+    return boxes.with_values(boxes.values.float()).unpack()
 
 
 def nearest_regions(boxes: ArrayLike, regions: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from vltk.batches.examples import Examples
-from vltk.batches.streams import CAUSAL, Layout, Stream, on_device_of, take
+from vltk.batches.streams import CAUSAL, Layout, Stream, filled, on_device_of, take
 from vltk.errors import UsageError, VltkError
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
@@ -179,10 +179,7 @@ class SceneText(Task):
         seen, rows = ocr.layout.select(layout.owners)
         keys, queries = take(self.key(read.values), rows), take(self.query(states.values), seen.owners)
         products = torch.linalg.vecdot(keys.float(), queries.float()) * keys.shape[1] ** -0.5
-        pointing = products.new_full((len(choices), ocr.layout.lengths.max()), ABSENT)
-        pointing = pointing.index_put(
-            tuple(on_device_of(keys, at) for at in (seen.owners, seen.positions)), products
-        )
+        pointing = filled(Stream(products, seen), ABSENT)
         return torch.cat([self.vocabulary(states.values).float(), pointing], 1)
 
     def _answer_losses(self, batch: TaskBatch, scene: Scene) -> dict[str, Loss]:

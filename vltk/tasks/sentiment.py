@@ -35,7 +35,7 @@ class Sentiment(Task):
         return [{"prediction": score} for score in finite(self._scores(batch)).tolist()]
 
     def _scores(self, batch: TaskBatch) -> Tensor:
-        return self.head(self.fuse(batch, [text or "" for text in batch["text"]]).pooled)[:, 0]
+        return self.head(self.pooled(batch, [text or "" for text in batch["text"]]))[:, 0]
 
 
 TASK = Sentiment

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vltk.batches.examples import Examples
 from vltk.batches.streams import Layout, Stream
@@ -16,10 +16,9 @@ from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
 from vltk.metrics.measures import Scored
 from vltk.metrics.scoring import SCORERS, score
 from vltk.nn.embedders import TextEmbedder
-from vltk.nn.encoders import UNREAD
 from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss
-from vltk.systems.system import Fused, System
+from vltk.systems.system import System
 
 __all__ = ["Row", "Settings", "Task", "TaskBatch", "TaskLoader"]
 
@@ -178,15 +177,7 @@ class Task(nn.Module):
         }
         return self.system.encode_images(blank).select(np.zeros(len(batch), np.int64))
 
-    def fuse(
-        self,
-        batch: TaskBatch,
-        texts: Sequence[Text],
-        images: np.ndarray | None = None,
-        word_rows: np.ndarray = UNREAD,
-        region_rows: np.ndarray = UNREAD,
-    ) -> Fused:
-        """Each text with the image in its place, or else with image number `images[n]` of the batch's."""
-        encoded = self.encode_images(batch)
-        encoded = encoded if images is None else encoded.select(images)
-        return self.system.fuse(self.system.encode_text(self.tokens(texts)), encoded, word_rows, region_rows)
+    def pooled(self, batch: TaskBatch, texts: Sequence[Text]) -> Tensor:
+        """The pooled state of each text with the image in its place."""
+        images = self.encode_images(batch)
+        return self.system.fuse(self.system.encode_text(self.tokens(texts)), images).pooled

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import nn
 
-from vltk.batches.streams import Stream, join
+from vltk.batches.streams import Layout, Stream, join
 from vltk.errors import UsageError
 from vltk.nn.layers import Linear
 from vltk.systems.system import System
+from vltk.tasks.regions import Seen
 from vltk.tasks.task import TaskBatch
 from vltk.tasks.writing import WritingSettings, WritingTask
 
@@ -54,11 +55,8 @@ class Translation(WritingTask):
         return rows.filter(pc.equal(column, settings.language))
 
     def context(self, batch: TaskBatch) -> Stream:
-        text, images = self.tokens(batch["text"]), self.encode_images(batch)
-        texts, boxes = self.system.encode_text(text), self.system.region_boxes(batch.visual).layout
-        word_rows, region_rows = texts.layout.heads(text.layout.lengths), images.layout.tails(boxes.lengths)
-        fused = self.system.fuse(texts, images, word_rows, region_rows)
-        return join(text.with_values(fused.words), Stream(self.regions(fused.regions), boxes))
+        seen = Seen.of(self, batch, text := self.tokens(batch["text"]))
+        return join(text.with_values(seen.words), Stream(self.regions(seen.regions), Layout(seen.counts)))
 
 
 TASK = Translation

@@ -25,7 +25,7 @@ from vltk.stages.training.needs import refuse_too_large
 from vltk.stages.training.request import Request
 from vltk.store.artifact import Artifact
 from vltk.store.names import CHECKPOINT, LAST_WEIGHTS, TOKENIZER
-from vltk.systems.fusion import REGION_TARGETS
+from vltk.systems.fusion_encoder import REGION_TARGETS
 from vltk.systems.presets import OWN_TOKENIZER
 from vltk.systems.system import DataShape, System
 from vltk.tasks import find_task

@@ -41,7 +41,7 @@ class DualPreset(Preset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.text_width % self.text_heads == 0, "text_width must be a multiple of text_heads")
+        self.require_multiple("text_width", "text_heads")
 
     @property
     def sockets(self) -> dict[str, Socket]:

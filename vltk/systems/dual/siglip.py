@@ -17,11 +17,10 @@ from vltk.nn.heads import Projections
 from vltk.nn.layers import Linear, Shape, activate
 from vltk.objectives.contrasts import sigmoid_contrast
 from vltk.objectives.losses import Loss
-from vltk.systems.designs import TextDesign, VisionDesign
+from vltk.systems.designs import HALF, TextDesign, VisionDesign
 from vltk.systems.dual.base import SMALL_DUAL, TINY_DUAL
 from vltk.systems.dual.clip import Clip, ClipPreset
 
-HALF = (0.5, 0.5, 0.5)
 LAYERS: dict[str, Any] = {"norm": "pre", "eps": 1e-6, "activation": "gelu_pytorch_tanh"}
 PIXELS = Preprocessing(224, None, HALF, HALF, squash=(224, 224), filter="bicubic")
 FIRST_TEMPERATURE = 0.1

@@ -10,7 +10,7 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.errors import UsageError
 from vltk.nn.encoders import Stack
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, Socket
@@ -56,13 +56,11 @@ class FashionBert(OneStream):
         self, preset: FashionBertPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
-        shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
-        self.text_embedder = text.embedder(shape)
+        shape, features = self.build_text_embedder(), data.widths["features"]
         self.standardise, self.region_embedder = preset.region_input(shape, features)
         self.patch_positions = nn.Embedding(preset.patches + preset.global_region, preset.width)
         self.stack = Stack(shape, preset.layers)
-        self.build_heads(shape, text)
+        self.build_heads(shape, self.text_design)
 
     def encode_regions(self, visual: Visual) -> Stream:
         if (most := visual["features"].layout.lengths.max()) > self.preset.patches:

@@ -11,14 +11,13 @@ from vltk.batches.visuals import Visual
 from vltk.features.preprocessing import Preprocessing
 from vltk.nn.embedders import PatchEmbedder
 from vltk.nn.encoders import Stack
-from vltk.systems.designs import OWN, Design, EncoderDesign, TextDesign, VisionDesign
+from vltk.systems.designs import HALF, OWN, Design, EncoderDesign, TextDesign, VisionDesign
 from vltk.systems.fusion_presets import FusionPreset
 from vltk.systems.grids.whole_images import fit_whole
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, off, same_names
 from vltk.systems.system import DataShape
 
-HALF = (0.5, 0.5, 0.5)
 OWN_VISION = VisionDesign(norm="pre", eps=1e-6, preprocessing=Preprocessing(384, None, HALF, HALF))
 
 

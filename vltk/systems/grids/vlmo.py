@@ -1,6 +1,7 @@
 """VLMo (Bao et al., 2022): one network with an expert for each modality, as dual and as fusion encoder."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,12 @@ from vltk.batches.visuals import Visual, resize
 from vltk.nn.embedders import PatchEmbedder
 from vltk.nn.multiway import TEXT, VISION, Multiway
 from vltk.nn.places import CELL, OTHER, WORD
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import HALF, OWN, Design, TextDesign
 from vltk.systems.fusion import Fusion
 from vltk.systems.fusion_presets import FusionPreset
+from vltk.systems.joint import states_of
 from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket, same_names
 from vltk.systems.system import DataShape
-
-HALF = (0.5, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,9 @@ class Vlmo(Fusion):
         self, texts: Stream, images: Stream, word_rows: np.ndarray, region_rows: np.ndarray
     ) -> list[Tensor]:
         joined, places = join(images, texts), join(_places(images, False), _places(texts, True))
-        words = joined.layout.tails(texts.layout.lengths)[word_rows]
-        regions = joined.layout.heads(images.layout.lengths)[region_rows]
-        states = self.multiway(joined, *places.values.numpy().T, fusing=True, keep=np.append(words, regions))
-        return list(torch.split(states, [len(words), len(regions)]))
+        kinds, numbers = places.values.numpy().T
+        stack = partial(self.multiway, kinds=kinds, numbers=numbers, fusing=True)
+        return states_of(stack, joined, texts, images, word_rows, region_rows)
 
 
 def _places(encoded: Stream, is_text: bool) -> Stream:

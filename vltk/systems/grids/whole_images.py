@@ -11,7 +11,7 @@ from vltk.batches.visuals import Visual, resize
 from vltk.nn.convolutions import IMAGENET, Convolutions
 from vltk.nn.encoders import Stack
 from vltk.nn.layers import Linear
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion_presets import QUICK_MATCHING, FusionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket
@@ -58,9 +58,7 @@ class OnCells(OneStream):
         self, preset: CellPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        text, tower = design.text or TextDesign(vocabulary=tokenizer.size, positions=512), design.vision
-        self.shape = shape = text.shape(preset.width, preset.heads, preset.dropout)
-        self.text_embedder = text.embedder(shape)
+        self.shape, tower = self.build_text_embedder(), design.vision
         self.convolutions = Convolutions(
             tower.library if tower else preset.network,
             tower.preprocessing if tower else IMAGENET,
@@ -68,8 +66,8 @@ class OnCells(OneStream):
             skippable=not self.targets_depend_on_cells,
         )
         self.project = Linear(self.convolutions.width, preset.width)
-        self.stack = Stack(shape, preset.layers)
-        self.build_heads(shape, text)
+        self.stack = Stack(self.shape, preset.layers)
+        self.build_heads(self.shape, self.text_design)
 
     @property
     def decoded_size(self) -> int:

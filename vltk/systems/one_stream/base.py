@@ -12,13 +12,12 @@ from vltk.batches.visuals import Visual
 from vltk.nn.embedders import RegionEmbedder, Standardiser, with_global_region
 from vltk.nn.encoders import Stack
 from vltk.nn.layers import Shape
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign
 from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, Socket
 from vltk.systems.system import DataShape
 
-POSITIONS = 512
 # Where only masked words tie the text to the image, a short run needs more of them.
 MANY_MASKS: dict[str, Any] = {"word_share": 0.4}
 
@@ -93,9 +92,8 @@ class RegionBert(OneStream):
         """The rows of the words that name a region, and of those regions."""
         named = texts.layout.marks.get("mentions", np.empty(0, np.int64))
         words = np.flatnonzero(named >= 0)
-        return words, images.layout.firsts[texts.layout.owners[words]] + self.preset.global_region + named[
-            words
-        ]
+        firsts = images.layout.firsts[texts.layout.owners[words]]
+        return words, firsts + self.preset.global_region + named[words]
 
     def positions_after(self, texts: Layout, following: Layout, steps: np.ndarray | int = 0) -> Tensor:
         """Position vectors for the rows of `following`, each `steps` past the end of its text.

@@ -15,9 +15,9 @@ from vltk.batches.visuals import Visual
 from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked, mask_tokens
 from vltk.objectives.pairs import Pairs
-from vltk.systems.designs import OWN, Design
+from vltk.systems.designs import OWN, POSITIONS, Design
 from vltk.systems.fusion import Corrupted
-from vltk.systems.one_stream.base import MANY_MASKS, POSITIONS, BertPreset, RegionBert, sizes
+from vltk.systems.one_stream.base import MANY_MASKS, BertPreset, RegionBert, sizes
 from vltk.systems.system import DataShape
 
 OTHER_TAGS, INTACT, OTHER_CAPTION = range(3)  # with two classes, the first stands for either swap
@@ -120,8 +120,8 @@ class Oscar(RegionBert):
         """Each pair's tags, and whether they are another image's, which must name other things."""
         pairs, places = plain.pairs, batch.places[plain.pairs.images]
         classes = np.where(plain.regions.chosen, NO_CLASS, best_classes(plain.visual))  # or a tag would tell
-        own = _sequences(self.tags(classes, plain.visual["classes"].layout))
-        spare = _sequences(self.tags(best_classes(batch.spare), batch.spare["classes"].layout))
+        own = self.tags(classes, plain.visual["classes"].layout).unpack()
+        spare = self.tags(best_classes(batch.spare), batch.spare["classes"].layout).unpack()
         donors = [spare[number] for number in batch.draws.below(len(spare), "tag donor", places)]
         is_swapped = ~pairs.matched & (batch.draws.uniform("tag swap", places) < self.preset.tag_swap_share)
         is_swapped &= [
@@ -129,10 +129,6 @@ class Oscar(RegionBert):
         ]
         tags = [donors[at] if is_swapped[at] else own[image] for at, image in enumerate(pairs.images)]
         return Stream.pack(tags), is_swapped
-
-
-def _sequences(tokens: Stream) -> list[np.ndarray]:
-    return np.split(tokens.values.numpy(), tokens.layout.offsets[1:-1])
 
 
 def _tagged(captions: Masked, texts: np.ndarray, tags: Masked) -> Masked:

@@ -16,13 +16,12 @@ from vltk.nn.encoders import Stack
 from vltk.nn.layers import Dropout, LayerNorm, Linear, Shape
 from vltk.nn.perturbation import perturbed
 from vltk.objectives.masking import Masked, ranks_within
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign
 from vltk.systems.fusion_presets import FusionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, Socket, off
 from vltk.systems.system import DataShape
 
-POSITIONS = 512
 CAUSAL_SEGMENTS = 4  # the causal mask uses segments 4 and 5, and the bidirectional one 0 and 1
 
 

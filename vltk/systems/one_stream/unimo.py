@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from vltk.batches.loader import Batch
-from vltk.batches.streams import CAUSAL, OPEN, Layout, Stream, join, on_device_of, take
+from vltk.batches.streams import CAUSAL, OPEN, Layout, Stream, join, on_device_of
 from vltk.objectives.losses import Loss, classification
 from vltk.objectives.pairs import belongs, wrong_texts
 from vltk.objectives.rewriting import many_positives, rewrite
-from vltk.systems.one_stream.base import POSITIONS, BertPreset, RegionBert, sizes
+from vltk.systems.designs import POSITIONS
+from vltk.systems.one_stream.base import BertPreset, RegionBert, sizes
 
 MOST_POSITIVES = 4
 
@@ -48,7 +49,7 @@ class Unimo(RegionBert):
         own = {"mlm_generation": self.generate}
         if self.preset.rewrites:
             own["matching"] = self.contrast
-        wanted = [name for name in self.objectives if self.wants(batch, name)]
+        wanted = self.wanted(batch)
         usual = frozenset(wanted) - own.keys()
         losses = super().forward(replace(batch, objectives=usual)) if usual else {}
         if names := [name for name in wanted if name in own]:
@@ -72,9 +73,7 @@ class Unimo(RegionBert):
         inside = (steps >= 0) & (steps < lengths[layout.owners])
 
         def only(kept: np.ndarray, span: int) -> Stream:
-            rows = np.flatnonzero(kept)
-            counts = np.bincount(layout.owners[rows])
-            return Stream(take(text.values, rows), Layout(counts, np.full(len(rows), span)))
+            return text.only(kept).with_spans(np.full(kept.sum(), span))
 
         is_first, is_last = layout.positions == 0, layout.positions > pieces[layout.owners]
         return join(only(~inside, OPEN), only(inside | is_first, CAUSAL)), only(inside | is_last, OPEN).values

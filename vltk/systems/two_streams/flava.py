@@ -22,7 +22,7 @@ from vltk.nn.heads import Transform, WordHead
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives.losses import Loss, classification, contrast
 from vltk.objectives.masking import Masked
-from vltk.systems.designs import OWN, Design, TextDesign, VisionDesign
+from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign, VisionDesign
 from vltk.systems.dual.clip import PIXELS
 from vltk.systems.fusion import Corrupted, Pass
 from vltk.systems.fusion_presets import QUICK_MATCHING
@@ -83,7 +83,7 @@ class Flava(TwoTowers):
         self, preset: FlavaPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        own_text = TextDesign(norm="pre", vocabulary=tokenizer.size, positions=512)
+        own_text = TextDesign(norm="pre", vocabulary=tokenizer.size, positions=POSITIONS)
         text, patches = self.build_towers(own_text, OWN_VISION)
         shape = Shape(preset.width, preset.heads, preset.dropout, "pre")
         self.mask_token, self.class_token = nn.Embedding(1, patches.width), nn.Embedding(1, shape.width)
@@ -139,7 +139,7 @@ class Flava(TwoTowers):
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
         """The contrastive loss has a pass of its own, in which nothing is masked."""
-        wanted = frozenset(name for name in self.objectives if self.wants(batch, name))
+        wanted = frozenset(self.wanted(batch))
         losses = {}
         if masked := wanted - {"contrastive"}:
             part = replace(batch, objectives=masked)

@@ -9,7 +9,7 @@ from vltk.batches.streams import Stream, join, take
 from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.encoders import UNREAD, Stack
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion import Fusion
 from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.presets import Socket
@@ -40,7 +40,7 @@ class InterbertPreset(RegionPreset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.width % self.region_heads == 0, "width must be a multiple of region_heads")
+        self.require_multiple("width", "region_heads")
         self.require(self.separate_layers < self.layers, "separate_layers must be fewer than layers")
 
     @property
@@ -62,14 +62,12 @@ class Interbert(Fusion):
         self, preset: InterbertPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
-        shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
-        self.text_embedder = text.embedder(shape)
+        shape, features = self.build_text_embedder(), data.widths["features"]
         self.standardise, self.region_embedder = preset.region_input(shape, features)
         self.stack = Stack(shape, preset.layers)
         self.region_stack = Stack(replace(shape, heads=preset.region_heads), preset.separate_layers)
         self.joint, self.separate = slice(-preset.separate_layers), slice(-preset.separate_layers, None)
-        self.build_heads(shape, text)
+        self.build_heads(shape, self.text_design)
 
     def encode_text(self, text: Stream) -> Stream:
         return self.text_embedder(text)

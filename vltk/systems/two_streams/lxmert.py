@@ -12,7 +12,7 @@ from vltk.batches.visuals import Visual
 from vltk.nn.encoders import CoAttention, Stack
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Shape
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion import Fusion
 from vltk.systems.fusion_presets import QUICK_MATCHING, RegionPreset, bert_socket
 from vltk.systems.presets import SMALL, TINY, Socket, off
@@ -72,14 +72,12 @@ class Lxmert(Fusion):
         self, preset: LxmertPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
-        shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
-        self.text_embedder = text.embedder(shape, pin_first_rows=True)
+        shape, features = self.build_text_embedder(pin_first_rows=True), data.widths["features"]
         self.standardise, self.region_embedder = preset.region_input(shape, features, "mean")
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(shape, preset.region_layers)
         self.fusion = CoAttention(shape, preset.cross_layers)
-        self.build_heads(shape, text)
+        self.build_heads(shape, self.text_design)
 
     def build_region_heads(self, shape: Shape, widths: dict[str, int]) -> tuple[nn.Module, nn.ModuleDict]:
         """Its checkpoints have the transform even with no head."""

@@ -12,7 +12,7 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.bridges import MeterFusion
 from vltk.nn.layers import Linear, Shape
-from vltk.systems.designs import OWN, Design, TextDesign, VisionDesign
+from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign, VisionDesign
 from vltk.systems.dual.clip import LAYERS, PIXELS
 from vltk.systems.fusion_presets import QUICK_MATCHING
 from vltk.systems.presets import SMALL, TINY
@@ -62,7 +62,7 @@ class Meter(TwoTowers):
         self, preset: MeterPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.build_towers(TextDesign(vocabulary=tokenizer.size, positions=512), CLIP_VISION)
+        self.build_towers(TextDesign(vocabulary=tokenizer.size, positions=POSITIONS), CLIP_VISION)
         shape = Shape(preset.width, preset.heads, preset.dropout)
         self.projections = nn.ModuleList(
             Linear(own, shape.width) for own in (preset.text_width, preset.patch_width)

@@ -20,15 +20,13 @@ from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import mask_tokens
 from vltk.objectives.nodes import PhraseFinder
 from vltk.objectives.pairs import Pairs
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, POSITIONS, Design
 from vltk.systems.fusion import Corrupted, Pass
 from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import Socket
 from vltk.systems.system import DataShape
 from vltk.systems.two_streams.laptop import SMALL_REGIONS, TINY_REGIONS
-
-POSITIONS = 512
 
 
 @dataclass(frozen=True)
@@ -88,18 +86,15 @@ class Mvptr(OneStream):
         self, preset: MvptrPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=POSITIONS)
-        shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
-        self.text_embedder = text.embedder(shape)
+        shape, features = self.build_text_embedder(), data.widths["features"]
         self.standardise, self.region_embedder = preset.region_input(shape, features)
-        self.text_stack, self.region_stack = (
-            Stack(shape, preset.text_layers),
-            Stack(shape, preset.region_layers),
-        )
+        self.text_stack = Stack(shape, preset.text_layers)
+        self.region_stack = Stack(shape, preset.region_layers)
         self.stack = Stack(shape, preset.layers)
-        self.build_heads(shape, text)
+        self.build_heads(shape, self.text_design)
         self.tagger = Tagger(tokenizer, data.classes, preset.tag_tokens) if preset.tags else None
-        self.tag_head = WordHead(shape, text.vocabulary) if preset.tags and preset.tag_weight else None
+        has_tag_head = preset.tags and preset.tag_weight
+        self.tag_head = WordHead(shape, self.text_design.vocabulary) if has_tag_head else None
         self.phrase_finder = PhraseFinder(list(map(tuple, data.phrases)), tokenizer)
         self.phrase_table = (
             nn.Embedding(len(data.phrases), shape.width) if preset.phrases and data.phrases else None
@@ -123,13 +118,9 @@ class Mvptr(OneStream):
         """They are looked for in the tokens as they stand, so none gives a masked word away."""
         ids = text.values.cpu().numpy()
         tokens, begins = ids.tolist(), (~self.tokenizer.continues(ids)).tolist()
-        found = [
-            np.array(self.phrase_finder.find(tokens[start:stop], begins[start:stop]), np.int64)[
-                : self.preset.most_phrases
-            ]
-            for start, stop in pairwise(text.layout.offsets.tolist())
-        ]
-        return Stream.pack(found).to(text.values.device)
+        bounds, most = pairwise(text.layout.offsets.tolist()), self.preset.most_phrases
+        found = (self.phrase_finder.find(tokens[start:stop], begins[start:stop]) for start, stop in bounds)
+        return Stream.pack([np.array(own[:most], np.int64) for own in found]).to(text.values.device)
 
     def encode_regions(self, visual: Visual) -> Stream:
         """The tags inform the regions, and go no further."""

@@ -35,10 +35,8 @@ class TowersPreset(FusionPreset, PixelPreset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(self.text_width % self.text_heads == 0, "text_width must be a multiple of text_heads")
-        self.require(
-            self.patch_width % self.patch_heads == 0, "patch_width must be a multiple of patch_heads"
-        )
+        self.require_multiple("text_width", "text_heads")
+        self.require_multiple("patch_width", "patch_heads")
 
     @property
     def sockets(self) -> dict[str, Socket]:

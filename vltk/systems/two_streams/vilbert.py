@@ -11,7 +11,7 @@ from vltk.batches.tokenizer import Tokenizer
 from vltk.batches.visuals import Visual
 from vltk.nn.bridges import Bridges
 from vltk.nn.encoders import Stack
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion import Fusion
 from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.presets import Socket
@@ -43,9 +43,7 @@ class VilbertPreset(RegionPreset):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(
-            self.region_width % self.region_heads == 0, "region_width must be a multiple of region_heads"
-        )
+        self.require_multiple("region_width", "region_heads")
         self.require(self.cross_layers <= self.text_layers, "cross_layers must be at most text_layers")
 
     @property
@@ -74,18 +72,16 @@ class Vilbert(Fusion):
         self, preset: VilbertPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.text_design = text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
-        shape, features = text.shape(preset.width, preset.heads, preset.dropout), data.widths["features"]
+        shape, features = self.build_text_embedder(), data.widths["features"]
         width = preset.region_width
         regions = replace(
             shape, width=width, heads=preset.region_heads, widened=preset.region_widening * width
         )
-        self.text_embedder = text.embedder(shape)
         self.standardise, self.region_embedder = preset.region_input(regions, features)
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(regions, preset.cross_layers)
         self.fusion = Bridges(shape, regions, preset.cross_layers)
-        self.build_heads(shape, text, regions)
+        self.build_heads(shape, self.text_design, regions)
 
     def embed_text(self, text: Stream) -> Stream:
         return self.text_embedder(text)
