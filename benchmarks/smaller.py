@@ -1,11 +1,12 @@
-"""Smaller models: int8 beside our own bf16, and students beside the same size trained alone.
+"""Smaller models: int8 beside the original, and students beside the same size trained alone.
 
     python benchmarks/smaller.py int8 [--cores N] [--only WORK ...]
     python benchmarks/smaller.py bert DATASET
     python benchmarks/smaller.py distil FEATURES [--only CASE ...] [--seeds 0 1] [--set KEY=VALUE ...]
 
-`int8` runs `base` models with random weights. The bf16 side has its weights packed beforehand, and its GELU
-fused. The sides take turns, and each keeps its best time. `distil` continues where it was stopped.
+`int8` runs `base` models with random weights. Both sides are in the machine's usual precision: bf16 where
+it is native, and otherwise fp32. The sides take turns, and each keeps its best time.
+`distil` continues where it was stopped.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import vltk
 from vltk.batches.mixture import dataset_of
 from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
+from vltk.devices import PRECISIONS
 from vltk.metrics.retrieval import blocks
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.int8 import int8_state, load_int8_state
@@ -38,7 +40,7 @@ WIDTHS, REGIONS, TOKENS, TURNS = {"features": 2048, "boxes": 4}, 36, 20, 3
 # By name: the system, its task or None, the teacher's steps and the students', and the images to score.
 CASES = {
     "dual": ("cookie", None, 900, 200, 1000),
-    "fusion": ("lxmert", None, 1400, 120, 200),
+    "fusion": ("uniter", None, 600, 200, 100),
     "generator": ("m6", "captioning", 1000, 250, 500),
 }
 NARROW = {"width": 64, "text_width": 64}  # a student is `tiny` at half the width
@@ -76,10 +78,10 @@ WORK = {"lxmert": (pairs, (1, 32)), "clip": (pictures, (1, 32)), "unified-vlp": 
 
 
 def int8(options):
-    Hardware.claim("cpu", "bf16", options.cores)
+    precision = Hardware.claim("cpu", None, options.cores).precision
     tokenizer = Tokenizer.load(BERT_TOKENIZER)
     print(
-        "| System | Work | At once | bf16, a second | int8 | Ratio | MB in fp32 | In int8 |\n"
+        f"| System | Work | At once | {precision}, a second | int8 | Ratio | MB in fp32 | In int8 |\n"
         + "|---" * 8
         + "|"
     )
@@ -90,7 +92,7 @@ def int8(options):
         load_int8_state(small := build().eval(), state := int8_state(wide))
         sizes = [sum(one.nbytes for one in own.values()) / 1e6 for own in (wide.state_dict(), state)]
         for model in (wide, small):
-            set_precision(model, torch.bfloat16)
+            set_precision(model, PRECISIONS[precision])
         with fixed_weights():
             for count in counts:
                 run = work(count)
@@ -116,7 +118,7 @@ def bert(options):
     """Trained weights have outliers, which random ones lack. One word of each caption is masked."""
     from transformers import AutoTokenizer, BertForMaskedLM
 
-    Hardware.claim("cpu", "bf16", options.cores)
+    dtype = PRECISIONS[precision := Hardware.claim("cpu", None, options.cores).precision]
     captions = (
         dataset_of(vltk.Artifact.open(options.features)).table("captions")["caption"][:5000:5].to_pylist()
     )
@@ -126,7 +128,7 @@ def bert(options):
     places = rng.integers(1, [len(one) - 1 for one in encoded])
     load_int8_state(small := deepcopy(model.bert), int8_state(model.bert))
     truths, guesses = np.array([one[at] for one, at in zip(encoded, places, strict=True)]), []
-    for encoder in (model.bert.bfloat16(), small.bfloat16()):
+    for encoder in (model.bert.to(dtype), small.to(dtype)):
         states = []
         for block in blocks(len(encoded), 50):
             batch = tokenizer.pad({"input_ids": encoded[block]}, return_tensors="pt")
@@ -134,9 +136,10 @@ def bert(options):
             batch["input_ids"][masked] = tokenizer.mask_token_id
             with torch.no_grad():
                 states.append(encoder(**batch).last_hidden_state[masked])
-        guesses.append(model.cls.bfloat16()(torch.cat(states)).argmax(1).numpy())
+        guesses.append(model.cls.to(dtype)(torch.cat(states)).argmax(1).numpy())
     before, after = (np.mean(one == truths) for one in guesses)
-    print(f"Right: {before:.1%} in bf16, {after:.1%} in int8. Alike: {np.mean(guesses[0] == guesses[1]):.1%}")
+    alike = np.mean(guesses[0] == guesses[1])
+    print(f"Right: {before:.1%} in {precision}, {after:.1%} in int8. Alike: {alike:.1%}")
 
 
 def distil(options):

@@ -44,6 +44,14 @@ def test_a_layer_is_near_its_original_and_no_row_affects_another(kind, dtype, mo
     assert ((small(rows) - found).norm(dim=-1) <= rounding * found.norm(dim=-1) + 1e-30).all()
 
 
+@pytest.mark.parametrize("count", [1, 50])
+def test_the_largest_weights_and_inputs_do_not_overflow(count):
+    model = nn.Sequential(nn.Linear(256, 64, bias=False)).requires_grad_(False)
+    model[0].weight.fill_(1)[::2] = -1
+    rows = torch.ones(count, 256)
+    torch.testing.assert_close(in_int8(model)(rows), model(rows))
+
+
 def test_no_bf16_value_is_rounded_past_the_range_of_int8():
     every = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)[:, None]
     assert int8.rounded(torch.cat([every, -every]))[0].abs().max() <= 127

@@ -18,23 +18,25 @@ from vltk.nn.packing import TYPICAL_ROWS
 onednn = torch.ops.onednn
 
 LARGEST = 126  # and not 127, which a scale that was rounded to bf16 could turn into 128
+# Without VNNI, a CPU adds each two products in 16 bits. That is exact here: 2 * 255 * 63 < 2 ** 15.
+# The bit is taken from the weights, since it is the tokens that have outliers.
+LARGEST_MULTIPLIED = 63
 NARROWEST = 32  # a matrix with a side below this saves nothing, and is often a head's last
 SCALES = ":scales"  # after the name of a stored weight
 SAME_SIZED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
+def rounded(rows: Tensor, top: int = LARGEST) -> tuple[Tensor, Tensor]:
     """Whole numbers, still as floats, and the [rows, 1] scales that make them `rows` again."""
     # Positive floats are ordered as their bits are, and a search among integers is four times as fast.
     largest = rows.abs().view(SAME_SIZED[rows.element_size()]).amax(1, keepdim=True).view(rows.dtype)
-    scales = (largest / LARGEST).clamp_(min=torch.finfo(rows.dtype).tiny)
+    scales = (largest / top).clamp_(min=torch.finfo(rows.dtype).tiny)
     return (rows / scales).round_(), scales
 
 
 @cache
 def has_int8_products() -> bool:
-    """Without these instructions the sums of two products are held in 16 bits, and overflow."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class Kernel:
@@ -108,7 +110,9 @@ def int8_state(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(layer, nn.Linear | nn.Embedding | nn.Conv2d) and (key := f"{name}.weight") in state:
             rows = state[key].flatten(1)
             if min(rows.shape) >= NARROWEST:
-                levels, scales = rounded(rows)
+                levels, scales = rounded(
+                    rows, LARGEST_MULTIPLIED if isinstance(layer, nn.Linear) else LARGEST
+                )
                 state[key] = levels.to(torch.int8).reshape(state[key].shape).contiguous()
                 state[key + SCALES] = scales[:, 0]
     return {name: tensor.contiguous() for name, tensor in state.items()}

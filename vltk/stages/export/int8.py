@@ -48,7 +48,7 @@ def export_int8(
     if not out.is_complete:
         _write(trained, which, config, out)
     if not has_int8_products():
-        say("This CPU has no int8 products (AVX-512 VNNI), so here the model is smaller but no faster.")
+        say("The int8 products need an x86 CPU with AVX2, so here the model is smaller but no faster.")
     smaller = Artifact.open(out.reuse(CONFIG, TOKENIZER, LAST_WEIGHTS))
     measure_beside(smaller, trained, which, data=data, limit=limit, workers=workers, device="cpu")
     return out.path
