@@ -7,7 +7,7 @@
 # features that the model was pretrained on.
 #
 # Hardware, time and result: the full setting has not been run. It needs a GPU, and over 400 GB for CC3M's
-# features. @07
+# features. The small one, on 100 generated scenes, takes about 30 s of one core, and its score means little.
 set -euo pipefail
 [[ -z ${SMALL:-} ]] || : "${CAPTIONS:=shapes --limit 100}" "${QUESTIONS:=shapes --limit 100}" "${SIZE:=tiny}" \
     "${STEPS:=20}" "${TASK_STEPS:=20}" "${BATCH_SIZE:=32}"

@@ -6,8 +6,8 @@
 #
 # CAPTIONS says what to fetch, as in CAPTIONS="coco-karpathy --from DIR".
 #
-# Hardware, time and result: the full setting has not been run, and needs a GPU. The small one has no ViT.
-# @08
+# Hardware, time and result: the full setting has not been run, and needs a GPU. The small one, on 100
+# generated scenes and with no ViT, takes about 20 s of one core, and its score means little.
 set -euo pipefail
 [[ -z ${SMALL:-} ]] || : "${CAPTIONS:=shapes --limit 100}" "${SIZE:=tiny}" "${TOWER=}" "${STEPS:=20}" \
     "${TASK_STEPS:=5}" "${BATCH_SIZE:=32}"

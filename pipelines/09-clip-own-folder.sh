@@ -8,7 +8,7 @@
 # `--captions FILE` names a list instead. To search again: vltk search --text "..."
 #
 # Hardware, time and result: the full setting has not been run; docs/models.md has a short run with these towers.
-# @09
+# The small one takes about 30 s of one core on 100 Flickr8k photos, which is too few for its score to mean much.
 set -euo pipefail
 [[ -z ${SMALL:-} ]] || : "${IMAGES:=100}" "${IMAGE_SIZE:=56}" "${STEPS:=8}" "${BATCH_SIZE:=24}"
 folder=${1:?Name the folder that holds your photos.}

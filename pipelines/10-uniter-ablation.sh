@@ -7,7 +7,8 @@
 #
 # The options go to `vltk compare`: --dry-run, say. CAPTIONS and QUESTIONS say what to fetch.
 #
-# Hardware, time and result: the full setting, 21 runs, has not been run, and needs a GPU. @10
+# Hardware, time and result: the full setting, 21 runs, has not been run, and needs a GPU. The small one, 7 runs
+# of 10 steps or fewer on 60 generated scenes, takes about 30 s of one core, and says nothing of the objectives.
 set -euo pipefail
 [[ -z ${SMALL:-} ]] || : "${CAPTIONS:=shapes --limit 60}" "${QUESTIONS:=shapes --limit 60}" "${SIZE:=tiny}" \
     "${STEPS:=6}" "${TASK_STEPS:=4}" "${SEEDS:=1}"

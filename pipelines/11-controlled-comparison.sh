@@ -8,7 +8,8 @@
 # vltk's usual one and not the study's, so the scores will not be the study's.
 #
 # Hardware, time and result: the full setting, 15 runs, has not been run. It needs a GPU, and over 400 GB for
-# CC3M's features. @11
+# CC3M's features. The small one, 5 runs of 8 steps on 60 generated scenes, takes about 25 s of one core, and
+# says nothing of the systems.
 set -euo pipefail
 [[ -z ${SMALL:-} ]] || : "${CAPTIONS:=shapes --limit 60}" "${QUESTIONS:=shapes --limit 60}" "${SIZE:=tiny}" \
     "${STEPS:=4}" "${TASK_STEPS:=4}" "${SEEDS:=1}"
