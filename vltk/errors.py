@@ -37,3 +37,8 @@ def if_out_of_memory(cure: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise VltkError(f"The device ran out of memory: {cure}.") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Why a file could not be read, short enough to stand inside a sentence."""
+    return f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]

@@ -144,6 +144,12 @@ def test_classes_that_differ_only_in_case_are_pointed_out(saved):
         assert ["'cat' and 'Cat'" in note for note in listing.notes] == [True]
 
 
+def test_a_named_column_is_not_taken_for_another_that_differs_only_in_case(saved):
+    path = saved(f"id,ID,image,label\n1,first,{A},cat\n2,second,{B},dog\n")
+    source = task_rows.source([str(path)], Request(id_column="ID"), task_columns("classification"))
+    assert {example["id"] for row in rows_of(source) for _, example in row.examples} == {"first", "second"}
+
+
 def test_decimal_commas(examples, scores):
     rows = examples(
         "sentiment", "video;text;score\n" + "".join(f"{A};So;{n}\n" for n in ("1,5", "\u22122,25"))

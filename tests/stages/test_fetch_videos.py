@@ -16,7 +16,7 @@ from tests.servers import answer, in_turn, picture, serve, stream
 from vltk.errors import UsageError, VltkError
 from vltk.media.containers import VIDEO_SUFFIXES
 from vltk.sources.cells import BadCell
-from vltk.sources.columns import VIDEO_NAME
+from vltk.sources.locations import VIDEO_NAME
 from vltk.sources.times import as_seconds
 from vltk.stages.fetch import fetch
 from vltk.stages.verify import verify

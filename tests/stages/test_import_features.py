@@ -205,7 +205,7 @@ def test_it_follows_a_dataset_that_grows(tmp_path, vltk):
 def test_labels_are_stored_compactly_and_a_model_trains_on_them(tmp_path):
     from vltk.stages.evaluate import evaluate
     from vltk.stages.pretrain import pretrain
-    from vltk.store.shards import read_parquet
+    from vltk.store.parquet import read_parquet
 
     dataset(tmp_path / "d/train.tar", range(12))
     dataset(tmp_path / "d/val.tar", range(12, 17))

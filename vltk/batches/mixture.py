@@ -15,7 +15,8 @@ from vltk.batches.identity import COLUMNS, image_ids
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.sources.source import TRAIN
 from vltk.store.artifact import Artifact
-from vltk.store.shards import FILTERED, REPLACED, concat
+from vltk.store.parquet import concat
+from vltk.store.shards import FILTERED, REPLACED
 from vltk.store.splits import SEEN, TEST, VALIDATION_NAMES, resolve_splits, validation_split
 
 

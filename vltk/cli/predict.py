@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from vltk.cli import conventions
-from vltk.cli.training import settings_of
+from vltk.cli.training import settings_option
 from vltk.errors import UsageError
 
 
@@ -17,16 +17,16 @@ from vltk.errors import UsageError
 )
 @click.option("--box", "boxes", multiple=True, metavar="X0,Y0,X1,Y1", help="One region, in pixels.")
 @click.option("--task", metavar="NAME", help="Default: the model's own.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a task's setting.")
+@settings_option("Change a task's setting.")
 @click.option("--best", is_flag=True, help="Use the weights that did best on the held-out split.")
 @click.option("--average", is_flag=True, help="Use the moving average of the weights, if one was kept.")
 @conventions.json_option
 @conventions.workers_option
 @conventions.device_option
 @conventions.precision_option
-def command(boxes: tuple[str, ...], assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(boxes: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Answer, caption, point, classify or score a match, straight from photos or videos."""
-    options |= {"boxes": list(map(_box, boxes)), "settings": settings_of(assignments)}
+    options["boxes"] = list(map(_box, boxes))
     from vltk.stages.predict import predict
 
     rows = predict(**options)

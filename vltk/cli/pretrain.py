@@ -1,11 +1,9 @@
-import os
 from typing import Any
 
 import click
 
 from vltk.cli import conventions
-from vltk.cli.training import settings_of, training_options
-from vltk.errors import UsageError
+from vltk.cli.training import refuse_pipe_under_torchrun, run_training, training_options
 from vltk.systems import SIZES, SYSTEMS, find_system
 
 
@@ -15,18 +13,16 @@ from vltk.systems import SIZES, SYSTEMS, find_system
 @click.option("--size", type=click.Choice(SIZES), help="Default: base.")
 @click.option("--init", metavar="MODEL", help="Go on from this model's weights and settings.")
 @training_options
-def command(data: tuple[str, ...], assignments: tuple[str, ...], **options: Any) -> None:
+def command(data: tuple[str, ...], **options: Any) -> None:
     """Pretrain a published system on features or pixels. Several inputs are mixed."""
     if options["arch"]:
         find_system(options["arch"])  # before the slow import
-    options["settings"] = settings_of(assignments)
     from vltk.stages.pretrain import pretrain
     from vltk.stages.training.request import Execution, Request
-    from vltk.train.ranks import Team
 
     # A mistake is reported now, and not days later when the stage before this one in a pipe has finished.
     Request.settle(options), Execution.settle(options)
-    if not data and "LOCAL_RANK" in os.environ:
-        raise UsageError("Under torchrun the ranks cannot share a pipe: name the input.")
+    if not data:
+        refuse_pipe_under_torchrun()
     paths = conventions.find_inputs(data, "features", "dataset")
-    conventions.run_stage(pretrain, paths, quiet=not Team.of_this_process().leads, **options)
+    run_training(pretrain, paths, options)

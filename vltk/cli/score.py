@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from vltk.cli import conventions
-from vltk.errors import UsageError
+from vltk.cli.training import settings_option
 
 
 @click.command("score")
@@ -28,16 +28,14 @@ from vltk.errors import UsageError
 @click.option("--subset", metavar="NAME", help="Score one subset, or the translations into one language.")
 @click.option("--partial", is_flag=True, help="Score only the examples that have a prediction, and say so.")
 @click.option("--bertscore", metavar="MODEL", help="Add BERTScore, from this text encoder.")
-@click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change the task's protocol.")
+@settings_option("Change the task's protocol.")
 @conventions.json_option
-def command(task: str | None, assignments: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(task: str | None, as_json: bool, **options: Any) -> None:
     """Score predictions that were made elsewhere, with no model."""
-    if odd := [text for text in assignments if "=" not in text]:
-        raise UsageError(f"--set takes KEY=VALUE, not {odd[0]!r}.")
     with nullcontext() if options["bertscore"] else _lean():
         from vltk.stages.score import score
 
-        report = score(task, settings=dict(text.split("=", 1) for text in assignments), **options)
+        report = score(task, **options)
     if as_json:
         click.echo(json.dumps(report))
     else:

@@ -1,7 +1,9 @@
 """The options that the commands which train or score a model share."""
 
+import os
 from collections.abc import Callable
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import click
@@ -37,6 +39,17 @@ def settings_of(assignments: tuple[str, ...]) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (one.partition("=") for one in assignments)}
 
 
+def settings_option(description: str) -> Callable[..., Any]:
+    return click.option(
+        "--set",
+        "settings",
+        multiple=True,
+        callback=lambda context, parameter, assignments: settings_of(assignments),
+        metavar="KEY=VALUE",
+        help=description,
+    )
+
+
 OPTIONS = [
     click.option(
         "--mix", callback=_weights, metavar="W,W", help="The inputs' weights. Default: their sizes."
@@ -48,9 +61,7 @@ OPTIONS = [
     click.option("--seed", type=int, default=0, show_default=True, metavar="S"),
     click.option("--train-split", default="train", show_default=True, metavar="A+B"),
     click.option("--val-split", metavar="S", help="Default: the dataset's validation split."),
-    click.option(
-        "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change a setting of the preset."
-    ),
+    settings_option("Change a setting of the preset."),
     conventions.output_option,
     conventions.workers_option,
     conventions.device_option,
@@ -75,3 +86,15 @@ OPTIONS = [
 
 def training_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return reduce(lambda decorated, option: option(decorated), reversed(OPTIONS), command)
+
+
+def refuse_pipe_under_torchrun() -> None:
+    if "LOCAL_RANK" in os.environ:
+        raise UsageError("Under torchrun the ranks cannot share a pipe: name the input.")
+
+
+def run_training(stage: Callable[..., Path], first: Any, options: dict[str, Any]) -> None:
+    """Of torchrun's ranks, only the leader prints the model's path."""
+    from vltk.train.ranks import Team
+
+    conventions.run_stage(stage, first, quiet=not Team.of_this_process().leads, **options)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vltk.store.shards import open_tar, read_range
+from vltk.store.members import open_tar, read_range
 
 if TYPE_CHECKING:
     import torch

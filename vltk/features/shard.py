@@ -15,7 +15,8 @@ from vltk.features.given_boxes import GivenBoxes
 from vltk.features.interface import Arrays, BadSample, Extractor, Plan, Row, Sample, member_types
 from vltk.features.threads import map_on_cores
 from vltk.jobs.local import report_progress
-from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard, place_columns
+from vltk.store.members import place_columns
+from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard
 
 FAILED = "failed_to_extract"
 INDEX = pa.schema(

@@ -15,8 +15,9 @@ from vltk.features.interface import Row
 from vltk.store import workspace
 from vltk.store.artifact import Artifact
 from vltk.store.manifest import MANIFEST
+from vltk.store.members import place_columns
 from vltk.store.paths import reference, store_of
-from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard, finished, place_columns
+from vltk.store.shards import BORROWED, MEMBERS, SUCCESS, Shard, finished
 
 Place = tuple[Path, int, int, str | None]  # a tar, an offset and a size in it, and the source's SHA-256
 

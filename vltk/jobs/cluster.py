@@ -21,8 +21,8 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vltk.errors import VltkError
-from vltk.jobs.local import POLL_SECONDS, report_progress_to, worker_count
-from vltk.jobs.runner import Job, OnProgress, Result, Runner, Staff
+from vltk.jobs.local import POLL_SECONDS, Job, Result, report_progress_to, worker_count
+from vltk.jobs.runner import OnProgress, Runner, Staff
 from vltk.progress import say
 from vltk.store.manifest import MANIFEST
 

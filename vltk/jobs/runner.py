@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from vltk.errors import UsageError, unknown
-from vltk.jobs.local import run_jobs, share_jobs, worker_count
+from vltk.jobs.local import Job, Result, run_jobs, share_jobs, worker_count
 
 RUNNERS = ("local", "ray")
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 OnProgress = Callable[[int], None]
 
 

@@ -8,8 +8,8 @@ from unicodedata import normalize
 from vltk.errors import UsageError
 from vltk.sources import folder
 from vltk.sources.cells import near_twins
-from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Folder
+from vltk.sources.locations import IMAGE_NAME
 from vltk.sources.source import Listing, Obtain, Request, Row, Source
 
 TABLE = "classification"

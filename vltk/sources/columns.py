@@ -8,23 +8,12 @@ from typing import Any
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
 from vltk.sources.cells import as_boxes, as_hash, as_id, as_scalar, as_split, as_text, as_texts, printed_list
+from vltk.sources.locations import IMAGE_NAME, URL, is_location, names_image, names_video
 from vltk.sources.source import Request, Row
 from vltk.sources.times import as_span, clip_name, is_time
 
 Record = Mapping[str, Any]
 
-IMAGE_EXTENSIONS = "jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m"
-IMAGE_NAME = re.compile(rf"\.(?:{IMAGE_EXTENSIONS})(?:#\d+)?$", re.IGNORECASE)  # Flickr adds `#0`
-VIDEO_EXTENSIONS = "mp4|m4v|mov|webm|mkv|avi|flv|mpe?g|ogv|wmv|3gp|m2ts|m?ts"
-VIDEO_NAME = re.compile(rf"\.(?:{VIDEO_EXTENSIONS})$", re.IGNORECASE)
-MEDIA_NAME = re.compile(f"{IMAGE_NAME.pattern}|{VIDEO_NAME.pattern}", re.IGNORECASE)
-URL = re.compile(r"https?://", re.IGNORECASE)
-# Pages that are known to hold a video, which yt-dlp finds.
-SITE = re.compile(
-    r"https?://((www|m|player)\.)?(youtube\.com/(watch|shorts/|embed/|v/)|youtu\.be/|vimeo\.com/(video/)?\d"
-    r"|dailymotion\.com/video/|bilibili\.com/video/|tiktok\.com/@[^/]+/video/)",
-    re.IGNORECASE,
-)
 SPLIT = re.compile(r"train|val|dev|test", re.IGNORECASE)
 WORD = re.compile(r"[^\W\d]")
 PROSE = re.compile(r"\w (?=\w*[a-z])\w++ \w|[^\W\x00-\xff]{3}")  # three words, or a script other than Latin
@@ -68,23 +57,6 @@ KNOWN_NAMES = {
 def plain(name: str) -> str:
     """`Image URL`, `image_url` and `imageUrl` are one name."""
     return re.sub(r"[\W_]+", "", name).casefold()
-
-
-def is_location(cell: str, ending: re.Pattern[str] = MEDIA_NAME) -> bool:
-    cell = cell.strip()
-    return "\t" not in cell and bool(URL.match(cell) or (ending.search(cell) and "://" not in cell))
-
-
-def names_video(cell: str) -> bool:
-    return bool(SITE.match(cell) or VIDEO_NAME.search(_without_query(cell)))
-
-
-def names_image(cell: str) -> bool:
-    return bool(IMAGE_NAME.search(_without_query(cell)))
-
-
-def _without_query(cell: str) -> str:
-    return re.split("[?#]", cell, maxsplit=1)[0] if URL.match(cell) else cell
 
 
 @dataclass(frozen=True)
@@ -145,18 +117,18 @@ class Sample:
 
     def __init__(self, records: Sequence[Record], where: str) -> None:
         self._records, self._where = records, where
-        self._names = list(dict.fromkeys(name for record in records for name in record))
-        self._by_plain_name = {plain(name): name for name in reversed(self._names)}
-        self._listed = ", ".join(map(repr, self._names))
+        self.names = list(dict.fromkeys(name for record in records for name in record))
+        self._by_plain_name = {plain(name): name for name in reversed(self.names)}
+        self.listed = ", ".join(map(repr, self.names))
 
     def is_of_videos(self, request: Request, *, urls: bool) -> bool:
         """Only if most rows plainly name a video, and none an image where the images would be looked for."""
         try:
             name = self._location(request, urls=urls)
         except VltkError:  # there is no one column of images, so a picture anywhere leaves it in doubt
-            names = self._names
+            names = self.names
         else:
-            names = [name] if urls or request.url_column or self._mostly(is_location, name) else self._names
+            names = [name] if urls or request.url_column or self._mostly(is_location, name) else self.names
         if any(names_image(text) for name in names for text in self._texts(name)):
             return False
         return any(self._mostly(names_video, name) or (urls and plain(name) in VIDEO_NAMES) for name in names)
@@ -165,23 +137,23 @@ class Sample:
         """The list's images are `urls`, or else files."""
         location, is_video = self._location(request, urls=urls), request.media == "video"
         ids = ["clipid", *VIDEO_ID_NAMES, *ID_NAMES] if is_video else ID_NAMES
-        source_id = self._choose(request.id_column, ids)
+        source_id = self.choose(request.id_column, ids)
         span = self.span_columns(request) if is_video else None
-        split = self._choose(None, SPLIT_NAMES)
+        split = self.choose(None, SPLIT_NAMES)
         if split and plain(split) == "subset" and not self._mostly(SPLIT.match, split):
             split = None  # it names a topic or a source
-        group = self._choose(request.group_by)
-        question = self._choose(None, QUESTION_NAMES)
-        blur, hash_ = self._choose(request.blur_column), self._choose(request.verify_hash)
-        extra = {name: self._choose(name) for name in request.save_additional_columns or ()}
-        numbered = [name for name in self._names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
-        caption = self._choose(request.caption_column, () if numbered else CAPTION_NAMES)
+        group = self.choose(request.group_by)
+        question = self.choose(None, QUESTION_NAMES)
+        blur, hash_ = self.choose(request.blur_column), self.choose(request.verify_hash)
+        extra = {name: self.choose(name) for name in request.save_additional_columns or ()}
+        numbered = [name for name in self.names if re.fullmatch(r"(caption|text|sentence)\d+", plain(name))]
+        caption = self.choose(request.caption_column, () if numbered else CAPTION_NAMES)
         if not (caption or numbered or question):
             caption = self._guess_captions(
                 taken={location, source_id, split, group, blur, hash_, *extra.values(), *(span or ())}
             )
         captions = [caption] if caption else numbered
-        answers = self._choose(None, ANSWER_NAMES)
+        answers = self.choose(None, ANSWER_NAMES)
         lists = [name for name in (*captions, answers) if name and self._mostly(_prints_texts, name)]
         if source_id and (rounded := next(filter(ROUNDED.fullmatch, self._texts(source_id)), None)):
             say(f"A spreadsheet has rounded ids in {self._where}, as to {rounded}: save that column as text.")
@@ -190,7 +162,7 @@ class Sample:
         )
 
     def _location(self, request: Request, *, urls: bool) -> str:
-        if given := self._choose(request.url_column):
+        if given := self.choose(request.url_column):
             return given
         if request.media != "video":
             return self._url_column() if urls else self._file_column()
@@ -199,38 +171,39 @@ class Sample:
         return (
             self._holding(lambda cell: names_video(cell) and is_right(cell), usual, "videos")
             or (self._holding(URL.match, usual, "videos") if urls else None)
-            or self._choose(None, VIDEO_NAMES if urls else VIDEO_NAMES + VIDEO_ID_NAMES)
+            or self.choose(None, VIDEO_NAMES if urls else VIDEO_NAMES + VIDEO_ID_NAMES)
             or (self._url_column() if urls else self._file_column())
         )
 
     def span_columns(self, request: Request) -> tuple[str, str] | None:
         """Times that go unnoticed would give each whole video the captions of all its clips."""
         start, end = (
-            self._choose(request.start_column, START_NAMES),
-            self._choose(request.end_column, END_NAMES),
+            self.choose(request.start_column, START_NAMES),
+            self.choose(request.end_column, END_NAMES),
         )
         if start and end:
             return start, end
         cure = "name the clips' bounds, in seconds or clock times, with --start-column and --end-column"
-        likely = [name for name in self._names if plain(name).startswith(("start", "begin"))]
+        likely = [name for name in self.names if plain(name).startswith(("start", "begin"))]
         if doubt := start or end or next((name for name in likely if self._mostly(is_time, name)), None):
             raise UsageError(
                 f"{self._where} has the column {doubt!r}, but not a start and an end in known units: {cure}, "
                 "or rename it to fetch whole videos."
             )
-        if sum(name.isdigit() and self._mostly(is_time, name) for name in self._names) > 1:
+        if sum(name.isdigit() and self._mostly(is_time, name) for name in self.names) > 1:
             say(f"{self._where} has no header, so whole videos are fetched. For clips, {cure}.")
         return None
 
-    def _choose(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
+    def choose(self, given: str | None, usual: Iterable[str] = ()) -> str | None:
+        """The column that the user named, or else the first that has one of the `usual` names."""
         if given is None:
             return next(self._present(usual), None)
-        if given not in self._names and plain(given) not in self._by_plain_name:
-            raise UsageError(f"{self._where} has no column {given!r}: its columns are {self._listed}.")
-        return given if given in self._names else self._by_plain_name[plain(given)]
+        if given not in self.names and plain(given) not in self._by_plain_name:
+            raise UsageError(f"{self._where} has no column {given!r}: its columns are {self.listed}.")
+        return given if given in self.names else self._by_plain_name[plain(given)]
 
     def _url_column(self) -> str:
-        if name := self._holding(URL.match, URL_NAMES + FILE_NAMES) or self._choose(None, URL_NAMES):
+        if name := self._holding(URL.match, URL_NAMES + FILE_NAMES) or self.choose(None, URL_NAMES):
             return name
         command = f"vltk fetch FOLDER --captions {self._where}"
         raise VltkError(f"{self._where} has no column of http(s) URLs: if it names files, run `{command}`.")
@@ -239,14 +212,14 @@ class Sample:
         without_extensions = [*FILE_NAMES, *ID_NAMES, "name", "1"]
         if name := self._holding(
             lambda cell: is_location(cell, IMAGE_NAME), FILE_NAMES + URL_NAMES
-        ) or self._choose(None, without_extensions):
+        ) or self.choose(None, without_extensions):
             return name
-        raise VltkError(f"{self._where} has no file names in {self._listed}: name them with --url-column.")
+        raise VltkError(f"{self._where} has no file names in {self.listed}: name them with --url-column.")
 
     def _holding(
         self, is_image: Callable[[str], object], usual: list[str], what: str = "images"
     ) -> str | None:
-        found = [name for name in self._names if self._mostly(is_image, name)]
+        found = [name for name in self.names if self._mostly(is_image, name)]
         named = [name for name in self._present(usual) if name in found]
         return self._only(named[:1] or found, what, "--url-column")
 
@@ -254,7 +227,7 @@ class Sample:
         """Without a header any words will do. An unknown name needs prose, unlike a hash or a licence."""
         texts = [
             name
-            for name in self._names
+            for name in self.names
             if name not in taken
             and self._mostly((WORD if name.isdigit() or plain(name) == "label" else PROSE).search, name)
             and not self._mostly(is_location, name)
@@ -263,8 +236,8 @@ class Sample:
         name = self._only(phrases or texts, "captions", "--caption-column")
         if name and not name.isdigit():
             say(f"Taking the captions in {self._where} from column {name!r}; --caption-column names another.")
-        elif not name and not taken.issuperset(self._names):
-            say(f"Found no captions among {self._listed} in {self._where}: --caption-column names them.")
+        elif not name and not taken.issuperset(self.names):
+            say(f"Found no captions among {self.listed} in {self._where}: --caption-column names them.")
         return name
 
     def _present(self, usual: Iterable[str]) -> Iterator[str]:

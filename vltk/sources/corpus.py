@@ -8,9 +8,10 @@ from pathlib import Path
 
 from vltk.errors import VltkError
 from vltk.sources.cells import as_text
-from vltk.sources.columns import IMAGE_EXTENSIONS, PROSE, plain
+from vltk.sources.columns import PROSE, plain
 from vltk.sources.files import Folder
 from vltk.sources.lists import explaining, open_text, read_records
+from vltk.sources.locations import IMAGE_EXTENSIONS
 from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
 from vltk.sources.text import lines_of
 from vltk.store.splits import VALIDATION_NAMES

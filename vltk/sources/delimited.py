@@ -13,7 +13,8 @@ from itertools import chain, islice
 from statistics import multimode
 from typing import TextIO
 
-from vltk.sources.columns import CAPTION_NAMES, KNOWN_NAMES, MEDIA_NAME, URL, Record, is_location, plain
+from vltk.sources.columns import CAPTION_NAMES, KNOWN_NAMES, Record, plain
+from vltk.sources.locations import MEDIA_NAME, URL, is_location
 from vltk.sources.text import TooLarge, lines_of
 
 SEPARATORS = ("\t", ";", "|", ",")  # the rarest in prose first

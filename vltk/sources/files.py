@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from vltk.errors import VltkError
 from vltk.sources.cells import as_id
-from vltk.sources.columns import IMAGE_NAME, URL, VIDEO_NAME
+from vltk.sources.locations import IMAGE_NAME, URL, VIDEO_NAME
 from vltk.sources.source import Row, Unreadable
 from vltk.store.manifest import MANIFEST
 

@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources.catalogue.photos import flickr_origin
-from vltk.sources.columns import IMAGE_NAME
 from vltk.sources.files import Archive, Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import read_rows, read_text
+from vltk.sources.locations import IMAGE_NAME
 from vltk.sources.source import Download, Listing, Obtain, Request, Row, Source, Unreadable
 
 MIRROR = "https://github.com/jbrownlee/Datasets/releases/download/Flickr8k"

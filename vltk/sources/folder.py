@@ -11,10 +11,10 @@ from vltk.errors import UsageError, VltkError
 from vltk.sources import url_list
 from vltk.sources.cells import as_texts
 from vltk.sources.coco import box_rows
-from vltk.sources.columns import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
 from vltk.sources.lists import is_of_videos, read_rows, read_text
+from vltk.sources.locations import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.source import LIST_OPTIONS, TRAIN, VIDEO_LIST_OPTIONS, Listing, Obtain, Request, Row, Source
 from vltk.sources.tar_samples import SPLIT_IN_NAME
 from vltk.sources.text import LONGEST_RECORD

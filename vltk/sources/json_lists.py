@@ -8,8 +8,9 @@ from itertools import islice
 from typing import Any, TextIO
 
 from vltk.sources.cells import as_id, as_split
-from vltk.sources.columns import SPLIT, Record, is_location
+from vltk.sources.columns import SPLIT, Record
 from vltk.sources.delimited import BadRecord
+from vltk.sources.locations import is_location
 from vltk.sources.text import CHUNK, LONGEST_RECORD, MARK, TooLarge, lines_of, whole
 
 NEAR_THE_END = 20  # characters: a word or an escape that is cut short is at fault from its start

@@ -14,8 +14,8 @@ from vltk.errors import UsageError, VltkError
 from vltk.sources.braces import expanded
 from vltk.store.loans import stamp_of, survey_tars
 from vltk.store.manifest import MANIFEST
+from vltk.store.members import open_tar, read_range
 from vltk.store.paths import WEB_URL, as_path, matching, names_in, store_of
-from vltk.store.shards import open_tar, read_range
 
 MEDIA = {
     "image": re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jp2|p[bgp]m)$", re.IGNORECASE),

@@ -1,138 +1,25 @@
 """Files of rows with a task's columns as a source. Their images or videos are URLs, or files in a folder."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import class_folders
-from vltk.sources.cells import BadCell, as_id, as_list, as_split, as_text, as_texts, near_twins
-from vltk.sources.columns import (
-    FILE_NAMES,
-    URL,
-    URL_NAMES,
-    VIDEO_ID_NAMES,
-    VIDEO_NAMES,
-    Record,
-    Sample,
-    is_location,
-    names_video,
-    plain,
-)
+from vltk.sources.cells import near_twins
 from vltk.sources.corpus import SPLIT_IN_NAME
-from vltk.sources.delimited import SAMPLE_LINES, BadRecord
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
-from vltk.sources.lists import explaining, read_records
-from vltk.sources.source import TRAIN, Listing, Media, Obtain, Request, Row, Source, checksum
+from vltk.sources.locations import URL
+from vltk.sources.row_files import Entry, RowFile
+from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source, checksum
 from vltk.sources.task_cells import POINTS_INTO, TaskColumns, readings
-from vltk.sources.times import Span, as_span, clip_name
+from vltk.sources.times import clip_name
 from vltk.sources.url_list import find_lists
 
 LONGEST_NAME = 255  # to ask a file system about a longer one is an error
-ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
-IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
-VIDEO_COLUMNS = [*VIDEO_NAMES, *VIDEO_ID_NAMES]
-ONE_OF_TWO = re.compile(r"(image|img|photo|picture|file|path|url)+[012ab](url|path|file)?|.*(left|right).*")
-
-
-@dataclass(frozen=True)
-class Entry:
-    where: str
-    locations: list[str]
-    split: str
-    group: str
-    example: dict[str, Any]
-    fault: str = ""
-    clip: Span | None = None
-
-
-class RowFile:
-    def __init__(self, path: Path, request: Request, wanted: TaskColumns) -> None:
-        self.path, self._request, self._wanted = path, request, wanted
-        with explaining(path, request):
-            sample = [one for _, one in islice(self._records(), SAMPLE_LINES) if isinstance(one, Mapping)]
-        if not sample:
-            raise VltkError(f"{path} has no rows: check that it is the right file.")
-        self._names = list(dict.fromkeys(name for record in sample for name in record))
-        self._columns = wanted.among(self._names)
-        self._images = self._image_columns(sample)
-        self._id, self._group = self._named(request.id_column, ID_NAMES), self._named(request.group_by, [])
-        self.split = self._named(None, ["split"])
-        lacking = [name for name in wanted.inputs if name not in self._columns]
-        self.media = self._media_of(sample)
-        is_cut = self.media == "video" and not wanted.has_span
-        self._clip = Sample(sample, str(path)).span_columns(request) if is_cut else None
-        if lacking := lacking or [self.media] * (not self._images and wanted.images != 0):
-            raise UsageError(
-                f"{path} has no column {lacking[0]!r} among {', '.join(map(repr, self._names))}: "
-                f"{wanted.task} needs a header with {wanted.expected}."
-            )
-
-    def entries(self) -> Iterator[Entry]:
-        with explaining(self.path, self._request):
-            for number, record in self._records():
-                where = f"{self.path.name}:{number}"
-                try:
-                    yield self._entry(where, record)
-                except BadCell as error:
-                    yield Entry(where, [], self._split_of(record), "", {}, str(error))
-
-    def _split_of(self, record: Record | BadRecord) -> str:
-        return "" if isinstance(record, BadRecord) else as_split(record.get(self.split or ""))
-
-    def _entry(self, where: str, record: Record | BadRecord) -> Entry:
-        if isinstance(record, BadRecord):
-            raise BadCell(record.reason)
-        cells, images = [record.get(name) for name in self._images], self._wanted.images
-        locations = as_texts(cells if images == 1 or len(cells) != 1 else as_list(cells[0]))
-        if len(locations) != (max(len(locations), 1) if images is None else images):
-            raise BadCell(f"it names {len(locations)} images, not {images or 1}")
-        identifier, group = as_id(record.get(self._id or "")), as_text(record.get(self._group or ""))
-        example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
-        clip = as_span(*map(record.get, self._clip)) if self._clip else None
-        return Entry(where, locations, self._split_of(record), group, example, "", clip)
-
-    def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
-        spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]
-        return read_records(self.path, self._request, spellings)
-
-    def _named(self, given: str | None, usual: Sequence[str]) -> str | None:
-        by_spelling = {plain(name): name for name in reversed(self._names)}
-        if given and plain(given) not in by_spelling:
-            raise UsageError(
-                f"{self.path} has no column {given!r}: it has {', '.join(map(repr, self._names))}."
-            )
-        return next(
-            (by_spelling[name] for name in ([plain(given)] if given else usual) if name in by_spelling), None
-        )
-
-    def _image_columns(self, sample: Sequence[Record]) -> list[str]:
-        if self._wanted.images == 0:
-            return []
-        others = [name for name in self._names if not any(name in own for own in self._columns.values())]
-        holding = [name for name in others if any(is_location(as_text(one.get(name))) for one in sample)]
-        two = [name for name in holding or others if ONE_OF_TWO.fullmatch(plain(name))]
-        if self._wanted.images != 1 and len(two) == 2:
-            return sorted(two, key=plain)  # left before right, and 1 before 2
-        known = VIDEO_COLUMNS + IMAGE_NAMES if self._wanted.needs_video else IMAGE_NAMES + VIDEO_COLUMNS
-        usual = [name for name in known if not holding or name in map(plain, holding)]
-        named = self._named(self._request.url_column, usual)
-        return [named] if named else holding if len(holding) == (self._wanted.images or 1) else []
-
-    def _media_of(self, sample: Sequence[Record]) -> Media:
-        if self._wanted.images == 0:
-            return "text"
-        cells = [text for name in self._images for one in sample if (text := as_text(one.get(name)))]
-        seems_so = 2 * sum(map(names_video, cells)) > len(cells) or any(
-            plain(name) in VIDEO_COLUMNS for name in self._images
-        )
-        is_video = self._request.media == "video" if self._request.media else seems_so
-        return "video" if is_video or self._wanted.needs_video else "image"
 
 
 def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Source:
@@ -146,12 +33,8 @@ def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Sourc
     else:
         paths = sorted(set(map(Path.absolute, find_lists(names))))
         base = paths[0].parent
-    accepted = ["captions"] * (paths == [request.captions]) + [
-        "encoding",
-        "url_column",
-        "id_column",
-        "group_by",
-    ]
+    accepted = ["captions"] * (paths == [request.captions])
+    accepted += ["encoding", "url_column", "id_column", "group_by"]
     files = [RowFile(path, request, wanted) for path in paths]
     if files[0].media == "video":
         accepted += ["subtitles", *["start_column", "end_column"] * (not wanted.has_span)]

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import COMPARISON, METRICS, SCORES
-from vltk.store.shards import read_parquet, survey_loans
+from vltk.store.parquet import read_parquet
+from vltk.store.shards import survey_loans
 
 
 def inspect(path: PathLike) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from vltk.jobs.local import run_jobs
 from vltk.media.images import BadImage, ImageInfo, prepare_image
 from vltk.media.recipe import Recipe
 from vltk.progress import say
-from vltk.sources.columns import names_image, names_video
+from vltk.sources.locations import names_image, names_video
 from vltk.sources.tables import BOXES
 from vltk.stages.extract import options_like
 from vltk.stages.fetch.pictures import Boxes, seen_through

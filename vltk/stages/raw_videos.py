@@ -14,7 +14,8 @@ from vltk.stages.fetch.records import key_of
 from vltk.stages.fetch.shards import BLOCK
 from vltk.stages.fetch.videos import VideoRecorder
 from vltk.store.artifact import Artifact
-from vltk.store.shards import MEMBERS, SUCCESS, Blocks
+from vltk.store.members import Blocks
+from vltk.store.shards import MEMBERS, SUCCESS
 
 
 def store_videos(paths: Sequence[Path], dataset: Artifact, options: Mapping[str, Any]) -> None:

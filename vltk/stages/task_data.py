@@ -12,9 +12,9 @@ from vltk.batches.examples import Examples
 from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError, VltkError
 from vltk.progress import say
+from vltk.sources.row_files import RowFile
 from vltk.sources.source import Request
 from vltk.sources.tables import columns_of, table_for
-from vltk.sources.task_rows import RowFile
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.stages.fetch import fetch
 from vltk.store.artifact import Artifact, PathLike

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from vltk.store.artifact import Artifact
-from vltk.store.shards import BORROWED, Shard, open_tar, place_columns, read_range
+from vltk.store.members import open_tar, place_columns, read_range
+from vltk.store.shards import BORROWED, Shard
 
 
 def read_rows(

@@ -14,10 +14,11 @@ import pyarrow.compute as pc
 from vltk.errors import UsageError, VltkError
 from vltk.store.files import sha256_of
 from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
+from vltk.store.parquet import concat
 from vltk.store.paths import PathLike as PathLike
 from vltk.store.paths import follow, is_remote, locate
 from vltk.store.remote import known
-from vltk.store.shards import CARRIER, SUCCESS, Shard, concat, replaced_by
+from vltk.store.shards import CARRIER, SUCCESS, Shard, replaced_by
 
 KIND_PHRASES = {
     "dataset": "a dataset",

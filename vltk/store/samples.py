@@ -9,19 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from vltk.store.artifact import Artifact
+from vltk.store.members import ends_early, is_gone, open_tar, place_columns, read_range
+from vltk.store.parquet import concat
 from vltk.store.paths import is_remote
 from vltk.store.remote.stretches import Stretches
-from vltk.store.shards import (
-    BORROWED,
-    MEMBERS,
-    concat,
-    ends_early,
-    is_gone,
-    open_tar,
-    place_columns,
-    read_range,
-    survey_loans,
-)
+from vltk.store.shards import BORROWED, MEMBERS, survey_loans
 
 MEDIA = "media"  # as an extension, it is the image or the video, whichever a dataset holds
 

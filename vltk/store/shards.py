@@ -2,21 +2,22 @@
 
 import hashlib
 import json
-import tarfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from vltk.errors import VltkError
 from vltk.store.files import atomic, sha256_of
 from vltk.store.loans import Loan, stamp_of, survey_tars
+from vltk.store.members import ShardWriter, open_tar, place_columns, read_range
+from vltk.store.parquet import column_names, read_parquet, write_parquet
+from vltk.store.parquet import concat as concat
 from vltk.store.paths import follow, is_remote
 from vltk.store.remote import known
 from vltk.store.remote.service import StoreError
@@ -31,52 +32,16 @@ REPLACES_KEY, RECIPE_KEY = b"vltk.replaces", b"vltk.recipe"
 # The index column that names the tar with a row's members, as `reference` does. Null is the shard's own.
 BORROWED = "tar"
 MEMBERS = {"image": "jpg", "video": "mp4"}  # where a dataset keeps each kind of media
-# A picture's place is in the `jpg` columns, and a video's in the `mp4` columns, whatever its encoding.
-PLACED_AS = dict.fromkeys(("jpeg", "png", "webp"), "jpg") | dict.fromkeys(
-    ("webm", "mkv", "mov", "avi", "flv", "ts", "mpg", "ogv", "wmv", "gif"), "mp4"
-)
 
 # Every table starts with these columns, and adds its task's own.
 EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
 CARRIER = "key"  # in a table, the index row that brought an example, where that is not its one medium
 
 
-def place_columns(extension: str) -> tuple[str, str]:
-    """The index columns with a member's byte offset and size: `jpg_offset`, `boxes_size`, and so on."""
-    name = extension.partition(".")[0]
-    name = PLACED_AS.get(name, name)
-    return f"{name}_offset", f"{name}_size"
-
-
 def is_place(column: str, columns: Collection[str]) -> bool:
     """Whether this one of an index's columns says where a member lies. A user's `shoe_size` does not."""
     places = place_columns(column.rpartition("_")[0])
     return column == BORROWED or (column in places and all(name in columns for name in places))
-
-
-def write_parquet(table: pa.Table, path: Path) -> None:
-    with atomic(path) as partial:
-        pq.write_table(table, partial, compression="zstd")
-
-
-def read_parquet(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    try:
-        with pq.ParquetFile(_readable(path)) as file:
-            table = file.read(columns)
-    except (pa.ArrowInvalid, OSError) as error:
-        raise VltkError(f"{path} is missing or damaged: `vltk verify` lists what is wrong.") from error
-    for name in columns or ():  # shards have only the optional columns that they use
-        table = table if name in table.column_names else table.append_column(name, pa.nulls(len(table)))
-    return table
-
-
-def _readable(path: Path) -> Path | pa.BufferReader:
-    return pa.BufferReader(path.read_bytes()) if is_remote(path) else path
-
-
-def concat(parts: Iterable[pa.Table]) -> pa.Table:
-    """The shards' parts of an index or a table. A column that some lack is null there."""
-    return pa.concat_tables(parts, promote_options="default")
 
 
 @dataclass(frozen=True)
@@ -133,7 +98,7 @@ class Shard:
         return read_parquet(self.index_path, columns)
 
     def columns(self) -> list[str]:
-        return pq.read_schema(_readable(self.index_path)).names
+        return column_names(self.index_path)
 
     def stored(self, columns: Sequence[str]) -> pa.Table:
         """The index rows of the samples that it stored, even those that a later shard has replaced."""
@@ -191,7 +156,7 @@ class Shard:
     @contextmanager
     def writer(
         self, schema: pa.Schema, extensions: Sequence[str], source: "Shard | None" = None
-    ) -> Iterator["ShardWriter"]:
+    ) -> Iterator[ShardWriter]:
         """Write this shard, whose index has the columns in `schema` and the places of `extensions`.
 
         The `source` that it is made from becomes part of its identity: equal photos with other captions
@@ -221,7 +186,7 @@ class Shard:
         rows = sorted(writer.rows, key=lambda row: row["key"])
         write_parquet(pa.Table.from_pylist(rows, schema), self.index_path)
 
-    def _loans_of(self, writer: "ShardWriter", source: "Shard | None") -> dict[str, Loan]:
+    def _loans_of(self, writer: ShardWriter, source: "Shard | None") -> dict[str, Loan]:
         tars = {
             name: self.tar_of(name)
             for name in sorted({row.get(BORROWED) or "" for row in writer.rows})
@@ -275,68 +240,3 @@ def _loan_of(tar: Path) -> Loan:
     with suppress(VltkError, ValueError, KeyError):  # a tar of vltk's own need not be read
         return Loan(stamp, Shard(tar.parent, int(tar.stem)).checksums()[tar.name])
     return Loan(stamp, sha256_of(tar))
-
-
-def is_gone(tar: Path | str) -> VltkError:
-    return VltkError(f"{tar} is gone: put it back, or run the command that needs it again.")
-
-
-def ends_early(tar: Path | str) -> VltkError:
-    return VltkError(f"{tar} ends early: delete it and run the command that made it again.")
-
-
-def open_tar(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except FileNotFoundError:
-        raise is_gone(path) from None
-
-
-def read_range(tar: BinaryIO, offset: int, size: int) -> bytes:
-    tar.seek(offset)
-    data = tar.read(size)
-    if len(data) < size:
-        raise ends_early(tar.name)
-    return data
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """A member that is too large to hold in memory."""
-
-    size: int
-    blocks: Iterable[bytes]
-
-
-class ShardWriter:
-    def __init__(self, tar: BinaryIO) -> None:
-        self.rows: list[dict[str, Any]] = []
-        self.tables: dict[str, pa.Table] = {}  # this shard's examples, by table name
-        self.replaces: list[str] = []  # see `Shard.replaces`
-        self.loans: dict[str, Loan] = {}  # by BORROWED name, any that are known, to spare reading their tars
-        self.recipe = ""  # how its samples were made from their sources, if they may be borrowed
-        self.digest = hashlib.sha256()
-        self._tar = tar
-
-    def add(self, row: Mapping[str, Any], members: Mapping[str, bytes | Blocks] | None = None) -> None:
-        """Add a row, which has at least `key` and `status`, and its members by extension.
-
-        A row whose members are in another tar brings its BORROWED and place columns instead.
-        """
-        row = dict(row)
-        for extension, data in (members or {}).items():
-            header = tarfile.TarInfo(f"{row['key']}.{extension}")
-            header.size = size = data.size if isinstance(data, Blocks) else len(data)
-            self._write(header.tobuf(tarfile.USTAR_FORMAT if size < 8**11 else tarfile.GNU_FORMAT))
-            row.update(zip(place_columns(extension), (self._tar.tell(), size), strict=True))
-            for block in data.blocks if isinstance(data, Blocks) else [data]:
-                self._write(block)
-            self._write(bytes(-size % tarfile.BLOCKSIZE))
-        self.rows.append(row)
-
-    def end_tar(self) -> None:
-        self._write(bytes(2 * tarfile.BLOCKSIZE))
-
-    def _write(self, data: bytes) -> None:
-        self._tar.write(data)
-        self.digest.update(data)

@@ -12,7 +12,7 @@ from torch import Tensor
 from vltk.errors import VltkError
 from vltk.nn.lora import merged
 from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
-from vltk.store.shards import read_parquet, write_parquet
+from vltk.store.parquet import read_parquet, write_parquet
 from vltk.train.history import History, Row
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import Team

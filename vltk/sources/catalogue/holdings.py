@@ -16,9 +16,9 @@ from typing import IO, Any, NamedTuple, TypeVar, cast
 import ijson
 
 from vltk.errors import VltkError
-from vltk.sources.columns import IMAGE_NAME, MEDIA_NAME
 from vltk.sources.downloads import Download, Obtain, Place
 from vltk.sources.files import Archive, Folder, Tar
+from vltk.sources.locations import IMAGE_NAME, MEDIA_NAME
 from vltk.sources.text import lines_of
 
 ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$", re.IGNORECASE)

@@ -20,7 +20,7 @@ from xml.etree.ElementTree import ParseError
 import ijson
 from PIL import Image
 
-from vltk.errors import VltkError
+from vltk.errors import VltkError, cause_of
 from vltk.sources.catalogue.holdings import Entry, File, Holdings, OwnCopy, Reader
 from vltk.sources.catalogue.photos import Collection, Finder, stem
 from vltk.sources.downloads import Download, Obtain
@@ -42,6 +42,13 @@ NOT_AS_PUBLISHED = (
         zlib.error,
     ),
 )
+
+
+def not_as_published(files: Holdings, dataset: str, error: Exception) -> VltkError:
+    return VltkError(
+        f"{files.last_opened} is damaged, or not laid out as {dataset} publishes it ({cause_of(error)}): "
+        "replace it with a whole copy."
+    )
 
 
 class Split(NamedTuple):
@@ -202,13 +209,7 @@ class Named:
                 if not (pick.chosen or pick.lacking or self._may_be_empty(pick, picks)):
                     raise ValueError(f"it has no rows for the split {pick.split or TRAIN}")
             except NOT_AS_PUBLISHED as error:
-                cause = (
-                    f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]
-                )
-                raise VltkError(
-                    f"{files.last_opened} is damaged, or not laid out as {self.name} publishes it ({cause}): "
-                    "replace it with a whole copy."
-                ) from None
+                raise not_as_published(files, self.name, error) from None
             if pick.chosen:
                 yield from (row._replace(split=pick.split) for row in pick.lacking.values())
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from vltk.sources.catalogue.frame_folders import frame_folders
 from vltk.sources.catalogue.holdings import Entry, Holdings, published
-from vltk.sources.columns import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.downloads import Download
+from vltk.sources.locations import IMAGE_NAME, VIDEO_NAME
 from vltk.sources.source import Media, Row
 
 

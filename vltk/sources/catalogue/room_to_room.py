@@ -14,7 +14,7 @@ from PIL import Image
 from vltk.errors import VltkError
 from vltk.sources.buildings import Building
 from vltk.sources.catalogue.holdings import File, Holdings, OwnCopy
-from vltk.sources.catalogue.named import NOT_AS_PUBLISHED
+from vltk.sources.catalogue.named import NOT_AS_PUBLISHED, not_as_published
 from vltk.sources.source import TRAIN, Listing, Obtain, Request, Row, Source
 from vltk.store.splits import resolve_splits
 
@@ -40,11 +40,7 @@ def source(request: Request) -> Source:
         try:
             rows = _rows(files, splits)
         except NOT_AS_PUBLISHED as error:
-            cause = f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]
-            raise VltkError(
-                f"{files.last_opened} is damaged, or not laid out as Room-to-Room publishes it ({cause}): "
-                "replace it with a whole copy."
-            ) from None
+            raise not_as_published(files, "Room-to-Room", error) from None
         counts = {split: len(found) for split, found in rows.items()}
         return Listing(counts, lambda split: iter(rows[split]), read=_blank)
 

@@ -24,17 +24,11 @@ from vltk.stages.fetch.holdout import Holdout
 from vltk.stages.fetch.records import VIDEO_INDEX, valid
 from vltk.store.files import sha256_of
 from vltk.store.loans import Loan
+from vltk.store.members import place_columns
+from vltk.store.parquet import read_parquet, write_parquet
 from vltk.store.paths import reference
 from vltk.store.remote.service import StoreError
-from vltk.store.shards import (
-    BORROWED,
-    EXAMPLE_FIELDS,
-    SUCCESS,
-    Shard,
-    place_columns,
-    read_parquet,
-    write_parquet,
-)
+from vltk.store.shards import BORROWED, EXAMPLE_FIELDS, SUCCESS, Shard
 
 MEDIA_MEMBER = {"image": "jpg", "video": "mp4"}
 TEXTS = pa.list_(pa.string())

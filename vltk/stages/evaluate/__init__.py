@@ -24,7 +24,7 @@ from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
-from vltk.store.shards import read_parquet, write_parquet
+from vltk.store.parquet import read_parquet, write_parquet
 from vltk.tasks import PRETRAINING, TASKS
 from vltk.tasks.retrieval import Retrieval
 from vltk.train.saved import Config, which_weights

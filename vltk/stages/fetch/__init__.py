@@ -11,7 +11,7 @@ from vltk.errors import UsageError, VltkError
 from vltk.jobs.runner import Runner, open_runner
 from vltk.progress import say
 from vltk.sources import DATASETS, find_source, task_rows
-from vltk.sources.columns import SITE
+from vltk.sources.locations import SITE
 from vltk.sources.source import TRAIN, Listing, Source
 from vltk.sources.tars import names_shards
 from vltk.stages.fetch.copies import Lenders

@@ -14,7 +14,8 @@ from vltk.sources.source import Row, Source
 from vltk.stages.fetch.records import Recorder
 from vltk.store.artifact import Artifact
 from vltk.store.manifest import MANIFEST
-from vltk.store.shards import BORROWED, SUCCESS, Shard, open_tar, place_columns, read_range
+from vltk.store.members import open_tar, place_columns, read_range
+from vltk.store.shards import BORROWED, SUCCESS, Shard
 
 LENDS = "lends"  # in the details of a dataset that draws on a shared collection: `Lenders.terms`
 

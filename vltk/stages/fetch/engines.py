@@ -15,7 +15,7 @@ from typing import IO
 
 from vltk.download.policy import Body, Crew, Failed, Policy
 from vltk.errors import UsageError, VltkError, unknown
-from vltk.sources.columns import SITE
+from vltk.sources.locations import SITE
 from vltk.sources.source import Listing, Read, Unreadable
 
 OWN, SITES = "vltk", "yt-dlp"

@@ -15,7 +15,8 @@ from vltk.download.policy import Body, Failed
 from vltk.errors import UsageError, VltkError
 from vltk.sources.cells import HASH_BY_LENGTH
 from vltk.sources.source import Row
-from vltk.store.shards import BORROWED, SUCCESS, Shard, place_columns
+from vltk.store.members import place_columns
+from vltk.store.shards import BORROWED, SUCCESS, Shard
 
 INDEX = (
     [(name, pa.string()) for name in ("key", "url", "caption", "status", "error_message")]

@@ -21,8 +21,9 @@ from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.holdout import Holdout, draw
 from vltk.stages.fetch.orders import Order
 from vltk.stages.fetch.records import OPTIONAL, Outcome, Recorder, hash_of, key_of, valid
+from vltk.store.members import Blocks, ShardWriter, read_range
 from vltk.store.paths import reference
-from vltk.store.shards import BORROWED, SUCCESS, Blocks, ShardWriter, read_range
+from vltk.store.shards import BORROWED, SUCCESS
 
 SPOOL_IN_MEMORY = 8_000_000  # bytes a shard
 BLOCK = 1 << 20

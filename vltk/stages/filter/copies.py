@@ -15,7 +15,8 @@ from vltk.stages.filter.notes import Notes
 from vltk.stages.filter.rules import Verdicts
 from vltk.stages.filter.shards import HASHES, Hashing
 from vltk.store.artifact import Artifact
-from vltk.store.shards import Shard, concat, read_parquet
+from vltk.store.parquet import concat, read_parquet
+from vltk.store.shards import Shard
 from vltk.store.splits import TRAINING, resolve_splits
 
 OWN_HASHES = "hashes"

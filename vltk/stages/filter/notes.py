@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.stages.filter.rules import Verdicts
-from vltk.store.shards import Shard, read_parquet, write_parquet
+from vltk.store.parquet import read_parquet, write_parquet
+from vltk.store.shards import Shard
 
 SCORE = "match_score"
 VERDICTS = pa.schema(

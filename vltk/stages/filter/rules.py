@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from vltk.errors import UsageError, unknown
 from vltk.stages.filter.expression import Condition
 from vltk.store.artifact import Artifact
-from vltk.store.shards import Shard, concat
+from vltk.store.parquet import concat
+from vltk.store.shards import Shard
 
 DUPLICATES = ("exact", "near")
 DEFAULT_DISTANCE, MOST_DISTANCE = 4, 10

@@ -17,9 +17,10 @@ from vltk.stages.filter.rules import Rules, Screen, Verdicts
 from vltk.stages.filter.shards import FILTERED, Hashing, Writing, hash_shard, write_shard
 from vltk.stages.tally import Tally
 from vltk.store.artifact import Artifact
+from vltk.store.members import place_columns
 from vltk.store.output import Output
 from vltk.store.parts import Part
-from vltk.store.shards import Shard, place_columns
+from vltk.store.shards import Shard
 
 if TYPE_CHECKING:
     from vltk.stages.filter.scores import Scorer

@@ -21,7 +21,8 @@ from vltk.stages.hardware import Hardware, forward_flops
 from vltk.stages.model_inputs import visual_source
 from vltk.store.artifact import Artifact
 from vltk.store.names import CONFIG, LAST_WEIGHTS, TOKENIZER
-from vltk.store.shards import Shard, read_parquet, write_parquet
+from vltk.store.parquet import read_parquet, write_parquet
+from vltk.store.shards import Shard
 from vltk.systems.system import System
 from vltk.train.saved import Config, load_model
 

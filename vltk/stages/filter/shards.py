@@ -18,19 +18,10 @@ from vltk.media.images import BadImage
 from vltk.media.perceptual import COLOUR_BYTES, look_of
 from vltk.stages.filter.notes import SCORE, Notes
 from vltk.stages.filter.rules import CAPTIONS
+from vltk.store.members import ShardWriter, open_tar, place_columns, read_range
+from vltk.store.parquet import write_parquet
 from vltk.store.paths import as_path
-from vltk.store.shards import (
-    BORROWED,
-    FILTERED,
-    REPLACED,
-    SUCCESS,
-    Shard,
-    ShardWriter,
-    open_tar,
-    place_columns,
-    read_range,
-    write_parquet,
-)
+from vltk.store.shards import BORROWED, FILTERED, REPLACED, SUCCESS, Shard
 
 OUTDATED = {"failure": REPLACED, "error_message": "a later shard has a newer row for it"}
 HASHES = pa.schema({"key": pa.string(), "phash": pa.uint64(), "colours": pa.binary(COLOUR_BYTES)})

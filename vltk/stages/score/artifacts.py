@@ -14,7 +14,7 @@ from vltk.metrics.scoring import scorer_of
 from vltk.sources.tables import table_for
 from vltk.store.artifact import Artifact
 from vltk.store.names import PREDICTIONS, SCORES
-from vltk.store.shards import read_parquet
+from vltk.store.parquet import read_parquet
 from vltk.store.splits import resolve_splits, validation_split
 
 

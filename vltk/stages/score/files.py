@@ -16,7 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vltk.errors import UsageError, VltkError
+from vltk.errors import UsageError, VltkError, cause_of
 from vltk.metrics.scoring import refuse_doubles
 from vltk.sources.cells import WHOLE_WITH_POINT, as_id, as_list, as_number, as_text
 from vltk.sources.columns import plain
@@ -102,7 +102,7 @@ class Given:
     def records(self, ids: Sequence[str], value: str) -> list[Record]:
         """Each has its names in plain form. Where a file has no names, they are `id` and `value`."""
         if self.suffix == ".parquet":
-            from vltk.store.shards import read_parquet
+            from vltk.store.parquet import read_parquet
 
             found = read_parquet(self.path).to_pylist()
         elif self.suffix in SEPARATED:
@@ -190,7 +190,6 @@ def explaining(path: Path, what: str, errors: tuple[type[Exception], ...] = MISR
     try:
         yield
     except errors as error:
-        cause = f"it has no {error}" if type(error) is KeyError else " ".join(str(error).split())[:200]
         raise VltkError(
-            f"{path} cannot be read as the {what} ({cause}): see docs/score.md for the forms."
+            f"{path} cannot be read as the {what} ({cause_of(error)}): see docs/score.md for the forms."
         ) from None

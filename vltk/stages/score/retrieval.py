@@ -19,7 +19,7 @@ from vltk.sources.tables import TEXT, TEXTS, table_for
 from vltk.stages.score.artifacts import Evaluation
 from vltk.stages.score.files import Given, column, explaining
 from vltk.store.names import PREDICTIONS
-from vltk.store.shards import read_parquet
+from vltk.store.parquet import read_parquet
 
 COLUMNS = {"direction": TEXT, "query": TEXT, "top": TEXTS}
 

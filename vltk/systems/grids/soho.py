@@ -19,7 +19,7 @@ from vltk.nn.places import sines
 from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import ranks_within
 from vltk.systems.designs import OWN, Design
-from vltk.systems.fusion import Corrupted
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.grids.whole_images import SMALL_CELLS, TINY_CELLS, CellPreset, OnCells
 from vltk.systems.system import DataShape
 

@@ -16,7 +16,7 @@ from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked, mask_tokens
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import OWN, POSITIONS, Design
-from vltk.systems.fusion import Corrupted
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.one_stream.base import MANY_MASKS, BertPreset, RegionBert, sizes
 from vltk.systems.system import DataShape
 

@@ -24,7 +24,8 @@ from vltk.objectives.losses import Loss, classification, contrast
 from vltk.objectives.masking import Masked
 from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign, VisionDesign
 from vltk.systems.dual.clip import PIXELS
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.fusion_presets import QUICK_MATCHING
 from vltk.systems.presets import SMALL, TINY
 from vltk.systems.system import DataShape, Fused

@@ -21,7 +21,8 @@ from vltk.objectives.masking import mask_tokens
 from vltk.objectives.nodes import PhraseFinder
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import OWN, POSITIONS, Design
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import Socket

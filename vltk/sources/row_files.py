@@ -1,0 +1,111 @@
+"""One file of rows with a task's columns: which column is which, and what each row says."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from vltk.errors import UsageError, VltkError
+from vltk.sources.cells import BadCell, as_id, as_list, as_split, as_text, as_texts
+from vltk.sources.columns import FILE_NAMES, URL_NAMES, VIDEO_ID_NAMES, VIDEO_NAMES, Record, Sample, plain
+from vltk.sources.delimited import SAMPLE_LINES, BadRecord
+from vltk.sources.lists import explaining, read_records
+from vltk.sources.locations import is_location, names_video
+from vltk.sources.source import Media, Request
+from vltk.sources.task_cells import TaskColumns
+from vltk.sources.times import Span, as_span
+
+ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
+IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
+VIDEO_COLUMNS = [*VIDEO_NAMES, *VIDEO_ID_NAMES]
+ONE_OF_TWO = re.compile(r"(image|img|photo|picture|file|path|url)+[012ab](url|path|file)?|.*(left|right).*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    where: str
+    locations: list[str]
+    split: str
+    group: str
+    example: dict[str, Any]
+    fault: str = ""
+    clip: Span | None = None
+
+
+class RowFile:
+    def __init__(self, path: Path, request: Request, wanted: TaskColumns) -> None:
+        self.path, self._request, self._wanted = path, request, wanted
+        with explaining(path, request):
+            sample = [one for _, one in islice(self._records(), SAMPLE_LINES) if isinstance(one, Mapping)]
+        if not sample:
+            raise VltkError(f"{path} has no rows: check that it is the right file.")
+        self._sample = Sample(sample, str(path))
+        self._columns = wanted.among(self._sample.names)
+        self._images = self._image_columns(sample)
+        self._id = self._sample.choose(request.id_column, ID_NAMES)
+        self._group = self._sample.choose(request.group_by)
+        self.split = self._sample.choose(None, ["split"])
+        lacking = [name for name in wanted.inputs if name not in self._columns]
+        self.media = self._media_of(sample)
+        is_cut = self.media == "video" and not wanted.has_span
+        self._clip = self._sample.span_columns(request) if is_cut else None
+        if lacking := lacking or [self.media] * (not self._images and wanted.images != 0):
+            raise UsageError(
+                f"{path} has no column {lacking[0]!r} among {self._sample.listed}: "
+                f"{wanted.task} needs a header with {wanted.expected}."
+            )
+
+    def entries(self) -> Iterator[Entry]:
+        with explaining(self.path, self._request):
+            for number, record in self._records():
+                where = f"{self.path.name}:{number}"
+                try:
+                    yield self._entry(where, record)
+                except BadCell as error:
+                    yield Entry(where, [], self._split_of(record), "", {}, str(error))
+
+    def _split_of(self, record: Record | BadRecord) -> str:
+        return "" if isinstance(record, BadRecord) else as_split(record.get(self.split or ""))
+
+    def _entry(self, where: str, record: Record | BadRecord) -> Entry:
+        if isinstance(record, BadRecord):
+            raise BadCell(record.reason)
+        cells, images = [record.get(name) for name in self._images], self._wanted.images
+        locations = as_texts(cells if images == 1 or len(cells) != 1 else as_list(cells[0]))
+        if len(locations) != (max(len(locations), 1) if images is None else images):
+            raise BadCell(f"it names {len(locations)} images, not {images or 1}")
+        identifier, group = as_id(record.get(self._id or "")), as_text(record.get(self._group or ""))
+        example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
+        clip = as_span(*map(record.get, self._clip)) if self._clip else None
+        return Entry(where, locations, self._split_of(record), group, example, "", clip)
+
+    def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:
+        spellings = [spelt for own in self._wanted.spellings.values() for spelt in own]
+        return read_records(self.path, self._request, spellings)
+
+    def _image_columns(self, sample: Sequence[Record]) -> list[str]:
+        if self._wanted.images == 0:
+            return []
+        others = [
+            name for name in self._sample.names if not any(name in own for own in self._columns.values())
+        ]
+        holding = [name for name in others if any(is_location(as_text(one.get(name))) for one in sample)]
+        two = [name for name in holding or others if ONE_OF_TWO.fullmatch(plain(name))]
+        if self._wanted.images != 1 and len(two) == 2:
+            return sorted(two, key=plain)  # left before right, and 1 before 2
+        known = VIDEO_COLUMNS + IMAGE_NAMES if self._wanted.needs_video else IMAGE_NAMES + VIDEO_COLUMNS
+        usual = [name for name in known if not holding or name in map(plain, holding)]
+        named = self._sample.choose(self._request.url_column, usual)
+        return [named] if named else holding if len(holding) == (self._wanted.images or 1) else []
+
+    def _media_of(self, sample: Sequence[Record]) -> Media:
+        if self._wanted.images == 0:
+            return "text"
+        cells = [text for name in self._images for one in sample if (text := as_text(one.get(name)))]
+        seems_so = 2 * sum(map(names_video, cells)) > len(cells) or any(
+            plain(name) in VIDEO_COLUMNS for name in self._images
+        )
+        is_video = self._request.media == "video" if self._request.media else seems_so
+        return "video" if is_video or self._wanted.needs_video else "image"
