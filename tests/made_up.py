@@ -88,6 +88,10 @@ def batch(size=8, part=slice(None), seed=0, step=0, captions=None, image_ids=Non
     )
 
 
+def sequences(stream):
+    return [one.tolist() for one in stream.values.split(stream.layout.lengths.tolist())]
+
+
 def padded(stream, fill=0):
     """The stream as [sequences, longest, ...], and a mask of what is not padding."""
     sequences = stream.values.split(stream.layout.lengths.tolist())

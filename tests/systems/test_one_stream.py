@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from tests import made_up
-from tests.made_up import CLASSES, DATA, TOKENIZER
+from tests.made_up import CLASSES, DATA, TOKENIZER, sequences
 from vltk.batches.streams import CAUSAL, Stream
 from vltk.errors import UsageError
 from vltk.objectives.pairs import Pairs
@@ -49,10 +49,6 @@ def embedded(model, text, visual):
 
 def differing(one, other):
     return np.flatnonzero(~torch.isclose(one.values, other.values, atol=1e-6).all(1)).tolist()
-
-
-def sequences(stream):
-    return [one.tolist() for one in stream.values.split(stream.layout.lengths.tolist())]
 
 
 def test_b2t2_binds_a_box_to_the_words_that_name_it_and_the_image_to_position_1():

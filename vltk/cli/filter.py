@@ -39,9 +39,8 @@ def command(dataset: tuple[str, ...], **options: Any) -> None:
     from vltk.stages.filter.rules import Rules
 
     rules = Rules(**{name: options[name] for name in Rules.__annotations__})
-    rules.check(
-        options["model"] is not None, bool(options["exclude"]), options["exclude_split"]
-    )  # before any pipe
+    # Before any pipe.
+    rules.check(options["model"] is not None, bool(options["exclude"]), options["exclude_split"])
     conventions.run_stage(filter_dataset, dataset or _unnamed_input(), **options)
 
 

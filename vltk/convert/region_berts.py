@@ -52,10 +52,8 @@ def describe(
     )
     settings = imported_settings(source, text.positions, **families.sizes_of(config), **settings)
     untrained = [loss for loss, head in heads.items() if not source.has(head)]
-    data, extractor = (
-        DataShape(widths | {"boxes": 4}, [], list(source.classes)),
-        notes_of(source).get("extractor"),
-    )
+    data = DataShape(widths | {"boxes": 4}, [], list(source.classes))
+    extractor = notes_of(source).get("extractor")
     found = Config(source.family, "base", settings, data, extractor, Design(text), untrained)
     return found, source.tokenizer(text.vocabulary, masks=True)
 

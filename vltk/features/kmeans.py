@@ -19,9 +19,8 @@ BLOCK_ROWS = 4096  # converted to fp32 at a time
 
 @dataclass(frozen=True)
 class Tree:
-    levels: list[
-        Tensor
-    ]  # each [nodes, branches, width]; branch b of node n is the next level's n * branches + b
+    # Each [nodes, branches, width]; branch b of node n is the next level's n * branches + b.
+    levels: list[Tensor]
 
     @classmethod
     def fitted(cls, rows: Tensor, branches: int, levels: int, seed: int, cores: int) -> Self:

@@ -65,9 +65,8 @@ def prepare_image(
         raise BadImage("filtered", objection)
     pixels = _pixels(image, data, recipe)  # even if the bytes are kept: it proves them whole
     orientation = _orientation(image)
-    if (
-        blur and orientation != 1
-    ):  # detectors differ on whether they turn a photo, and a face must not be missed
+    # Detectors differ on whether they turn a photo, and a face must not be missed.
+    if blur and orientation != 1:
         pixels = blurred(pixels, blur)
     pixels = _upright(pixels, orientation)
     original = image.size[::-1] if orientation >= 5 else image.size

@@ -21,9 +21,8 @@ SORT_COST = 4  # of putting a hash in its bucket, in comparisons of a pair
 
 
 class Look(NamedTuple):
-    phash: (
-        int | None
-    )  # which of the 8 x 8 lowest frequencies lie above their median. None for a blank picture
+    # Which of the 8 x 8 lowest frequencies lie above their median. None for a blank picture.
+    phash: int | None
     colours: bytes  # RGB means on a 4 x 4 grid. The hash cannot tell a red shoe on white from a blue one
 
 

@@ -177,10 +177,8 @@ class Sample:
 
     def span_columns(self, request: Request) -> tuple[str, str] | None:
         """Times that go unnoticed would give each whole video the captions of all its clips."""
-        start, end = (
-            self.choose(request.start_column, START_NAMES),
-            self.choose(request.end_column, END_NAMES),
-        )
+        start = self.choose(request.start_column, START_NAMES)
+        end = self.choose(request.end_column, END_NAMES)
         if start and end:
             return start, end
         cure = "name the clips' bounds, in seconds or clock times, with --start-column and --end-column"

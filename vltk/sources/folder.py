@@ -94,10 +94,8 @@ def _of_videos(folder: Folder, names: list[str], videos: list[str], request: Req
             rows = _rows_beside(folder, videos, texts, request)
         rows = with_subtitles(map(matcher.locate, rows), subtitles, folder.read, request)
         listing = gather(_split_by_folder(rows, videos), limit)
-        notes, bare = (
-            [*matcher.notes(), *_overlooked_splits(videos, listing, request)],
-            [name for name in videos if name not in texts and name not in subtitles],
-        )
+        notes = [*matcher.notes(), *_overlooked_splits(videos, listing, request)]
+        bare = [name for name in videos if name not in texts and name not in subtitles]
         if bare and not request.captions:
             notes.append(
                 f"Without text, having no .txt or subtitles beside them and no --captions: {len(bare):,} "

@@ -91,9 +91,8 @@ def _records_in(document: Any) -> Iterable[Any]:
         return ({"split": as_split(name)} | record for name in splits for record in tables[name])
     if tables:  # {"data": [...]}
         return max(tables.values(), key=len)
-    if _is_list_of(str, document.get("columns")) and _is_list_of(
-        list, document.get("data")
-    ):  # pandas' "split"
+    # pandas' "split".
+    if _is_list_of(str, document.get("columns")) and _is_list_of(list, document.get("data")):
         return (dict(zip(document["columns"], cells, strict=False)) for cells in document["data"])
     if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):  # a list a column
         return (dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True))
@@ -101,9 +100,8 @@ def _records_in(document: Any) -> Iterable[Any]:
         return [document]
     if all(map(_names_an_image, values)):  # records by id
         return ({"id": name} | value for name, value in document.items())
-    return (
-        {name: column.get(at) for name, column in document.items()} for at in values[0]
-    )  # pandas' default
+    # pandas' default.
+    return ({name: column.get(at) for name, column in document.items()} for at in values[0])
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

@@ -76,9 +76,8 @@ def find_shards(names: Sequence[str]) -> list[Path]:
     for path in paths:
         if not (found := _shards_in(path) if path.is_dir() else [path]):
             raise UsageError(f"{path} holds no tars: name only tars, or folders of them.")
-        shards.update(
-            shard.parent.resolve() / shard.name for shard in found
-        )  # a link's own name may say `val`
+        # A link's own name may say `val`.
+        shards.update(shard.parent.resolve() / shard.name for shard in found)
     survey_tars(shards.difference(paths))
     return sorted(shards, key=by_path)
 

@@ -70,9 +70,8 @@ class Fitting:
     def flops(self) -> float:
         """Roughly, for the estimate of time."""
         once = sum(self.plan.cost(Extent.of(sample.row)).flops for sample in self.samples)
-        if isinstance(
-            self.plan, PixelCodes
-        ):  # both halves, both ways, and at a third of a large model's rate
+        # Both halves, both ways, and at a third of a large model's rate.
+        if isinstance(self.plan, PixelCodes):
             return once / len(self.samples) * 2 * 3 * 3 * BATCH_SIZE * self.plan.steps
         return once
 
@@ -123,10 +122,8 @@ class Fitting:
         parts: list[np.ndarray] = []
         with ProgressBar("fit", len(self.samples), f"{self.plan.media}s") as bar:
             for start in range(0, len(self.samples), SAMPLES_PER_FILE):
-                samples, file = (
-                    self.samples[start : start + SAMPLES_PER_FILE],
-                    folder / f"{start}.safetensors",
-                )
+                samples = self.samples[start : start + SAMPLES_PER_FILE]
+                file = folder / f"{start}.safetensors"
                 if not file.is_file():
                     with atomic(file) as partial:
                         save_file(dict(filter(None, extractor.run(samples, cores, rows_of))), partial)

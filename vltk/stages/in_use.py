@@ -1,6 +1,5 @@
 """A trained model on its device, for the stages that answer a user at once."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
@@ -14,6 +13,7 @@ from vltk.stages.hardware import Hardware
 from vltk.stages.import_model import open_model
 from vltk.stages.untrained import refuse_untrained
 from vltk.store.artifact import Artifact, PathLike
+from vltk.store.paths import listed
 from vltk.systems.system import System
 from vltk.tasks.ranker import Ranker
 from vltk.tasks.retrieval import Retrieval
@@ -51,10 +51,6 @@ class ModelInUse:
 
     def ranker(self, source: VisualSource | None) -> Ranker:
         return cast(Retrieval, self.task("retrieval")).ranker(source)
-
-
-def listed(given: PathLike | Sequence[PathLike]) -> list[Any]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given)
 
 
 def require_texts(given: str | Sequence[str]) -> list[str]:

@@ -14,9 +14,10 @@ from vltk.errors import UsageError
 from vltk.media.images import ImageInfo
 from vltk.nn.packing import fixed_weights
 from vltk.sources.tables import TABLES
-from vltk.stages.in_use import ModelInUse, listed, require_texts
+from vltk.stages.in_use import ModelInUse, require_texts
 from vltk.stages.raw_media import RawMedia, in_stored_frame
 from vltk.store.artifact import PathLike
+from vltk.store.paths import listed
 from vltk.tasks import TASKS, find_task
 from vltk.tasks.corpus_moments import CorpusMoments
 from vltk.tasks.ranker import no_progress

@@ -215,10 +215,8 @@ class RawMedia:
         return names, infos
 
     def _extract(self, plan: Plan, stream: str, dataset: Artifact, boxes: list[Boxes]) -> Artifact:
-        given, own = (
-            self._given(boxes) if self.needs_boxes and stream == MAIN else None,
-            self._own_stream(stream),
-        )
+        given = self._given(boxes) if self.needs_boxes and stream == MAIN else None
+        own = self._own_stream(stream)
         details = given.describe(plan.details) if given else plan.details
         features = _scratch(dataset.path / stream, "features", details)
         if isinstance(plan, CodesPlan):

@@ -18,7 +18,7 @@ from vltk.features import EMBEDDING
 from vltk.features.shard import samples_in
 from vltk.metrics.retrieval import best_columns
 from vltk.stages.evaluate.retrieval import USUAL_SHORTLIST
-from vltk.stages.in_use import ModelInUse, listed, require_texts
+from vltk.stages.in_use import ModelInUse, require_texts
 from vltk.stages.model_inputs import visual_source
 from vltk.stages.own_data import stored_input
 from vltk.stages.raw_media import Photo, RawMedia, existing_file
@@ -34,7 +34,7 @@ from vltk.stages.search_videos import (
 from vltk.store.arrays import read_rows
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.manifest import MANIFEST
-from vltk.store.paths import locate
+from vltk.store.paths import listed, locate
 
 SHOWN = {"id": "source_id", "path": "url", "caption": "caption", "key": "key"}  # a result's, from the index
 
@@ -115,11 +115,9 @@ def _open_embeddings(path: PathLike) -> Artifact:
 
 def _model_of(stored: Artifact) -> Path:
     """Where it was, or else beside the embeddings, as it is once a workspace has moved."""
-    recorded = locate(stored.manifest.options["model"])
+    recorded, weights = locate(stored.manifest.options["model"]), stored.manifest.details["weights"]
     for folder in (stored.path.parent / recorded.name, recorded):
-        if (folder / MANIFEST).is_file() and Artifact.peek(folder).fingerprint == stored.manifest.details[
-            "weights"
-        ]:
+        if (folder / MANIFEST).is_file() and Artifact.peek(folder).fingerprint == weights:
             return folder
     raise VltkError(
         f"These vectors were made by {recorded}, which is gone or has changed: name it with --model."

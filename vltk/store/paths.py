@@ -8,9 +8,9 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from vltk.errors import UsageError
 from vltk.store.remote.path import StorePath
@@ -91,3 +91,8 @@ def names_in(folder: Path) -> Iterator[str]:
     elif os.access(folder, os.R_OK):
         with os.scandir(folder) as entries:
             yield from (entry.name for entry in entries)
+
+
+def listed(given: PathLike | Iterable[PathLike]) -> list[Any]:
+    """An argument that is one path or text, or several."""
+    return [given] if isinstance(given, str | os.PathLike) else list(given)

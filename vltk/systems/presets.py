@@ -107,7 +107,7 @@ class Preset:
                 raise UsageError(f"{name} must be at most 1, not {value}.")
             if name.endswith(("dropout", "warmup", "beta2", "average_decay", "momentum")) and value >= 1:
                 raise UsageError(f"{name} must be below 1, not {value}.")
-        if not any(value for name, value in asdict(self).items() if name.endswith("_weight")):
+        if not any(self.loss_weights.values()):
             raise UsageError("Every loss has weight 0, so there is nothing to learn: raise one with --set.")
         self.require_multiple("width", "heads")
         self.require(3 <= self.max_tokens <= 512, "max_tokens must be from 3 to 512")
@@ -141,6 +141,11 @@ class Preset:
     def reads_class_names(self) -> bool:
         """If so, a vocabulary of its own has their words."""
         return not self.needs_captions
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        named = vars(self).items()
+        return {name.removesuffix("_weight"): value for name, value in named if name.endswith("_weight")}
 
     @property
     def towers(self) -> dict[str, str]:

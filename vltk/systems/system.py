@@ -74,8 +74,7 @@ class System(nn.Module):
     @property
     def objectives(self) -> list[str]:
         """The losses that have a weight, and that the data has targets for."""
-        named = [name[:-7] for name, value in vars(self.preset).items() if name.endswith("_weight") and value]
-        return [name for name in named if name not in self.idle]
+        return [name for name, weight in self.preset.loss_weights.items() if weight and name not in self.idle]
 
     @property
     def part_rates(self) -> dict[str, float]:

@@ -87,10 +87,8 @@ class Choices(Matching):
                 nearest_regions(row["boxes"], own) if row["boxes"] else np.empty(0)
                 for row, own in zip(rows, boxes_of_regions(self.system, batch), strict=True)
             ]
-            spans, marks = (
-                Spans.of(texts, tokens, self.system.tokenizer),
-                np.full(len(tokens.values), NO_REGION),
-            )
+            spans = Spans.of(texts, tokens, self.system.tokenizer)
+            marks = np.full(len(tokens.values), NO_REGION)
             for at, ((_, first), (choice, second)) in enumerate(sides):
                 after = len(texts[at][1]) - len(choice)
                 for start, end, box in first:

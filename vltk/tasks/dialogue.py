@@ -102,10 +102,8 @@ class Dialogue(Matching):
         return [{"prediction": [next(scores).tolist() for _ in rounds]} for rounds in batch["options"]]
 
     def exchange_of(self, row: Row, number: int, option: str) -> Exchange:
-        answers, earlier = (
-            row.get("answers") or [None] * number,
-            range(max(number - self.settings.history, 0), number),
-        )
+        answers = row.get("answers") or [None] * number
+        earlier = range(max(number - self.settings.history, 0), number)
         past = [row.get("caption"), *(said for at in earlier for said in (row["questions"][at], answers[at]))]
         return tuple(said or "" for said in (*past, row["questions"][number], option))
 
@@ -122,9 +120,8 @@ class Dialogue(Matching):
     def _drawn(self, batch: TaskBatch) -> Iterator[tuple[Offered, np.ndarray]]:
         for at, (place, row) in enumerate(zip(batch.places, batch.rows, strict=True)):
             rounds = np.array(_taught_rounds(row["true_options"]))
-            for number in rounds[
-                batch.draws.uniform("round", place, rounds).argsort()[: self.settings.rounds]
-            ]:
+            order = batch.draws.uniform("round", place, rounds).argsort()
+            for number in rounds[order[: self.settings.rounds]]:
                 options, true = row["options"][number], row["true_options"][number]
                 wrong = np.flatnonzero([option != options[true] for option in options])
                 lots = batch.draws.uniform("option", place, number, wrong)

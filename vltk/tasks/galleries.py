@@ -87,9 +87,8 @@ class Galleries:
             for direction, ranking in rankings.items():
                 queries, items = (sides[kind] for kind in DIRECTIONS[direction])
                 tables.append(as_table(direction, fold, queries.ids.take(queries.asking), items.ids, ranking))
-                right = np.bincount(items.pictures - gallery.start)[
-                    queries.pictures[queries.asking] - gallery.start
-                ]
+                counts = np.bincount(items.pictures - gallery.start)
+                right = counts[queries.pictures[queries.asking] - gallery.start]
                 chances[direction].append(chance_recalls(right, len(items.ids)))
                 tied += int(ranking.tied.sum())
         chance = {

@@ -87,10 +87,8 @@ class Moments(Timed):
         pairs = as_pairs(batch, self.tokens([row["text"] for row in batch.all_rows]))
         wrong, is_wrong = wrong_texts(pairs, self.settings.negatives)
         needed, numbers = np.unique(np.append(batch.places, wrong[is_wrong]), return_inverse=True)
-        texts, videos = (
-            system.encode_text(pairs.text.select(needed)).select(numbers),
-            self.encode_images(batch),
-        )
+        texts = system.encode_text(pairs.text.select(needed)).select(numbers)
+        videos = self.encode_images(batch)
         owners = np.append(np.arange(count), is_wrong.nonzero()[0])
         scores, spans = span_scores(self.on_frames(texts, videos, frame_spans(batch.visual)[0], owners))
         targets = np.zeros(len(owners), np.int64)

@@ -81,24 +81,18 @@ class PairByPair(nn.Module):
         system, images = task.system, task.encode_images(batch)
         assert isinstance(system, RvlBert)
         labels, places = [one for own in _labels(batch) for one in own], boxes_of_regions(system, batch)
-        boxes, owners = (
-            np.concatenate(batch["boxes"], dtype=np.float32),
-            Layout(list(map(len, batch["boxes"]))).owners,
-        )
-        wholes, regions = (
-            take(images.values, images.layout.firsts).float(),
-            images.only(images.layout.positions > 0),
-        )
+        boxes = np.concatenate(batch["boxes"], dtype=np.float32)
+        owners = Layout(list(map(len, batch["boxes"]))).owners
+        wholes = take(images.values, images.layout.firsts).float()
+        regions = images.only(images.layout.positions > 0)
         terms = task.tokens(labels)
         terms = terms.with_values(system.text_embedder.words(terms.values))
         focused, masks = self.attention(terms.mean(), boxes, owners, regions, np.concatenate(places))
 
         ends = np.stack([boxes[subjects], boxes[objects]], 1)
         around = np.hstack([ends.min(1)[:, :2], ends.max(1)[:, 2:]])
-        triplets, counts = (
-            np.stack([ends[:, 0], around, ends[:, 1]], 1),
-            np.bincount(owners[subjects], minlength=len(batch)),
-        )
+        triplets = np.stack([ends[:, 0], around, ends[:, 1]], 1)
+        counts = np.bincount(owners[subjects], minlength=len(batch))
         by_image = (own.reshape(-1, 4) for own in np.split(triplets, counts.cumsum()[:-1]))
         looks = torch.cat(
             list(map(blend, by_image, places, torch.split(regions.values, list(map(len, places)))))

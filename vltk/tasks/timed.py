@@ -102,10 +102,8 @@ class Timed(Task):
         counts = [np.zeros((len(one), 1)) for one in sums]
         for numbers, _, outputs in self.scan(texts, *self.own_windows(source, samples)):
             cuts = outputs.layout.firsts[1:]
-            values, spans = (
-                np.split(outputs.values.cpu().numpy(), cuts),
-                np.split(outputs.layout.marks[SPAN], cuts),
-            )
+            values = np.split(outputs.values.cpu().numpy(), cuts)
+            spans = np.split(outputs.layout.marks[SPAN], cuts)
             for text, own, seconds in zip(numbers, values, spans, strict=True):
                 places = starts[samples[text]].searchsorted(seconds.mean(1)) - 1
                 sums[text][places] += own

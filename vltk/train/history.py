@@ -3,6 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vltk.store.parquet import concat
+
 Row = dict[str, float]
 HELD_OUT = "val_"
 RECENT_ROWS = 1024  # as dictionaries, which take several times the memory of columns
@@ -44,7 +46,7 @@ class History:
     def table(self) -> pa.Table:
         names = dict.fromkeys(name for row in self._recent for name in row)
         recent = pa.table({name: [row.get(name) for row in self._recent] for name in names})
-        return pa.concat_tables([self._older, recent], promote_options="default")
+        return concat([self._older, recent])
 
 
 def _rows(table: pa.Table) -> list[Row]:

@@ -13,7 +13,7 @@ from vltk.errors import VltkError
 from vltk.nn.lora import merged
 from vltk.store.names import AVERAGE_WEIGHTS, BEST_WEIGHTS, CHECKPOINT, LAST_WEIGHTS, METRICS
 from vltk.store.parquet import read_parquet, write_parquet
-from vltk.train.history import History, Row
+from vltk.train.history import HELD_OUT, History, Row
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import Team
 from vltk.train.saved import load_tensors, save_tensors
@@ -78,7 +78,7 @@ class Run:
             )
         earlier = filter(None, [self.step_zero, *(figures for _, figures in self.checks)])
         best = max(map(_merit, earlier), default=-math.inf)
-        self.history.last.update({f"val_{name}": value for name, value in values.items()})
+        self.history.last.update({HELD_OUT + name: value for name, value in values.items()})
         self.checks.append((self.step, values))
         if self._team.largest(_merit(values) > best)[0]:
             self._save(BEST_WEIGHTS, merged(self._optimiser.weights()))

@@ -47,7 +47,7 @@ def check_objectives(model: System, modalities: Iterable[str]) -> None:
         raise UsageError(
             "The data has no targets for the losses that have a weight: raise another with --set."
         )
-    weighted = [name[:-7] for name in vars(model.preset) if name.endswith("_weight")]
+    weighted = list(model.preset.loss_weights)
     idle = [name for name in weighted if model.weight(name) and name not in model.objectives]
     for name in model.preset.objective_starts.keys() - {*model.objectives, *idle}:
         raise unknown("objective in starts", name, model.objectives)

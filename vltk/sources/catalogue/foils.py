@@ -70,10 +70,8 @@ class Probe:
     def _rows(self, files: Holdings) -> Iterator[Row]:
         # An archive and what was unpacked from it count once.
         photos = {PurePosixPath(entry.name).name: entry.location for entry in files.own_photos}
-        matcher, by_name = (
-            Matcher(photos),
-            {PurePosixPath(entry.name).name: entry for entry in files.own_files},
-        )
+        matcher = Matcher(photos)
+        by_name = {PurePosixPath(entry.name).name: entry for entry in files.own_files}
         for _, entry in sorted(by_name.items()):
             for example in self._examples(files, entry):
                 rows = [matcher.locate(_photo(name)) for name in example.pop("media")]

@@ -49,12 +49,10 @@ def frame_folders(entries: Iterable[Entry], rate: int) -> dict[str, Place]:
     places: dict[str, FrameFolders] = {}
     for entry in entries:
         if found := FRAME.fullmatch(entry.name):
-            prefix, name, number, digits = (
-                PREFIX + (entry.prefix or "/"),
-                found[1] + ENDING,
-                int(found[2]),
-                len(found[2]),
-            )
+            prefix = PREFIX + (entry.prefix or "/")
+            name = found[1] + ENDING
+            number = int(found[2])
+            digits = len(found[2])
             numbers = places.setdefault(prefix, FrameFolders(entry.place, rate, {})).numbers
             first, last, fewest = numbers.get(name, (number, number, digits))
             numbers[name] = min(first, number), max(last, number), min(fewest, digits)

@@ -43,10 +43,8 @@ def examples_in(rows: Iterable[list[str]]) -> Iterator[dict[str, Any]]:
     needed = 1 + max(places.values())
     if label := next((name for name in LABELS if name in header), None):
         # Some rows of MNLI have more cells than others.
-        places["label"], needed = (
-            -1 if header[-1] == label else header.index(label),
-            needed + (header[-1] == label),
-        )
+        places["label"] = -1 if header[-1] == label else header.index(label)
+        needed += header[-1] == label
     for number, cells in enumerate(rows):
         if len(cells) < needed:
             raise ValueError(f"row {number + 1} has too few cells")

@@ -28,7 +28,7 @@ from vltk.store.files import remove_folder
 from vltk.store.locks import Lock
 from vltk.store.manifest import Kind
 from vltk.store.output import Output
-from vltk.store.paths import locate, reference, store_of
+from vltk.store.paths import listed, locate, reference, store_of
 from vltk.store.shards import SUCCESS, finished, survey
 from vltk.store.splits import validation_split
 
@@ -144,9 +144,7 @@ def _index(out: Output, found: list[Path], command: str, workers: int | None, dr
 
 
 def _as_names(source: Names) -> list[str]:
-    return (
-        [os.fspath(source)] if isinstance(source, str | os.PathLike) else [os.fspath(one) for one in source]
-    )
+    return list(map(os.fspath, listed(source)))
 
 
 def _indexed(out: Output) -> dict[Path, str]:

@@ -25,6 +25,7 @@ from vltk.store.files import write_text
 from vltk.store.names import PREDICTIONS, SCORES, SCORES_FILES
 from vltk.store.output import Output, stem
 from vltk.store.parquet import read_parquet, write_parquet
+from vltk.store.paths import listed
 from vltk.tasks import PRETRAINING, TASKS
 from vltk.tasks.retrieval import Retrieval
 from vltk.train.saved import Config, which_weights
@@ -93,7 +94,7 @@ def evaluate(
     options |= {name: value for name, value in unusual.items() if value}
     out = Output("scores", f"{stem(trained)}-scores", options, [trained, source], output)
     stored = _stored(out)
-    by = [one for one in ([by] if isinstance(by, str) else by) if one not in (stored or {}).get(BY, {})]
+    by = [one for one in listed(by) if one not in (stored or {}).get(BY, {})]
     if stored and not by:
         say(f"eval: {out.path} is already complete.")
         return out.path if dry_run else out.reuse(*SCORES_FILES)

@@ -70,12 +70,10 @@ class Sitting:
     def exam(
         self, some: Examples, shuffle_images: bool = False, shuffle_frames: bool = False
     ) -> ObjectivesExam | TaskExam:
-        system, hardware, task, settings = (
-            self.system,
-            self.hardware,
-            self.request.task,
-            self.request.settings,
-        )
+        system = self.system
+        hardware = self.hardware
+        task = self.request.task
+        settings = self.request.settings
         is_blind = task and find_task(task).images == 0
         shown = None if is_blind else visual_source([self.source], system, hardware.cores)
         if not task:

@@ -86,10 +86,8 @@ def _check_media(options: dict[str, Any], given: Artifact) -> None:
     if media == "text":
         raise UsageError(f"{given.path} holds text alone: give --data a dataset with images or videos.")
     if given.kind == "dataset" and options_for(media, options) is None:
-        features, other = (
-            options.get("over") or options["features"],
-            {"image": "video", "video": "image"}[media],
-        )
+        features = options.get("over") or options["features"]
+        other = {"image": "video", "video": "image"}[media]
         raise UsageError(
             f"This model reads the {features} features of {other}s, and {given.path} holds {media}s: "
             f"give --data a dataset of {other}s."

@@ -26,6 +26,7 @@ from vltk.stages.fetch.run import ROWS_TO_JUDGE_BY, Run
 from vltk.store.artifact import PathLike
 from vltk.store.output import Output
 from vltk.store.parts import Part
+from vltk.store.paths import listed
 from vltk.store.shards import finished
 from vltk.store.splits import resolve_splits
 from vltk.tasks import task_columns
@@ -151,8 +152,7 @@ def _recorder_for(listing: Listing, recorder: Recorder) -> Recorder:
 
 def _names(source: PathLike | Sequence[PathLike]) -> list[str]:
     """A `Path` is never a dataset's name."""
-    sources = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
-    return [name if isinstance(name, str) else str(Path(name).absolute()) for name in sources]
+    return [name if isinstance(name, str) else str(Path(name).absolute()) for name in listed(source)]
 
 
 def _are_tars(names: list[str]) -> bool:

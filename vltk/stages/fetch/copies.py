@@ -127,8 +127,7 @@ class Lenders:
             for shard in dataset.shards:
                 with suppress(VltkError):  # a damaged neighbour only costs a download
                     index = dataset.stored_in(shard, columns)
-                    ends = (index[places[0]].to_numpy() + index[places[1]].to_numpy())[
-                        index[BORROWED].is_null()
-                    ]
+                    ends = index[places[0]].to_numpy() + index[places[1]].to_numpy()
+                    ends = ends[index[BORROWED].is_null()]
                     if shard.tar_path.is_file() and shard.tar_path.stat().st_size > ends.max(initial=0):
                         yield _Stock(shard, index, is_certain, self._may_depend_on(dataset))

@@ -1,6 +1,5 @@
 """The filter stage: a dataset becomes one that holds only what passes some rules, shard for shard."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from vltk.stages.import_model import open_model
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import Output, stem
 from vltk.store.parts import Part
+from vltk.store.paths import listed
 
 
 def filter_dataset(
@@ -49,11 +49,11 @@ def filter_dataset(
     Calling it again finishes an interrupted run, and filters only the shards that the dataset has gained.
     """
     rules = Rules(
-        (where,) if isinstance(where, str) else tuple(where),
+        tuple(listed(where)),
         *(min_image_size, max_aspect_ratio, min_caption_length, max_caption_length, min_words, max_words),
         *(duplicates, distance, min_score, keep_share),
     )
-    exclude = [exclude] if isinstance(exclude, str | os.PathLike) else exclude
+    exclude = listed(exclude or ())
     rules.check(model is not None, bool(exclude), exclude_split)
     share = Part.parse(part)
     source = open_data(dataset, "dataset", workers=workers)

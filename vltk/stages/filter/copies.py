@@ -115,10 +115,8 @@ class Comparison:
         self._rows = concat([*parts, *(rows.select(["key", "sha256", "phash"]) for rows in self._theirs)])
         edges = np.cumsum([0, *map(len, parts), *map(len, self._theirs)])
         spans = list(map(slice, edges, edges[1:]))
-        self._spans, self._their_spans = (
-            dict(zip(self.dataset.shards, spans, strict=False)),
-            spans[len(parts) :],
-        )
+        self._spans = dict(zip(self.dataset.shards, spans, strict=False))
+        self._their_spans = spans[len(parts) :]
         self._is_held_out, self._was_kept = self._nobody(), self._nobody()
         for (shard, span), part in zip(self._spans.items(), parts, strict=True):
             self._is_held_out[span] = is_held_out(self.dataset, shard)

@@ -6,9 +6,9 @@ from typing import Any
 
 from vltk.stages.finetune.request import TuningRequest
 from vltk.stages.finetune.run import FineTuning
-from vltk.stages.training.inputs import as_paths
 from vltk.stages.training.request import Execution
 from vltk.store.artifact import PathLike
+from vltk.store.paths import listed
 from vltk.train.launch import run_on
 
 
@@ -48,4 +48,4 @@ def finetune(
     """
     given = locals()
     request, execution = TuningRequest.settle(given), Execution.settle(given)
-    return run_on(devices, FineTuning(as_paths(data or ()), request, execution, output, dry_run))
+    return run_on(devices, FineTuning(listed(data or ()), request, execution, output, dry_run))

@@ -28,7 +28,7 @@ from vltk.store.artifact import Artifact
 from vltk.store.output import Output
 from vltk.tasks import find_task
 from vltk.tasks.tuned import FineTuned
-from vltk.train.history import Row
+from vltk.train.history import HELD_OUT, Row
 from vltk.train.ranks import Team
 from vltk.train.run import SCORE, Run
 from vltk.train.stop_and_go import task_at
@@ -116,7 +116,7 @@ class FineTuning(Training):
 
     def end(self, run: Run) -> None:
         for name, before in run.step_zero.items():
-            if name != SCORE and (after := run.history.last[f"val_{name}"]) < before:
+            if name != SCORE and (after := run.history.last[HELD_OUT + name]) < before:
                 say(
                     f"{self.request.stage}: the held-out score of {name} ended at {after:.2f}, worse than "
                     f"the {before:.2f} that it began with. Lower --set learning_rate=..., or use --best."

@@ -24,7 +24,7 @@ from vltk.stages.tally import Tally
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.loans import stamp_of
 from vltk.store.output import Output, stem
-from vltk.store.paths import as_path
+from vltk.store.paths import as_path, listed
 from vltk.store.shards import SUCCESS, Shard
 
 INDEX = pa.schema(
@@ -104,7 +104,7 @@ def import_features(
 
 def find_feature_files(files: Names) -> tuple[str, list[Path]]:
     """Their format, and the files. Labels, line indexes and the like that lie among them are passed over."""
-    named = [as_path(name) for name in ([files] if isinstance(files, str | os.PathLike) else files)]
+    named = list(map(as_path, listed(files)))
     formats: dict[Path, str] = {}
     for path in named:
         if not path.exists():

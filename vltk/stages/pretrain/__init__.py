@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from vltk.stages.pretrain.run import Pretraining
-from vltk.stages.training.inputs import as_paths
 from vltk.stages.training.request import Execution, Request
 from vltk.store.artifact import PathLike
+from vltk.store.paths import listed
 from vltk.train.launch import run_on
 
 
@@ -46,4 +46,4 @@ def pretrain(
     """
     given = locals()
     request, execution = Request.settle(given), Execution.settle(given)
-    return run_on(devices, Pretraining(as_paths(data), request, execution, output, dry_run))
+    return run_on(devices, Pretraining(listed(data), request, execution, output, dry_run))

@@ -1,6 +1,5 @@
 """The score stage: predictions made anywhere, against references, with no model."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from vltk.stages.score.predictions import in_line_order, read_predictions
 from vltk.stages.score.references import References, read_references
 from vltk.store.manifest import MANIFEST
 from vltk.store.names import PREDICTIONS
-from vltk.store.paths import PathLike, locate
+from vltk.store.paths import PathLike, listed, locate
 
 TEXT_TASKS = ("captioning", "translation")
 # Their predictions are by query, not by example. Each ranks the references of one of TEXT_TASKS.
@@ -46,7 +45,7 @@ def score(
     """Score predictions, and return `task`, `scores` and `protocol`. See `vltk score` for the keywords."""
     if not (path := locate(predictions)).exists():
         raise UsageError(f"{path} does not exist: check the path of the predictions.")
-    paths = list(map(locate, [references] if isinstance(references, str | os.PathLike) else references))
+    paths = list(map(locate, listed(references)))
     folder, predicted = path.parent if path.name == PREDICTIONS else path, None
     caveats = {}
     if _is_artifact(folder):

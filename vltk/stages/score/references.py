@@ -39,10 +39,8 @@ def read_references(task: str, paths: Sequence[Path], split: str | None) -> Refe
             raise UsageError(f"{path} does not exist: check the path of the references.")
     if found := official.by_name(task, paths, split):
         return References(_table(task, found[0], paths[0]), found[1])
-    folders, files = (
-        [path for path in paths if path.is_dir()],
-        [Given(path) for path in paths if path.is_file()],
-    )
+    folders = [path for path in paths if path.is_dir()]
+    files = [Given(path) for path in paths if path.is_file()]
     if not files or (folders and task != "navigation"):
         raise UsageError(
             f"{folders[0]} has no annotations that {task} knows by name: give --references a file."

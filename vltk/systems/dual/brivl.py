@@ -81,10 +81,8 @@ class Brivl(PixelDualEncoder):
 
 def box_shares(cells: Size, across: int) -> np.ndarray:
     """[1 + across * across, cells]: how much of the whole image, then of each box of a grid, each cell is."""
-    boxes, parts = (
-        np.concatenate([cell_boxes((1, 1)), cell_boxes((across, across))])[:, None],
-        cell_boxes(cells),
-    )
+    boxes = np.concatenate([cell_boxes((1, 1)), cell_boxes((across, across))])[:, None]
+    parts = cell_boxes(cells)
     sides = np.minimum(boxes, parts)[..., 2:] - np.maximum(boxes, parts)[..., :2]
     areas = sides.clip(0).prod(2)
     return areas / areas.sum(1, keepdims=True)

@@ -98,10 +98,8 @@ class Flava(TwoTowers):
         self.patch_head = nn.Sequential(Transform(patches), Linear(patches.width, preset.codes))
         if self.contrast_head:
             shared = design.embedding_width or shape.width
-            self.contrast_head.text, self.contrast_head.vision = (
-                Linear(text.width, shared),
-                Linear(patches.width, shared),
-            )
+            self.contrast_head.text = Linear(text.width, shared)
+            self.contrast_head.vision = Linear(patches.width, shared)
             self.contrast_head.width = shared
 
     @property
