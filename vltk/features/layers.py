@@ -29,57 +29,59 @@ def can_fuse(weight: Tensor) -> bool:
     )
 
 
-class Convolution:
-    """A padded square convolution and a ReLU, over [batch, height, width, channels]."""
+class Filters:
+    """A padded square convolution's weights, laid out again whenever the size of the maps changes.
+
+    oneDNN wants another layout for each size. It makes one quickly from the plain weights, but with AVX2 it
+    takes up to 40 times the convolution's own time to make it from another size's.
+    """
+
+    def __init__(self, weight: Tensor, stride: int) -> None:
+        self.fused = can_fuse(weight)
+        self.plain = weight.contiguous(memory_format=torch.channels_last)
+        self.padding, self.stride = [weight.shape[-1] // 2] * 2, [stride] * 2
+        self.geometry = self.padding, self.stride, [1, 1], 1  # and the dilation and the groups
+        self._last = torch.Size(), self.plain  # one value, since threads share it
+
+    def laid_out_for(self, maps: Tensor) -> Tensor:
+        shape, weight = self._last
+        if shape != maps.shape:
+            weight = onednn._reorder_convolution_weight(self.plain, *self.geometry, maps.shape)
+            self._last = maps.shape, weight
+        return weight
+
+
+class Convolution(Filters):
+    """With a ReLU, over [batch, height, width, channels]."""
 
     def __init__(self, weight: Tensor, bias: Tensor, stride: int) -> None:
-        self.fused = can_fuse(weight)
-        self.weight = weight.contiguous(memory_format=torch.channels_last)
+        super().__init__(weight, stride)
         self.bias = bias if self.fused else bias.to(weight.dtype)
-        self.padding, self.stride = [weight.shape[-1] // 2] * 2, [stride] * 2
-        if self.fused:
-            typical_input = [1, weight.shape[1], 64, 64]
-            self.weight = onednn._reorder_convolution_weight(
-                self.weight, self.padding, self.stride, [1, 1], 1, typical_input
-            )
 
     def __call__(self, maps: Tensor) -> Tensor:
         maps = maps.permute(0, 3, 1, 2)
         if self.fused:
-            maps = onednn._convolution_pointwise(
-                maps, self.weight, self.bias, self.padding, self.stride, [1, 1], 1, "relu", [], ""
-            )
+            weight = self.laid_out_for(maps)
+            maps = onednn._convolution_pointwise(maps, weight, self.bias, *self.geometry, "relu", [], "")
         else:
-            maps = functional.conv2d(maps, self.weight, self.bias, self.stride, self.padding).relu_()
+            maps = functional.conv2d(maps, self.plain, self.bias, self.stride, self.padding).relu_()
         return maps.permute(0, 2, 3, 1)
 
 
-class ResidualConvolution:
-    """relu(shortcut + a padded convolution), written over the shortcut.
-
-    One pass over a ResNet's widest maps instead of three is worth laying these weights out again whenever
-    the size of the maps changes.
-    """
+class ResidualConvolution(Filters):
+    """relu(shortcut + the convolution), written over the shortcut: one pass over a ResNet's widest maps."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        self.fused = can_fuse(weight)
-        self.weight, self.bias = weight.contiguous(memory_format=torch.channels_last), bias.to(weight.dtype)
-        self.padding = [weight.shape[-1] // 2] * 2
-        self._last = torch.Size(), self.weight  # one value, since threads share it
+        super().__init__(weight, stride=1)
+        self.bias = bias.to(weight.dtype)
 
     def __call__(self, maps: Tensor, shortcut: Tensor) -> Tensor:
         target, maps = shortcut.permute(0, 3, 1, 2), maps.permute(0, 3, 1, 2)
         if not self.fused:
-            target.add_(functional.conv2d(maps, self.weight, self.bias, padding=self.padding)).relu_()
+            target.add_(functional.conv2d(maps, self.plain, self.bias, padding=self.padding)).relu_()
             return shortcut
-        shape, weight = self._last
-        if shape != maps.shape:
-            weight = onednn._reorder_convolution_weight(
-                self.weight, self.padding, [1, 1], [1, 1], 1, maps.shape
-            )
-            self._last = maps.shape, weight
         return onednn._convolution_pointwise_.binary(
-            target, maps, weight, self.bias, self.padding, [1, 1], [1, 1], 1, "add", 1.0, "relu", [], ""
+            target, maps, self.laid_out_for(maps), self.bias, *self.geometry, "add", 1.0, "relu", [], ""
         ).permute(0, 2, 3, 1)
 
 
