@@ -21,6 +21,8 @@ from vltk.media.images import decode_image
 from vltk.metrics.scoring import SCORERS
 from vltk.stages.report import sharded
 from vltk.stages.report.answers import ANSWERS
+from vltk.stages.report.overlays import Overlay
+from vltk.stages.report.scores import Scores
 from vltk.store.artifact import Artifact
 from vltk.store.samples import Samples
 from vltk.systems.gaze import gaze_of
@@ -156,6 +158,11 @@ def test_a_model_s_words_light_the_boxes_that_they_attend_to(shapes, model, tmp_
         np.testing.assert_allclose(outlined, visual["boxes"].values[weights.argmax(1), :2], atol=1e-3)
 
 
+def test_a_figure_that_was_measured_once_is_stated_and_not_plotted(model):
+    learning = section(vltk.report(model), "Learning")
+    assert "<dt>matching accuracy, held out" in learning and "<figcaption>Matching accuracy" not in learning
+
+
 def test_retrieval_s_best_and_worst_are_those_of_its_ranks(model):
     scores = vltk.evaluate(model, **QUICK)
     page, table = vltk.report(scores), pq.read_table(scores / "predictions.parquet").to_pylist()
@@ -226,7 +233,7 @@ def test_a_comparison_is_shown_as_compare_shows_it(model, tmp_path):
     comparison = vltk.compare(runs)
     [own] = comparison.glob("*.html")
     assert vltk.report(comparison, csv=tmp_path / "rows.csv").read_bytes() == own.read_bytes()
-    assert rows_in(tmp_path / "rows.csv")
+    assert rows_in(tmp_path / "rows.csv") and '<td class="number"' in section(own, "Scores")
 
 
 def test_imported_regions_have_their_classes_numbers(tmp_path):
@@ -237,6 +244,42 @@ def test_imported_regions_have_their_classes_numbers(tmp_path):
     page, first = vltk.report(features), imported.regions(0)
     assert f"class {first['classes'][first['confidences'].argmax()]} " in text_of(page)
     assert len(cards(page, "On the pictures")) == 3 and "failed 1 " in text_of(page)
+
+
+def test_a_name_that_is_neither_a_page_s_nor_a_folder_s_is_refused(shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("report.pdf", "-"):
+        with pytest.raises(UsageError, match=r"ends in \.html"):
+            vltk.report(shapes.features, output=name)
+    assert vltk.report(shapes.features, output="v1.2/").parts[-2:] == ("v1.2", "report.html")
+
+
+def test_a_file_that_failed_is_named(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    (folder / "good.jpg").write_bytes(picture())
+    (folder / "bad.jpg").write_text("no picture")
+    assert "bad.jpg: " in text_of(section(vltk.report(vltk.fetch(folder, workers=1)), "Failures"))
+
+
+def test_labels_do_not_cover_each_other_near_the_right_edge():
+    boxes = np.array([[0.35, 0.5, 0.5, 0.9], [0.66, 0.5, 0.7, 0.9], [0.62, 0.1, 0.7, 0.3]])
+    arrays = {"boxes": boxes, "classes": np.full((3, 1), 0.9)}
+    drawn = Overlay({"classes": ["person"]}, [arrays]).boxes(arrays)
+    assert [box.label for box in drawn[::-1]] == ["person 90%", "", "person 90%"]
+
+
+def test_among_many_groups_the_tiny_ones_give_way(model, tmp_path):
+    scores = vltk.evaluate(model, **QUICK)
+    groups = [
+        {"value": f"g{at}" if at else None, "examples": 1 if at % 2 else 10, "scores": {"rsum": at}}
+        | {"intervals": {}}
+        for at in range(60)
+    ]
+    subject = Scores(Artifact.open(scores))
+    subject._evaluation.report["by"] = {"kind": {"measure": "rsum", "groups": groups}}
+    subject.page().write(tmp_path / "page.html")
+    text = text_of(section(tmp_path / "page.html", "Groups"))
+    assert "(missing) 10 0.00 g2 10" in text and "g38 10 38.00 \u2026 g50" in text and "of 60 groups" in text
 
 
 def test_it_replaces_only_its_own_files(shapes, tmp_path):

@@ -6,10 +6,9 @@ import click
 from vltk.cli import conventions
 from vltk.cli.training import gallery_option, settings_of
 from vltk.errors import unknown
+from vltk.reports.wording import NO_VALUE, some_groups
 from vltk.tasks import PRETRAINING, TASKS
 
-WORST_SHOWN, BEST_SHOWN = 20, 5
-FEW_EXAMPLES = 10  # where there are too many groups to show, those with fewer give way
 LONGEST_VALUE = 60
 
 
@@ -75,7 +74,7 @@ def _show_groups(column: str, measure: str, groups: list[dict[str, Any]]) -> Non
 
     def row(group: dict[str, Any]) -> list[str]:
         value, ends = group["value"], group["intervals"].get(measure)
-        name = "(missing)" if value is None else value if value.isprintable() else repr(value)
+        name = NO_VALUE if value is None else value if value.isprintable() else repr(value)
         return [
             name if len(name) <= LONGEST_VALUE else f"{name[: LONGEST_VALUE - 3]}...",
             f"{group['examples']:,}".rjust(8),
@@ -83,14 +82,8 @@ def _show_groups(column: str, measure: str, groups: list[dict[str, Any]]) -> Non
             "{:,.2f} to {:,.2f}".format(*ends) if ends else "",
         ]
 
-    shown, most = groups, WORST_SHOWN + BEST_SHOWN
-    if len(groups) > most:
-        scored = [one for one in groups if measure in one["scores"]]
-        shown = [one for one in scored if one["examples"] >= FEW_EXAMPLES] or scored
-    rows = list(map(row, shown))
-    if len(rows) > most:
-        rows[WORST_SHOWN:-BEST_SHOWN] = [["...", "", "", ""]]
+    shown, remark = some_groups(groups, measure)
+    rows = [row(group) if group else ["...", "", "", ""] for group in shown]
     show_table([column, "examples", measure, "95% interval"], rows)
-    if len(groups) > most:
-        enough = f" with {FEW_EXAMPLES} examples or more" * (len(shown) < len(scored))
-        say(f"These are the worst and best{enough}, of {len(groups):,} groups: scores.json has them all.")
+    if remark:
+        say(remark)

@@ -17,6 +17,7 @@ COLOURS = ("#3b82f6", "#e8710a", "#10a372", "#d6409f", "#8e6cf0", "#0e9fb8", "#e
 LONGEST_TEXT = 400
 SIGNATURE = b'<meta name="generator" content="vltk">'  # near the start of every page
 UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff]")
+FIGURE = re.compile(r"([<+-]?\d[\d,.]*(e[+-]\d+)?M?)?|nan")
 
 Corners = Sequence[float]  # x0, y0, x1, y1, in 0..1 of the upright image
 
@@ -46,7 +47,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns of numbers are set to the right."""
+    """The first column names the rows. Of the others, those of numbers are set to the right."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -55,11 +56,12 @@ class Table:
     @property
     def kinds(self) -> list[str]:
         def kind(cells: Sequence[Any]) -> str:
-            if all(isinstance(cell, int | float | None) for cell in cells):
+            if all(not isinstance(cell, Bar) and FIGURE.fullmatch(shown(cell)) for cell in cells):
                 return "number"
             return "bar" if isinstance(cells[0], Bar) else "text"
 
-        return [kind([row[at] for row in self.rows]) for at in range(len(self.header))]
+        kinds = [kind([row[at] for row in self.rows]) for at in range(len(self.header))]
+        return ["text", *kinds[1:]]
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,16 @@ class Box:
     colour: str = COLOURS[0]
     fill: float = 0  # its opacity
     is_faint: bool = False
+
+    @property
+    def is_label_inside(self) -> bool:
+        """Otherwise it stands on the box."""
+        return self.corners[1] < 0.08
+
+    @property
+    def is_label_leftwards(self) -> bool:
+        """Whether it ends at the box's right side, and does not begin at its left."""
+        return self.corners[0] > 0.6
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """What the terminal and the pages both say of scores and settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 LONGEST_LIST = 8
+WORST_SHOWN, BEST_SHOWN = 20, 5
+FEW_EXAMPLES = 10  # where there are too many groups to show, those with fewer give way
+NO_VALUE = "(missing)"  # the name of that group
 LABELS = {
     "mlm": "masked-word",
     "perplexity": "perplexity of masked words",
@@ -35,6 +38,22 @@ def caveats(protocol: Mapping[str, Any]) -> Iterator[str]:
             f"The model was trained on {seen:,} of these images, so the scores overstate how it generalises."
         )
     yield from (caveat.format_map(protocol) for name, caveat in CAVEATS.items() if name in protocol)
+
+
+def some_groups(groups: Sequence[Mapping[str, Any]], measure: str) -> tuple[list[Any], str]:
+    """Those of `eval --by` that are shown, with None for a gap, and what to say if that is not all."""
+    most = WORST_SHOWN + BEST_SHOWN
+    if len(groups) <= most:
+        return list(groups), ""
+    scored = [one for one in groups if measure in one["scores"]]
+    shown: list[Any] = [one for one in scored if one["examples"] >= FEW_EXAMPLES] or list(scored)
+    enough = f" with {FEW_EXAMPLES} examples or more" * (len(shown) < len(scored))
+    if len(shown) > most:
+        shown[WORST_SHOWN:-BEST_SHOWN] = [None]
+    return (
+        shown,
+        f"These are the worst and best{enough}, of {len(groups):,} groups: scores.json has them all.",
+    )
 
 
 def flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -36,7 +36,7 @@ class Breakdown:
         of_index = {
             OF_INDEX * (name in own) + name: name
             for name in (indexed if dataset.media != "text" else ())
-            if not is_place(name, indexed) and name not in ("status", "error_message")
+            if not is_place(name, indexed) and name not in ("status", "error_message", "row_hash")
         }
         groups = {}
         for given in asked:

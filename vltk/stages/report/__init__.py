@@ -44,7 +44,13 @@ def report(artifact: PathLike, *, output: PathLike | None = None, csv: PathLike 
 def _page_path(artifact: Artifact, output: PathLike | None) -> Path:
     if output is not None:
         path = locate(output)
-        return path if path.suffix.lower() in (".html", ".htm") else path / "report.html"
+        if path.suffix.lower() in (".html", ".htm"):
+            return path
+        if str(output) == "-" or (path.suffix and not path.is_dir() and not str(output).endswith("/")):
+            raise UsageError(
+                f"A report is an HTML file: give -o a name that ends in .html, or a folder as {output}/."
+            )
+        return path / "report.html"
     home, name = workspace.home(), artifact.path.name
     if artifact.path.parent != home:  # many folders are called `model`
         name = f"{readable(name)}-{short_hash(str(artifact.path))}"

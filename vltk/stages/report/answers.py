@@ -38,8 +38,9 @@ def _plain(column: str) -> Callable[[Row, Any], Answer]:
 
 
 def _answers(row: Row, given: str) -> Answer:
-    counts = Counter(row.get("answers") or ()).most_common(LISTED)
-    return Answer(given, ", ".join(f"{text} ({n})" if n > 1 else text for text, n in counts) or None)
+    total = len(answers := row.get("answers") or ())
+    told = (text + f" ({n} of {total})" * (total > 1) for text, n in Counter(answers).most_common(LISTED))
+    return Answer(given, ", ".join(told) or None)
 
 
 def _one_of(options: Sequence[Any] | None, place: int | None) -> Any:

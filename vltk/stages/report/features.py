@@ -98,7 +98,8 @@ class Features(Sharded):
             means = np.add.reduceat(uses, firsts[:-1]) / np.diff(firsts)
             yield Plots([histogram("Uses of each code", means, firsts, "codes, the commonest first")])
         if len(labels := self._labels()):
-            yield commonest(f"Commonest labels, of {len(labels):,} regions", ["label", "regions"], labels)
+            title = f"Commonest labels of {len(labels):,} regions, however unsure"
+            yield commonest(title, ["label", "regions"], labels)
 
     def _labels(self) -> pa.ChunkedArray:
         parts: list[pa.Array] = []

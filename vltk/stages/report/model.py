@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from vltk.progress import format_seconds
-from vltk.reports.page import Block, Note, Plot, Plots, Table
+from vltk.reports.page import Block, Facts, Note, Plot, Plots, Table
 from vltk.reports.plots import Line, curves
 from vltk.reports.wording import label
 from vltk.stages.report.subject import Rows, Subject, rows_of
@@ -75,7 +75,16 @@ class Model(Subject):
         if (run := -(-len(metrics) // MOST_POINTS)) > 1:
             yield Note(f"Each point of a training curve is the mean of {run:,} steps.")
         plotted = sorted(names.keys() - set(NOT_CURVES), key=lambda name: (order.get(name, 0), name))
-        yield Plots([self._plot(name, run) for name in plotted])
+        if "distilled" in self.artifact.manifest.options:
+            yield Note("The training losses are mixed with the teacher's, and the held-out ones are not.")
+        once = {  # which makes no curve
+            name: values[0].as_py()
+            for name in plotted
+            if name not in metrics.column_names and len(values := metrics[HELD_OUT + name].drop_null()) == 1
+        }
+        yield Plots([self._plot(name, run) for name in plotted if name not in once])
+        if once:
+            yield Facts({f"{label(name)}, held out": value for name, value in once.items()})
 
     def _plot(self, name: str, run: int) -> Plot:
         metrics, lines = self._metrics, []

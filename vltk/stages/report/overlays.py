@@ -113,10 +113,15 @@ class _Tints:
 
 def _collide(one: Box, other: Box) -> bool:
     """Whether their labels would."""
-    left, right = sorted((one, other), key=lambda box: box.corners[0])
-    reach = left.corners[0] + LETTER_WIDTH * (len(left.label) + 1)
-    is_level = abs(one.corners[1] - other.corners[1]) < LABEL_HEIGHT
-    return bool(other.label) and is_level and reach > right.corners[0]
+    (left, right, top), (its_left, its_right, its_top) = _label_place(one), _label_place(other)
+    return bool(other.label) and abs(top - its_top) < LABEL_HEIGHT and left < its_right and its_left < right
+
+
+def _label_place(box: Box) -> tuple[float, float, float]:
+    """Its left, right and top."""
+    (x0, y0, x1, _), width = box.corners, LETTER_WIDTH * (len(box.label) + 1)
+    left = x1 - width if box.is_label_leftwards else x0
+    return left, left + width, y0 if box.is_label_inside else y0 - LABEL_HEIGHT
 
 
 def _directions(features: np.ndarray) -> np.ndarray:

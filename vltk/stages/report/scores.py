@@ -7,7 +7,7 @@ from typing import Any
 from vltk.errors import VltkError
 from vltk.metrics.scoring import SCORERS
 from vltk.reports.page import Bar, Block, Note, Table
-from vltk.reports.wording import caveats, label
+from vltk.reports.wording import NO_VALUE, caveats, label, some_groups
 from vltk.stages.report.judged import Judged
 from vltk.stages.report.paintings import Paintings
 from vltk.stages.report.predictions import Predictions
@@ -18,7 +18,7 @@ from vltk.store.names import PREDICTIONS
 from vltk.store.shards import read_parquet
 
 HEADLINES = 4
-MOST_GROUPS = 30
+MOST_TYPES = 30
 # A score with none of these words in its name is a percentage.
 ON_OTHER_SCALES = {"perplexity", "rsum", "cider", "mae", "rank", "error", "length"}
 SHOWN_APART = ("intervals", "chance", "by_question_type")
@@ -81,26 +81,17 @@ class Scores(Subject):
         """Those of `eval --by`, which are stored with the weakest first."""
         report = self._evaluation.report
         for column, found in report.get("by", {}).items():
-            name, groups = (
-                found["measure"],
-                [one for one in found["groups"] if found["measure"] in one["scores"]],
-            )
-            rows = [
-                [
-                    "(none)" if one["value"] is None else one["value"],
-                    one["examples"],
-                    _bar(report["task"], name, one["scores"][name], one["intervals"].get(name)),
-                    _span(one["intervals"].get(name)),
-                ]
-                for one in groups[:MOST_GROUPS]
-            ]
-            yield Table([column, "examples", label(name), "95% interval"], rows, _by(column, len(groups)))
+            shown, remark = some_groups(found["groups"], name := found["measure"])
+            rows = [_group_row(report["task"], name, group) for group in shown]
+            yield Table([column, "examples", label(name), "95% interval"], rows, f"By {column}, worst first")
+            yield from [Note(remark)] * bool(remark)
         if "question_type" not in report.get("by", {}) and (
             types := report["protocol"].get("by_question_type")
         ):
-            weakest = sorted(types.items(), key=lambda pair: pair[1])[:MOST_GROUPS]
+            weakest = sorted(types.items(), key=lambda pair: pair[1])[:MOST_TYPES]
             rows = [[name, _bar(report["task"], "accuracy", score)] for name, score in weakest]
-            yield Table(["question type", "accuracy"], rows, _by("question type", len(types)))
+            some = f": {MOST_TYPES} of {len(types):,}" * (len(types) > MOST_TYPES)
+            yield Table(["question type", "accuracy"], rows, f"By question type, worst first{some}")
 
     def _examples(self, are_best: bool) -> Iterator[Block]:
         yield from self._judged.blocks(are_best)
@@ -110,9 +101,12 @@ class Scores(Subject):
         yield facts({name: value for name, value in protocol.items() if name not in SHOWN_APART})
 
 
-def _by(column: str, groups: int) -> str:
-    some = f"the weakest {MOST_GROUPS} of {groups:,}" if groups > MOST_GROUPS else "the weakest first"
-    return f"By {column}: {some}"
+def _group_row(task: str, measure: str, group: Mapping[str, Any] | None) -> list[Any]:
+    if group is None:
+        return ["\u2026", None, Bar("", None), ""]
+    score, interval = group["scores"].get(measure), group["intervals"].get(measure)
+    bar = Bar("", None) if score is None else _bar(task, measure, score, interval)
+    return [NO_VALUE if group["value"] is None else group["value"], group["examples"], bar, _span(interval)]
 
 
 def _bar(task: str, name: str, score: float, interval: list[float] | None = None) -> Bar:

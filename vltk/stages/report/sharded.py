@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from vltk.store.shards import SUCCESS, Shard, concat, finished, is_place
 MOST_ROWS, MOST_SHARDS = 500_000, 256
 # Only its host is shown, since the rest may hold a secret.
 ADDRESS = r"\b[a-zA-Z][\w+.-]*://(?:[^/?#\s]*@)?(?P<host>[^/?#\s]+)\S*"
+PATH = r"[^:?#@]+"  # and not an address that lacks its scheme
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ class Sharded(Subject):
             [example] = failed.slice(pc.index(causes, cause).as_py(), 1).to_pylist()
             share = Bar(f"{count:,}", count / len(failed))
             message = re.sub(ADDRESS, r"\g<host>", example["error_message"] or "")
-            rows.append([cause, share, f"{example['key']}: {shortened(message, 160)}"])
+            is_file = re.fullmatch(PATH, example["url"] or "")
+            name = PurePath(example["url"]).name if is_file else example["key"]
+            rows.append([cause, share, f"{name}: {shortened(message, 160)}"])
         yield Table(["cause", "rows", "example"], rows, "By cause")
         yield from self._failures_by_host(causes)
 
