@@ -13,7 +13,9 @@ from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
 from vltk.stages.compare import compare
 from vltk.stages.compare.variants import variants_of
-from vltk.stages.evaluate import evaluate
+from vltk.stages.distil import distil
+from vltk.stages.evaluate import beside, evaluate
+from vltk.stages.export import export
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
 from vltk.stages.inspect import inspect
@@ -108,8 +110,20 @@ def test_finished_runs_are_grouped_by_all_but_their_seeds(ablation, in_its_works
     assert (ours["interval"], ours["p"]) == (theirs["interval"], theirs["p"])
     with pytest.raises(UsageError, match="nothing but their seeds"):
         compare(scores["full"])
+    with pytest.raises(UsageError, match="only one run"):
+        compare(models["full"][0])
     with pytest.raises(UsageError, match="finished, so --steps cannot"):
         compare(scores["full"], steps=5)
+
+
+def test_smaller_models_are_named_as_such_and_grouped_by_seed(ablation, monkeypatch):
+    monkeypatch.setattr(beside, "MOST_RUNS", 1)
+    models = runs_in(ablation, "model")["full"]
+    rounded = [export(one, int8=True, limit=2, workers=1) for one in models]
+    student = distil(models[0], size="tiny", steps=1, batch_size=2, settings={"width": 8}, workers=1)
+    found = summary(compare([*models, *rounded, student], limit=4, workers=1))
+    runs = {row["name"]: len(row["runs"]) for row in found["variants"]}
+    assert runs == {"visualbert": 2, "visualbert int8": 2, "visualbert distilled": 1}
 
 
 def test_one_seed_never_makes_a_difference_real(ablation):

@@ -45,16 +45,16 @@ def tables_of(summary: Summary) -> tuple[Table, Table]:
             row["first"],
             row["second"],
             "" if row["difference"] is None else f"{row['difference']:+,.2f}",
+            row["verdict"],
             _span(row["interval"]),
             "" if (p := row["adjusted_p"]) is None else f"{p:.3f}" if p >= 0.001 else "<0.001",
-            row["verdict"],
         ]
         for row in summary["differences"]
     ]
     measure = _measure(summary)
     return (
         Table(["variant", measure, "95% interval", "each seed", "parameters", "steps", "seconds"], variants),
-        Table(["variant", "minus", "is", "95% interval", "p", "verdict"], differences),
+        Table(["variant", "minus", "is", "verdict", "95% interval", "p"], differences),
     )
 
 

@@ -9,6 +9,7 @@ from vltk.stages.compare.results import Result
 from vltk.store.manifest import Input
 
 Traits = dict[str, Any]
+KINDS = ("distilled", "int8")  # traits that a model has or lacks
 
 
 def grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -42,13 +43,18 @@ def traits_of(result: Result) -> Traits:
     before: Traits = {}
     for number, model in enumerate(reversed(result.models)):
         options = dict(model.manifest.options)
+        taught, rounded = options.pop("distilled", None), options.pop("int8", None)
         data = [_mark(one) for one in model.manifest.inputs if one.kind != "model"]
         first = {"task": options.get("task"), "data": "+".join(data) or f"model-{model.fingerprint[:8]}"}
         own = first | dict(_flat(options.pop("preset", {}) | options))
         own.pop("seed", None)
-        stage = "finetune" if "task" in options else "pretrain"
+        stage = "distil" if taught else "finetune" if "task" in options else "pretrain"
         prefix = "" if not number and stage == "pretrain" else f"{stage}{number if number > 1 else ''}."
         traits |= {prefix + key: value for key, value in own.items() if value != before.get(key)}
+        if taught:
+            traits |= {"distilled": True} | {prefix + key: value for key, value in taught.items()}
+        if rounded:  # but not which model, since that differs from seed to seed
+            traits |= {"int8": True, "int8.weights": rounded["weights"]}
         before = own
     scoring = result.artifact.manifest.options | {
         "split": result.split,
@@ -74,11 +80,13 @@ def _names(variants: Sequence[Traits], folders: Mapping[str, str]) -> list[str]:
     """A system's name, and then each trait in which it departs from most of those that share that name."""
     names = [str(traits["arch"]) for traits in variants]
     keys = list(dict.fromkeys(key for traits in variants for key in traits))
-    for key in sorted(keys, key=lambda key: not key.endswith(("size", "task"))):
+    for key in sorted(keys, key=lambda key: (key not in KINDS, not key.endswith(("size", "task")))):
         earlier = list(zip(names, variants, strict=True))
         for at, (name, traits) in enumerate(earlier):
             agree = [other.get(key) == traits.get(key) for its, other in earlier if its == name]
-            if key in traits and 2 * sum(agree) <= len(agree):
+            if key in KINDS:
+                names[at] += f" {key}" * (key in traits and not all(agree))
+            elif key in traits and 2 * sum(agree) <= len(agree):
                 value = f"{traits[key]:g}" if isinstance(traits[key], float) else str(traits[key])
                 names[at] += f" {key}={folders.get(value, value)}"
     return [

@@ -100,6 +100,8 @@ class OfFinishedRuns:
                 f"These runs are finished, so {flag(name.removesuffix('s') if name == 'variants' else name)} "
                 "cannot apply: leave it out. To train on from models, name the data and give --vary init=A,B."
             )
+        if len(runs) < 2:
+            raise UsageError(f"{runs[0].path} is only one run: name the others to compare it with.")
         data = None
         if any(one.kind == "model" for one in runs):
             data = _data(given, given["split"] or "val")
