@@ -378,6 +378,13 @@ def test_captions_leave_under_their_sources_ids_and_torch_stays_out(tmp_path, te
     assert "95% interval" in vltk(*arguments).stdout
 
 
+def test_a_setting_may_have_spaces_around_its_equals_sign(vltk, tmp_path):
+    (file := tmp_path / "captions.csv").write_text("id,caption\n1,a dog runs\n2,a cat sits\n")
+    arguments = ["--task", "captioning", "--predictions", file, "--references", file, "--json"]
+    report = json.loads(vltk("score", *arguments, "--set", "tokenised = true").stdout)
+    assert report["protocol"]["scoring"] == {"tokenised": True}
+
+
 def test_export_refuses_a_dataset_that_was_cut_short(test_data):
     dataset = fetch("coco", from_=test_data / "coco-mini", split="val", limit=2, workers=1)
     keys = Artifact.open(dataset).stored(["key"])["key"].to_pylist()
