@@ -15,7 +15,7 @@ set -euo pipefail
 if [[ ${SMALL:-} ]]; then
     : "${FETCH_PARTS:=2}" "${EXTRACT_PARTS:=2}" "${NODES:=2}" "${GPUS:=0}" "${CORES:=2}" "${TIME:=0:10:00}"
     : "${FEATURES:=--features patch --image-size 64}" "${SYSTEM:=--arch lxmert --size tiny}"
-    : "${TRAINING:=--steps 4 --batch-size 8 --workers 2 --device cpu}" "${STOP_AFTER:=3steps}"
+    : "${TRAINING:=--steps 4 --batch-size 8 --workers 1 --device cpu}" "${STOP_AFTER:=3steps}"
 fi
 
 : "${FETCH_PARTS:=6}" "${EXTRACT_PARTS:=8}" "${NODES:=4}" "${GPUS:=8}" "${CORES:=32}" "${PORT:=29500}"

@@ -51,7 +51,7 @@ def test_arrays_and_a_requeued_run_on_two_nodes_make_the_model_of_an_uninterrupt
         (scripts / name).chmod(0o755)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
-    system, training = "--arch lxmert --size tiny", "--steps 4 --batch-size 8 --workers 2 --device cpu"
+    system, training = "--arch lxmert --size tiny", "--steps 4 --batch-size 8 --workers 1 --device cpu"
     settings = {"SMALL": "1", "PORT": port, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     settings["PATH"] = os.pathsep.join([str(scripts), str(Path(sys.executable).parent), os.environ["PATH"]])
     command = ["bash", RECIPE, "shapes"]
