@@ -29,6 +29,8 @@ FILES = ["<default>"]  # bash is told to complete paths itself
         ("fetch flickr8", ["flickr8.csv", "flickr8k"]),
         ("fetch --min_image_size nonsense --distributor spark my", FILES),
         ("eval --gallery x --data vl", FILES),
+        ("report -o pa", FILES),
+        ("extract --model my", FILES),
         ("predict MODEL --text a", []),
     ],
 )

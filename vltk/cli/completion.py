@@ -15,7 +15,7 @@ TABLES = {
     "features": ("features", "EXTRACTORS"),
     "source": ("sources", "DATASETS"),
 }
-PATH_METAVARS = re.compile(r"PATH|FILE|DIR|IN|MODEL|CODES")
+PATH_METAVARS = re.compile(r"(FILE\|)?DIR|(NAME_OR_)?PATH|FILE|IN|MODEL|CODES|DATASET|PHOTO")
 
 
 @click.command("completion")
