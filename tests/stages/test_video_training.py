@@ -156,6 +156,13 @@ def test_a_vocabulary_of_vx2texts_own_has_the_words_of_its_classes(videos):
     assert len(system.class_embeddings(1).unique(dim=0)) > 990  # ImageNet uses a few names twice
 
 
+def test_a_swin_keeps_the_form_in_which_it_learned_to_see_frames(narrated):
+    dataset = narrated.with_name("dataset")
+    model = pretrain(dataset, "violet", steps=1)
+    with pytest.raises(UsageError, match="keeps its pixel_changes"):
+        vltk.pretrain(dataset, init=model, settings={"pixel_changes": False})
+
+
 def test_inputs_that_cannot_be_joined_are_refused(videos, cells, tmp_path):
     with pytest.raises(UsageError, match="this system reads one kind"):
         pretrain([videos.features, cells], "lxmert")

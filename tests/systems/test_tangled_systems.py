@@ -162,6 +162,12 @@ def test_only_learned_tokens_see_motion_and_a_new_t5_attends_to_its_neighbours()
     assert near.softmax(0)[16:25].sum() > 0.7 and free.softmax(0)[16:25].sum() < 0.4
 
 
+@pytest.mark.parametrize(("tokens", "kinds"), [(1, [(1, True)]), (2, [(1, False), (1, True)])])
+def test_a_frame_with_few_tokens_keeps_a_named_one(tokens, kinds):
+    model = made_up.model("vx2text", frame_tokens=tokens)
+    assert [(one.tokens, one.is_named) for one in model.sources if one.stream == "features"] == kinds
+
+
 @torch.no_grad()
 def test_the_tokeniser_starts_as_the_classifier_of_the_stored_scores():
     model = made_up.model("vx2text", root_features=False, **NAMED).eval()

@@ -102,7 +102,7 @@ class T5(nn.Module):
     def encode(self, stream: Stream) -> Stream:
         if self.encoder.is_skipped:
             return stream.with_values(self.encoder(stream))
-        grid = BiasedGrid(Layout(stream.layout.lengths), self.encoder_distances)
+        grid = BiasedGrid(Layout(stream.layout.lengths, marks=stream.layout.marks), self.encoder_distances)
         states = self.encoder.read(round_rows(self.dropout(stream.values)), grid)
         return stream.with_values(self.dropout(states[: grid.tokens]))
 

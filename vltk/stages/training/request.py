@@ -32,6 +32,7 @@ KEPT_WITH_WEIGHTS = (
     "region_heads",
     "patch_heads",
     "root_features",
+    "pixel_changes",
     *TOWERS,
 )
 

@@ -45,7 +45,7 @@ class Vx2textPreset(VideoPreset):
     layers: int = 12  # of the encoder, and of the decoder
     classes: int = 400  # of a stream whose classes are not stored
     frame_tokens: int = 12
-    learned_tokens: int = off(0)  # of those, how many are of learned classes even where others are stored
+    learned_tokens: int = off(0)  # of those after one, how many are of learned classes beside stored ones
     joined_tokens: int = 6  # for each frame, of each stream that is joined
     noise: float = 1.0
     temperature: float = 1.0  # of the relaxation; 0 is none
@@ -61,7 +61,6 @@ class Vx2textPreset(VideoPreset):
         self.require(
             self.pooler == "first", "VX2TEXT pools its decoder's first state, so pooler must be first"
         )
-        self.require(self.learned_tokens < self.frame_tokens, "learned_tokens must be below frame_tokens")
 
     @property
     def reads_subtitles(self) -> bool:
@@ -132,7 +131,7 @@ class Vx2text(VideoFusion):
     def _sources(self) -> list[Source]:
         preset, changes = self.preset, self.preset.frame_changes
         own = [Source("features", preset.frame_tokens, changes, is_named=bool(self.names))]
-        if self.names and (learned := preset.learned_tokens):
+        if self.names and (learned := min(preset.learned_tokens, preset.frame_tokens - 1)):
             named = Source("features", preset.frame_tokens - learned, changes=False, is_named=True)
             own = [Source("features", learned, changes), named]
         joined = (name for name in self.feature_streams if name != "features")
