@@ -109,6 +109,7 @@ TRIALS = {
     "A condition": lambda size: Condition("x" * size),
     "Subtitles": lambda size: read_subtitles(b"WEBVTT".ljust(size)),
     "`extract --fps`": checked_rate,
+    "`generate --guidance`": lambda scale: SYSTEMS["cm3"].preset("tiny").guidance_for(scale),
     "`--workers`": worker_count,
     "`--steps`": training_for,
     "`--set max_tokens`": setting("max_tokens"),

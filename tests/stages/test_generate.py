@@ -127,12 +127,19 @@ def test_a_band_of_a_photo_is_redrawn_and_the_rest_is_kept(models, tmp_path):
         ({"candidates": 8}, "--rerank"),
         ({"temperature": -1}, "temperature"),
         ({"guidance": float("nan")}, "guidance must be"),
+        ({"guidance": 0}, "1 is none"),
+        ({"guidance": 1e39}, "at most 100"),
         ({"redraw": (0, 1)}, "--image"),
     ],
 )
 def test_bad_requests_are_refused(options, message, models):
     with pytest.raises(UsageError, match=message):
         generate(models["dall-e"], **{"text": "a star"} | options)
+
+
+def test_a_judge_that_has_no_score_is_named(models):
+    with pytest.raises(UsageError, match=r"--rerank .*dall-e: .* no score"):
+        generate(models["cm3"], text="a star", rerank=models["dall-e"])
 
 
 def test_a_folder_with_other_files_is_left_alone(models, tmp_path):
@@ -153,6 +160,19 @@ def test_fine_tuning_on_a_dataset_hands_the_codebook_on(models, pixel_codes):
     assert verify(tuned) == []
     assert "guidance" not in Artifact.open(tuned).manifest.options["tasks"]["generation"]
     assert sha256_of(Codebook.of(tuned).file) == sha256_of(Codebook.of(pixel_codes).file)
+
+
+def test_a_guidance_that_was_set_in_fine_tuning_is_the_models_own(models, pixel_codes):
+    tuned = finetune(models["dall-e"], task="generation", data=pixel_codes, steps=1, settings={"guidance": 2})
+    usual, same = (generate(tuned, text="a star", guidance=one, dry_run=True) for one in (None, 2))
+    assert usual == same
+
+
+@pytest.mark.parametrize("task", ["captioning", "retrieval"])
+def test_a_model_that_never_learned_to_paint_is_refused(task, pixel_codes):
+    reader = finetune(arch="cm3", task=task, data=pixel_codes, **QUICK | {"steps": 1})
+    with pytest.raises(UsageError, match="learned nothing"):
+        generate(reader, text="a star")
 
 
 def test_the_relaxed_autoencoder_is_an_option_that_other_codes_do_not_record(pixel_codes):

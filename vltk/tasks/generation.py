@@ -50,6 +50,10 @@ class Generation(Task):
     def obstacle(cls, system: System, zero_shot: bool) -> str | None:
         return None if isinstance(system, Painter) else "it does not paint, as dall-e, cogview and cm3 do"
 
+    def guidance(self, asked: float | None = None) -> float:
+        """Unless one is asked for, it is this task's, or else the system's."""
+        return self.system.preset.guidance_for((self.settings.guidance or None) if asked is None else asked)
+
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         system, text = self.system, self.tokens([row["caption"] for row in batch.all_rows])
         losses = Painter.forward(system, as_pairs(batch, text))

@@ -41,10 +41,11 @@ class PicturesExam:
         self.size, self._keys = self.exam.size, pc.list_element(self.examples.table["media"], 0).unique()
         if self.size < SPLITS:
             raise UsageError(f"Judging pictures takes at least {SPLITS} images: raise --limit, or give more.")
-        self.guidance = self.task.system.preset.guidance_for(self.task.settings.guidance or None)
+        self.guidance = self.task.guidance()
 
     def seconds(self, hardware: Hardware) -> float:
-        flops = 2 * self.exam.flops() + NETWORK_FLOPS * (len(self.examples) + self.size)
+        passes = 2 + (self.guidance != 1)
+        flops = passes * self.exam.flops() + NETWORK_FLOPS * (len(self.examples) + self.size)
         return hardware.seconds(self.task.system, flops)
 
     def run(self) -> tuple[dict[str, Any], pa.Table]:

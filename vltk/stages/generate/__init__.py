@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from vltk.store.files import atomic_folder, is_vacant
 from vltk.store.output import stem
 from vltk.store.paths import locate
 from vltk.systems.painting.base import Painter
+from vltk.tasks.generation import Generation
 from vltk.tasks.ranker import finite
 
 CANDIDATES_PER_PICTURE, MOST_CANDIDATES, MOST_PICTURES = 4, 4096, 50_000
@@ -68,7 +69,7 @@ def generate(
         raise UsageError(f"{painter.trained.path} does not paint: pretrain dall-e, cogview or cm3.")
     judge = None if rerank is None else ModelInUse.open(rerank, **hardware)
     if judge:
-        judge.task("retrieval")  # which refuses a model that has no score
+        _require_scores(judge)
     can_rank = bool(judge or system.ranks_by)
     candidates = candidates or min(count * CANDIDATES_PER_PICTURE**can_rank, MOST_CANDIDATES)
     if candidates > count and not can_rank:
@@ -77,7 +78,7 @@ def generate(
         )
     cells = _band(redraw or LOWER_HALF, system.data.grid) if photo else range(system.cells)
     system.require_paintable(cells)
-    guidance = system.preset.guidance_for(guidance)
+    guidance = cast(Generation, painter.task("generation")).guidance(guidance)
 
     options = {"model": painter.trained.fingerprint, "best": best, "average": average, "texts": texts}
     options |= {"count": count, "candidates": candidates, "rerank": judge and judge.trained.fingerprint}
@@ -120,7 +121,8 @@ class Easel:
         system, hardware, most = self.system, self.painter.hardware, self.system.preset.max_tokens
         if cut := (system.tokenizer.encode(texts, most + 1).layout.lengths > most).sum():
             say(f"generate: this model reads {most} tokens, so {cut:,} of the texts lose their ends.")
-        flops = 4 * sum(map(torch.numel, system.stack.parameters())) * (most + system.cells)
+        passes = 2 + (self.guidance != 1)  # to paint, to rank, and with no text
+        flops = 2 * passes * sum(map(torch.numel, system.stack.parameters())) * (most + system.cells)
         announce(
             f"generate: {len(texts) * count:,} pictures of {len(texts) * candidates:,} ({hardware})",
             folder,
@@ -205,6 +207,13 @@ def _check(
     ):
         if not holds:
             raise UsageError(message)
+
+
+def _require_scores(judge: ModelInUse) -> None:
+    try:
+        judge.task("retrieval")
+    except UsageError as error:
+        raise UsageError(f"--rerank {judge.trained.path}: {error}") from None
 
 
 def _band(shares: Sequence[float], grid: int) -> range:

@@ -1,6 +1,5 @@
 """What the image generators share: next-token prediction over documents of words and codes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
@@ -29,6 +28,7 @@ from vltk.systems.system import DataShape, Fused, System
 
 CACHE_VALUES = 1 << 29  # of the keys and values of the pictures that are painted at once
 MOST_AT_ONCE = 256
+MOST_GUIDANCE = 100
 LIKENESS_SCALE = 2  # at which its share of a new embedding is the larger
 
 
@@ -44,6 +44,7 @@ class PainterPreset(Preset):
         super().__post_init__()
         self.require(not self.towers, "an image generator takes no tower")
         self.require(not self.adversarial_steps, "an image generator takes no adversarial_steps")
+        self.require(0 < self.guidance <= MOST_GUIDANCE, f"guidance must be in (0, {MOST_GUIDANCE}]")
 
     @property
     def unprompted_setting(self) -> str:
@@ -54,8 +55,8 @@ class PainterPreset(Preset):
         can_guide = getattr(self, self.unprompted_setting) > 0
         if asked is None:
             return self.guidance if can_guide else 1.0
-        if not 0 <= asked < math.inf:
-            raise UsageError(f"guidance must be finite and not negative, which {asked} is not.")
+        if not 0 < asked <= MOST_GUIDANCE:
+            raise UsageError(f"guidance must be above 0 and at most {MOST_GUIDANCE}, not {asked}: 1 is none.")
         if asked != 1 and not can_guide:
             raise UsageError(
                 "This model has not learned to paint with no text, which guidance needs: "
@@ -284,7 +285,8 @@ class Painter(System):
 
     @property
     def painted_at_once(self) -> int:
-        each = 2 * self.preset.layers * self.preset.width * (self.preset.max_tokens + self.cells)
+        """With room for the second cache of guidance."""
+        each = 4 * self.preset.layers * self.preset.width * (self.preset.max_tokens + self.cells)
         return min(max(CACHE_VALUES // each, 1), MOST_AT_ONCE)
 
     def _code_vectors(self, codes: Tensor, cells: np.ndarray) -> Tensor:
