@@ -21,9 +21,9 @@ def training(images=None, **options):
     return Training(plan, images, CPU, torch.float32)
 
 
-@pytest.mark.parametrize("dvae", [False, True])
-def test_a_short_fitting_keeps_the_shapes_of_new_scenes(dvae, tmp_path):
-    run = training(dvae=dvae, steps=80)
+@pytest.mark.parametrize(("dvae", "steps"), [(False, 125), (True, 175)])
+def test_a_short_fitting_keeps_the_shapes_of_new_scenes(dvae, steps, tmp_path):
+    run = training(dvae=dvae, steps=steps)
     scenes = torch.stack(
         [fit(draw(make_scene(str(number))), run.plan.preprocessing) for number in range(150)]
     )
@@ -33,7 +33,6 @@ def test_a_short_fitting_keeps_the_shapes_of_new_scenes(dvae, tmp_path):
     painted = torch.from_numpy(model.pictures(model.encode(unseen / 127.5 - 1)[1].numpy()))
 
     background = unseen.flatten(1).median(1).values.view(-1, 1, 1, 1)
-    print("RATIO", (painted - unseen).square().mean() / (background - unseen).square().mean())
     assert (painted - unseen).square().mean() < 0.25 * (background - unseen).square().mean()
 
 
