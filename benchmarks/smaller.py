@@ -40,7 +40,7 @@ WIDTHS, REGIONS, TOKENS, TURNS = {"features": 2048, "boxes": 4}, 36, 20, 3
 # By name: the system, its task or None, the teacher's steps and the students', and the images to score.
 CASES = {
     "dual": ("cookie", None, 900, 200, 1000),
-    "fusion": ("uniter", None, 600, 200, 100),
+    "fusion": ("vd-bert", None, 400, 400, 100),
     "generator": ("m6", "captioning", 1000, 250, 500),
 }
 NARROW = {"width": 64, "text_width": 64}  # a student is `tiny` at half the width
