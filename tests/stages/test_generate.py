@@ -175,6 +175,30 @@ def test_a_model_that_never_learned_to_paint_is_refused(task, pixel_codes):
         generate(reader, text="a star")
 
 
+def test_a_caption_is_a_prompt_and_needs_no_fine_tuning(models, pixel_codes, tmp_path):
+    dataset = pixel_codes.with_name("dataset")
+    options = QUICK | {"steps": 60, "batch_size": 16, "settings": {"width": 32, "picture_first_share": 1}}
+    model = pretrain(pixel_codes, arch="cm3", **options)
+    scored = evaluate(model, task="captioning", precision="fp32")
+    assert json.loads((scored / "scores.json").read_text())["scores"]["bleu1"] > 20
+    first = pq.read_table(scored / "predictions.parquet").to_pylist()[0]
+    shard, place = next(
+        (shard, row)
+        for shard in Artifact.open(dataset).shards
+        for row in shard.index().to_pylist()
+        if row["key"] == first["id"]
+    )
+    (photo := tmp_path / "photo.jpg").write_bytes(
+        shard.tar_path.read_bytes()[place["jpg_offset"] :][: place["jpg_size"]]
+    )
+    assert predict(model, photo, precision="fp32")[0]["prediction"] == first["prediction"]
+    with pytest.raises(UsageError, match="no head for captioning"):
+        evaluate(models["dall-e"], task="captioning", data=dataset)
+    ranker = finetune(arch="cm3", task="retrieval", data=pixel_codes, **QUICK | {"steps": 1})
+    with pytest.raises(UsageError, match="learned nothing"):
+        predict(ranker, photo)
+
+
 def test_the_relaxed_autoencoder_is_an_option_that_other_codes_do_not_record(pixel_codes):
     dataset = pixel_codes.with_name("dataset")
     relaxed = extract(dataset, features="codes", dvae=True, image_size=32, vocabulary=8, steps=2, workers=1)

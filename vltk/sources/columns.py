@@ -204,7 +204,10 @@ class Sample:
         if name := self._holding(URL.match, URL_NAMES + FILE_NAMES) or self.choose(None, URL_NAMES):
             return name
         command = f"vltk fetch FOLDER --captions {self._where}"
-        raise VltkError(f"{self._where} has no column of http(s) URLs: if it names files, run `{command}`.")
+        raise VltkError(
+            f"{self._where} has no column of http(s) URLs: if it names files, run `{command}`, "
+            "and if it is a corpus, add --text."
+        )
 
     def _file_column(self) -> str:
         without_extensions = [*FILE_NAMES, *ID_NAMES, "name", "1"]

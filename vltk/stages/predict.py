@@ -117,6 +117,8 @@ class Predictor:
         own = tuned_for(self._model.system)
         if own and own != ["retrieval"]:
             return next((name for name in own if _options_of(name) - {"--box"} == given), own[0])
+        if not given and self._model.system.describes:
+            return "captioning"
         if not given:
             raise UsageError(
                 "This model has no head that describes a photo: give --text to score a match, or "

@@ -35,7 +35,7 @@ def refuse_untrained(trained: Artifact, system: System, task: str | None) -> Non
         return
     writes_likelihoods = system.ranks_by == LIKELIHOOD and "captioning" in learned
     ranks = writes_likelihoods or any(issubclass(find_task(name), Retrieval | Matching) for name in learned)
-    if task in (None, "generation") or not ranks:
+    if task in (None, "generation", "captioning") or not ranks:
         cure = f"fine-tune it for {task}, or start from a pretrained model" if task else "leave out --task"
         raise UsageError(
             f"This model was trained for {' and '.join(learned)} alone, with no pretraining, so "

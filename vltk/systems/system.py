@@ -44,6 +44,7 @@ class System(nn.Module):
     """Calling a system on a batch corrupts it and returns the named losses."""
 
     ranks_by: str | None = None  # how `similarity` scores a pair, if it can
+    describes: bool = False  # whether its pretraining teaches `writer` to caption
     fuses = True  # whether that runs a network on each pair
     has_vectors = False  # whether `text_vectors` and `image_vectors` work
     needs_spare_images = False

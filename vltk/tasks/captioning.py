@@ -20,7 +20,7 @@ from vltk.nn.encoders import are_layers_skipped
 from vltk.nn.packing import fixed_weights
 from vltk.objectives.losses import Loss
 from vltk.systems.system import System
-from vltk.tasks.task import TaskBatch, TaskLoader
+from vltk.tasks.task import TaskBatch, TaskLoader, no_head
 from vltk.tasks.writing import WritingSettings, WritingTask
 
 # The reward counts the end as a word. If it did not, captions would learn to trail off in "with a".
@@ -47,6 +47,7 @@ class CaptionSettings(WritingSettings):
 class Captioning(WritingTask):
     table, inputs, targets = "captions", (), ("caption",)
     defaults = CaptionSettings()
+    has_zero_shot = True
     official: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         name: {"split": "test"} for name in ("coco-karpathy", "flickr30k", "flickr8k", "msrvtt")
     }
@@ -55,6 +56,8 @@ class Captioning(WritingTask):
         self, system: System, settings: Any, labels: Sequence[str] = (), zero_shot: bool = False
     ) -> None:
         super().__init__(system, settings, labels, zero_shot)
+        if zero_shot and (settings.new_decoder or not system.describes):
+            raise no_head("captioning")
         own = None if settings.new_decoder else system.writer()
         if own is None:
             self.writer = self.new_decoder(system.image_width)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from vltk.batches.examples import Examples
 from vltk.batches.streams import Layout, Stream
 from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
+from vltk.errors import UsageError
 from vltk.metrics.measures import Scored
 from vltk.metrics.scoring import SCORERS, score
 from vltk.nn.embedders import TextEmbedder
@@ -181,3 +182,7 @@ class Task(nn.Module):
         """The pooled state of each text with the image in its place."""
         images = self.encode_images(batch)
         return self.system.fuse(self.system.encode_text(self.tokens(texts)), images).pooled
+
+
+def no_head(task: str) -> UsageError:
+    return UsageError(f"This model has no head for {task}: train one with `vltk finetune --task {task}`.")

@@ -16,7 +16,7 @@ from vltk.objectives.losses import Loss
 from vltk.systems.presets import TOWERS, Preset
 from vltk.systems.system import System
 from vltk.tasks import find_task
-from vltk.tasks.task import Task, TaskBatch, TaskLoader
+from vltk.tasks.task import Task, TaskBatch, TaskLoader, no_head
 
 HEADS = "tasks"
 Values = TypeVar("Values")
@@ -111,7 +111,7 @@ def scoring_settings(own: Any, settings: Mapping[str, Any]) -> Any:
 
 def refuse_untuned(name: str) -> None:
     if not find_task(name).has_zero_shot:
-        raise UsageError(f"This model has no head for {name}: train one with `vltk finetune --task {name}`.")
+        raise no_head(name)
 
 
 def task_of(

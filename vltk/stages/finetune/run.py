@@ -116,7 +116,7 @@ class FineTuning(Training):
 
     def end(self, run: Run) -> None:
         for name, before in run.step_zero.items():
-            if name != SCORE and (after := run.history.last[HELD_OUT + name]) < before:
+            if name != SCORE and round(after := run.history.last[HELD_OUT + name], 2) < round(before, 2):
                 say(
                     f"{self.request.stage}: the held-out score of {name} ended at {after:.2f}, worse than "
                     f"the {before:.2f} that it began with. Lower --set learning_rate=..., or use --best."

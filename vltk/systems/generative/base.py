@@ -44,7 +44,8 @@ class Generative(Fusion):
 
     def build_heads(self, shape: Shape, text: TextDesign, region_shape: Shape | None = None) -> None:
         super().build_heads(shape, text, region_shape)
-        if not self.ranks_by and any(map(self.weight, self.captioning_losses)):
+        self.describes = any(map(self.weight, self.captioning_losses))
+        if self.describes and not self.ranks_by:
             self.ranks_by = LIKELIHOOD
 
     def encode_text(self, text: Stream) -> Stream:

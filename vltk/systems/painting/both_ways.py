@@ -37,7 +37,8 @@ class BothWays(Painter):
         self, preset: BothWaysPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        self.ranks_by = "caption loss" if preset.picture_first_share and preset.next_word_weight else None
+        self.describes = bool(preset.picture_first_share and preset.next_word_weight)
+        self.ranks_by = "caption loss" if self.describes else None
 
     @property
     def mark_count(self) -> int:

@@ -127,6 +127,7 @@ class Vx2text(VideoFusion):
                 self.unnamed[str(at)] = nn.Embedding(classes, shape.width)
         self.build_heads(shape, text)
         self.ranks_by = " + ".join(filter(None, ["likelihood", self.ranks_by]))
+        self.describes = bool(preset.reconstruction_weight)
 
     def _sources(self) -> list[Source]:
         preset, changes = self.preset, self.preset.frame_changes
