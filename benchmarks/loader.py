@@ -39,8 +39,9 @@ from vltk.batches.order import Order
 from vltk.batches.tokenizer import Tokenizer
 from vltk.jobs.local import worker_count
 from vltk.stages.model_inputs import visual_source
+from vltk.store.members import place_columns
 from vltk.store.output import Output
-from vltk.store.shards import SUCCESS, place_columns
+from vltk.store.shards import SUCCESS
 from vltk.systems.dual.clip import PRESETS, Clip
 from vltk.systems.system import DataShape
 

@@ -23,7 +23,7 @@ from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
 from vltk.store import workspace as home
 from vltk.store.artifact import Artifact
-from vltk.store.shards import read_parquet
+from vltk.store.parquet import read_parquet
 
 NARROW = {"width": 32, "layers": 1}
 QUICK = {"size": "tiny", "batch_size": 16, "settings": NARROW, "workers": 1}

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import made_up
-from tests.made_up import DATA, TOKENIZER
+from tests.made_up import DATA, TOKENIZER, sequences
 from vltk import evaluate, extract, fetch, load_model, pretrain
 from vltk.batches.draws import Draws
 from vltk.batches.streams import Layout, Stream
@@ -27,10 +27,6 @@ from vltk.train.gradients import Gradients
 from vltk.train.optimiser import Optimiser
 from vltk.train.ranks import ALONE
 from vltk.train.schedule import objectives_for
-
-
-def sequences(stream):
-    return [one.tolist() for one in stream.values.split(stream.layout.lengths.tolist())]
 
 
 def encoded(arch, size=8, **settings):
@@ -314,7 +310,7 @@ def test_opts_five_cases_swap_what_they_say():
     images = model.encode_images(batch.visual)
     texts, shown, cases = model.samples(batch, images)
     assert set(cases) == set(range(5)) and set(cases[35::4]) == {4}
-    regions, sounds = (sequences(images.where(images.layout.marks["sound"] == one)) for one in (False, True))
+    regions, sounds = (sequences(images.only(images.layout.marks["sound"] == one)) for one in (False, True))
     for at, (case, text, rows) in enumerate(zip(cases, sequences(texts), sequences(shown), strict=True)):
         own, sound = regions[at % 32], sounds[at % 32]
         kept = text == sequences(batch.text)[at % 32], rows[-len(own) :] == own, rows[: len(sound)] == sound

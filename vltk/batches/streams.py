@@ -138,18 +138,11 @@ class Stream:
         )
 
     def only(self, is_kept: np.ndarray) -> "Stream":
-        """Without the other tokens."""
+        """Without the other tokens. A sequence may be left empty."""
         whole, rows = self.layout, np.flatnonzero(is_kept)
         marks = {name: one[rows] for name, one in whole.marks.items()}
         layout = Layout(np.bincount(whole.owners[rows], minlength=len(whole)), whole.spans[rows], marks)
         return Stream(take(self.values, rows), layout)
-
-    def where(self, is_kept: np.ndarray) -> "Stream":
-        """Only these tokens. A sequence may be left empty."""
-        layout, rows = self.layout, np.flatnonzero(is_kept)
-        lengths = np.bincount(layout.owners[rows], minlength=len(layout))
-        marks = {name: one[rows] for name, one in layout.marks.items()}
-        return Stream(take(self.values, rows), Layout(lengths, layout.spans[rows], marks))
 
     def mean(self) -> Tensor:
         """[sequences, width], in full precision."""

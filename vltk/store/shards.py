@@ -17,7 +17,6 @@ from vltk.store.files import atomic, sha256_of
 from vltk.store.loans import Loan, stamp_of, survey_tars
 from vltk.store.members import ShardWriter, open_tar, place_columns, read_range
 from vltk.store.parquet import column_names, read_parquet, write_parquet
-from vltk.store.parquet import concat as concat
 from vltk.store.paths import follow, is_remote
 from vltk.store.remote import known
 from vltk.store.remote.service import StoreError

@@ -13,7 +13,6 @@ from vltk.nn.encoders import UNREAD
 from vltk.objectives.losses import Loss, classification, contrast, distribution, region_labels, regression
 from vltk.objectives.transport import alignment
 from vltk.systems.fusion_corruption import Corrupted, CorruptingEncoder
-from vltk.systems.fusion_encoder import REGION_TARGETS as REGION_TARGETS
 from vltk.systems.system import Fused
 
 PUBLISHED_REGION_SHARE = 0.15  # a loss on every region is a mean over them all, divided by this

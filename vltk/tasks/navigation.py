@@ -20,7 +20,8 @@ from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked
 from vltk.objectives.pairs import true_pairs
 from vltk.sources.buildings import shortest_paths
-from vltk.systems.fusion import Corrupted, Fusion
+from vltk.systems.fusion import Fusion
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.navigation.base import Navigator, log_shares
 from vltk.systems.system import System
 from vltk.tasks.episodes import Episode, Eyes, Path, Walker, exploring

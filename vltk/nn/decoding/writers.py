@@ -61,7 +61,7 @@ def following(text: Stream) -> Tensor:
 
 def preceding(text: Stream) -> Stream:
     """The tokens that a decoder reads to predict those."""
-    return text.where(text.layout.positions < text.layout.lengths[text.layout.owners] - 1)
+    return text.only(text.layout.positions < text.layout.lengths[text.layout.owners] - 1)
 
 
 class DecoderWriter(Writer, nn.Module):

@@ -21,12 +21,13 @@ from vltk.stages.finetune.request import TuningRequest
 from vltk.stages.finetune.run import FineTuning
 from vltk.stages.pretrain.run import Pretraining
 from vltk.stages.score.artifacts import Evaluation
-from vltk.stages.training.inputs import as_paths, find_output
+from vltk.stages.training.inputs import find_output
 from vltk.stages.training.request import Execution, Request
 from vltk.stages.training.run import Course, Training
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.names import BEST_WEIGHTS, CONFIG, LAST_WEIGHTS, TOKENIZER
 from vltk.store.output import Output
+from vltk.store.paths import listed
 from vltk.train.ranks import ALONE, Team
 from vltk.train.run import Run
 
@@ -178,7 +179,7 @@ class Rehearsal:
 def _stand_in(stage: str, keywords: Mapping[str, Any], folder: Path | None) -> Training:
     training, request = STAND_INS[stage]
     execution = Execution.settle({**keywords, "devices": 1})
-    return training(as_paths(keywords["data"]), request.settle(keywords), execution, folder, False)
+    return training(listed(keywords["data"]), request.settle(keywords), execution, folder, False)
 
 
 def _describe(scored: Evaluation, forecast: Forecast) -> None:

@@ -20,7 +20,8 @@ from vltk.stages.score.artifacts import Evaluation, references_in
 from vltk.stages.score.retrieval import rescore
 from vltk.store.artifact import Artifact
 from vltk.store.names import METRICS, PREDICTIONS, TOKENIZER
-from vltk.store.shards import CARRIER, read_parquet
+from vltk.store.parquet import read_parquet
+from vltk.store.shards import CARRIER
 from vltk.tasks import PRETRAINING
 
 RECALLS = "rsum"

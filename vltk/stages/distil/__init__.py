@@ -7,9 +7,9 @@ from typing import Any
 from vltk.stages.distil.request import TunedStudentRequest, settle
 from vltk.stages.distil.run import PretrainedDistilling, TunedDistilling
 from vltk.stages.evaluate.beside import measure_beside
-from vltk.stages.training.inputs import as_paths
 from vltk.stages.training.request import Execution
 from vltk.store.artifact import Artifact, PathLike
+from vltk.store.paths import listed
 from vltk.train.launch import run_on
 from vltk.train.ranks import Team
 
@@ -49,7 +49,7 @@ def distil(
     given = locals()
     request, execution = settle(given), Execution.settle(given)
     course = TunedDistilling if isinstance(request, TunedStudentRequest) else PretrainedDistilling
-    path = run_on(devices, course(as_paths(data or ()), request, execution, output, dry_run))
+    path = run_on(devices, course(listed(data or ()), request, execution, output, dry_run))
     if request.init and not dry_run and Team.of_this_process().leads:
         measure_beside(Artifact.open(path), request.init, workers=workers, device=device, precision=precision)
     return path

@@ -15,7 +15,8 @@ from vltk.media.images import decode_image, encode_jpeg
 from vltk.progress import format_bytes
 from vltk.reports.page import Box, Picture
 from vltk.store.artifact import Artifact
-from vltk.store.shards import BORROWED, MEMBERS, Shard, open_tar, place_columns, read_range
+from vltk.store.members import open_tar, place_columns, read_range
+from vltk.store.shards import BORROWED, MEMBERS, Shard
 
 SIDE, FRAME_SIDE = 400, 200  # the most pixels along the longer side
 QUALITY = 78

@@ -15,7 +15,9 @@ from vltk.stages.report.sharded import Sharded
 from vltk.stages.report.spreads import spreads
 from vltk.stages.report.subject import LONGEST_TABLE, bars, commonest, counted
 from vltk.stages.report.texts import SHORTEST_WORD, text_column, text_tables
-from vltk.store.shards import MEMBERS, concat, place_columns
+from vltk.store.members import place_columns
+from vltk.store.parquet import concat
+from vltk.store.shards import MEMBERS
 
 SHOWN = {"image": 30, "video": 12, "text": 12}
 MOST_TEXTS, MOST_TEXT_BYTES = 200_000, 20 << 20

@@ -18,7 +18,8 @@ from vltk.stages.report.sharded import Sharded
 from vltk.stages.report.spreads import spreads
 from vltk.stages.report.subject import commonest
 from vltk.store.artifact import Artifact
-from vltk.store.shards import Shard, place_columns
+from vltk.store.members import place_columns
+from vltk.store.shards import Shard
 
 SHOWN = 12
 LARGEST_ARRAY = 4 << 20  # bytes. A long video's features are not needed, and not read

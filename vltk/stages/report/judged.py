@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from vltk.reports.page import Block
 from vltk.stages.report.subject import Rows
 from vltk.stages.score.artifacts import Evaluation
-from vltk.store.shards import concat
+from vltk.store.parquet import concat
 
 SHOWN = 8
 

@@ -13,7 +13,7 @@ from vltk.reports.plots import Line, curves
 from vltk.reports.wording import label
 from vltk.stages.report.subject import Rows, Subject, rows_of
 from vltk.store.names import METRICS
-from vltk.store.shards import read_parquet
+from vltk.store.parquet import read_parquet
 from vltk.train.history import HELD_OUT
 
 MOST_POINTS = 200

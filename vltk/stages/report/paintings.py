@@ -32,10 +32,8 @@ class Paintings(Judged):
     def blocks(self, are_best: bool) -> Iterator[Block]:
         keys = pc.list_element(self._captions["media"], 0).to_pylist()
         places = extremes(-self.table[BITS].to_numpy(), are_best, keys)
-        real, scores = (
-            Stored.find(self.evaluation.dataset, [keys[at] for at in places]),
-            self.evaluation.artifact,
-        )
+        real = Stored.find(self.evaluation.dataset, [keys[at] for at in places])
+        scores = self.evaluation.artifact
         codes = np.array(self.table["prediction"].take(places).to_pylist())
         side = math.isqrt(codes.shape[1])
         painted = Codebook.of(scores.first_input).decode(codes.reshape(-1, side, side))

@@ -15,7 +15,7 @@ from vltk.stages.report.rankings import Rankings
 from vltk.stages.report.subject import Rows, Subject, facts
 from vltk.stages.score.artifacts import Evaluation
 from vltk.store.names import PREDICTIONS
-from vltk.store.shards import read_parquet
+from vltk.store.parquet import read_parquet
 
 HEADLINES = 4
 MOST_TYPES = 30

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from vltk.reports.page import Bar, Block, Note, Table, shortened
 from vltk.stages.report.subject import LONGEST_TABLE, Rows, Subject, counted, rows_of
 from vltk.store.artifact import Artifact
-from vltk.store.shards import SUCCESS, Shard, concat, finished, is_place
+from vltk.store.parquet import concat
+from vltk.store.shards import SUCCESS, Shard, finished, is_place
 
 MOST_ROWS, MOST_SHARDS = 500_000, 256
 # Only its host is shown, since the rest may hold a secret.

@@ -24,10 +24,6 @@ from vltk.train.saved import Config
 NO_VALIDATION = "No split is held out, so there is no validation: name one with --val-split."
 
 
-def as_paths(data: PathLike | Sequence[PathLike]) -> list[PathLike]:
-    return list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-
-
 def open_given(paths: Sequence[PathLike], request: Request) -> list[Artifact]:
     """One artifact for each dataset."""
     if not paths:

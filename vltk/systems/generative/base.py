@@ -75,7 +75,7 @@ class Generative(Fusion):
         return self.own_writer.states(images.select(shown), text)
 
     def forward(self, batch: Batch) -> dict[str, Loss]:
-        wanted = [name for name in self.objectives if self.wants(batch, name)]
+        wanted = self.wanted(batch)
         shared, own = frozenset(wanted) & SHARED_LOSSES, [one for one in wanted if one not in SHARED_LOSSES]
         losses = super().forward(replace(batch, objectives=shared)) if shared else {}
         if own:
@@ -92,10 +92,10 @@ class Generative(Fusion):
         """The part's texts, with one mask for each run of the global batch's `chosen` tokens."""
         text = batch.text
         masked = text.values.masked_fill(on_device_of(text.values, chosen), self.tokenizer.mask_id)
-        return text.with_values(masked).where(~(chosen & np.roll(chosen, 1))).select(batch.places)
+        return text.with_values(masked).only(~(chosen & np.roll(chosen, 1))).select(batch.places)
 
 
 def emptied(stream: Stream, is_empty: np.ndarray, but_first: bool = False) -> Stream:
     """Without the tokens of these sequences. A text may keep its start token."""
     layout = stream.layout
-    return stream.where(~is_empty[layout.owners] | (but_first & (layout.positions == 0)))
+    return stream.only(~is_empty[layout.owners] | (but_first & (layout.positions == 0)))

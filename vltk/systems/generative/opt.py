@@ -159,7 +159,7 @@ class Opt(EncoderDecoder, RegionBert):
         dropped, layout = self.dropped(batch, images), images.layout
         text = emptied(self.mask_words(batch).stream.select(batch.places), dropped[:, TEXT], but_first=True)
         is_dropped = dropped[layout.owners, np.where(layout.marks["sound"], SOUND, IMAGE)]
-        return self.memory(images.where(~is_dropped), text)
+        return self.memory(images.only(~is_dropped), text)
 
     def samples(self, batch: Batch, images: Stream) -> tuple[Stream, Stream, np.ndarray]:
         """The tokens, encoded images and cases of each true sample, then of each with a part swapped."""
@@ -181,7 +181,7 @@ class Opt(EncoderDecoder, RegionBert):
         for modality in (SOUND, IMAGE):
             for source, is_other in ((images.select(owners), False), (spare.select(donors), True)):
                 is_wanted = (swapped[:, modality] == is_other)[source.layout.owners]
-                parts.append(source.where(is_wanted & (source.layout.marks["sound"] == (modality == SOUND))))
+                parts.append(source.only(is_wanted & (source.layout.marks["sound"] == (modality == SOUND))))
         return text, join(*parts), cases
 
     def _sample_matching(self, batch: Batch, images: Stream) -> Loss:
@@ -215,7 +215,7 @@ class Opt(EncoderDecoder, RegionBert):
 
 def _heard(audio: Stream) -> Stream:
     """Without the row of zeros that stands for a missing sound."""
-    return audio.where(audio.values.any(1).cpu().numpy())
+    return audio.only(audio.values.any(1).cpu().numpy())
 
 
 def _sounds(images: Stream) -> np.ndarray:

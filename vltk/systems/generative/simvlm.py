@@ -119,7 +119,7 @@ class SimVlm(EncoderDecoder, OnCells):
         is_cut = draws.uniform("is cut", batch.places) < self.preset.prefix_share
         words = draws.below(text.layout.lengths - 2, "prefix", batch.places) * is_cut
         in_prefix = text.layout.positions <= words[text.layout.owners]
-        return text.where(in_prefix), text.where(~in_prefix | (text.layout.positions == 0))
+        return text.only(in_prefix), text.only(~in_prefix | (text.layout.positions == 0))
 
     def generative_loss(self, name: str, batch: Batch, visual: Visual, images: Stream) -> Loss:
         if name != "prefix_lm":

@@ -16,7 +16,7 @@ from vltk.nn.decoding.writers import following
 from vltk.nn.encoders import UNREAD, Stack
 from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss, classification
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, Design
 from vltk.systems.fusion_presets import RegionPreset, bert_socket
 from vltk.systems.generative.base import GenerativePreset
 from vltk.systems.generative.decoders import WithDecoder
@@ -73,15 +73,13 @@ class Tden(WithDecoder):
         self, preset: TdenPreset, tokenizer: Tokenizer, data: DataShape, design: Design = OWN
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
-        text = design.text or TextDesign(vocabulary=tokenizer.size, positions=512)
-        shape = text.shape(preset.width, preset.heads, preset.dropout)
-        self.text_embedder = text.embedder(shape)
+        shape = self.build_text_embedder()
         self.standardise, self.region_embedder = preset.region_input(shape, data.widths["features"])
         self.text_stack = Stack(shape, preset.text_layers)
         self.region_stack = Stack(shape, preset.region_layers)
         self.fusion = Stack(shape, preset.cross_layers)
         self.decoder = DecoderOnStack(shape, preset.decoder_layers, self.text_stack)
-        self.build_heads(shape, text)
+        self.build_heads(shape, self.text_design)
 
     def encode_text(self, text: Stream) -> Stream:
         embedded = super().encode_text(text)

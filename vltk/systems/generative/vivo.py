@@ -79,7 +79,7 @@ class Vivo(Generative, Oscar):
         captions = Layout(np.ones(len(tags.layout)), np.full(len(tags.layout), CAUSAL))
         joined = join(images, self.embed_tags(tags.with_values(seen).to(images.values.device), captions))
         states = self.stack(joined, joined.layout.tails(tags.layout.lengths)[is_masked])
-        hidden = tags.where(is_masked)
+        hidden = tags.only(is_masked)
         return set_loss(self.own_writer.logits(states), hidden.values.numpy(), hidden.layout)
 
 

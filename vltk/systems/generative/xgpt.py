@@ -118,7 +118,7 @@ class Xgpt(EncoderDecoder, RegionBert):
         text, chosen = batch.text, self.choose_run(batch, self.preset.fragment_share)
         masked = text.values.masked_fill(on_device_of(text.values, chosen), self.tokenizer.mask_id)
         is_framing = np.isin(np.arange(len(chosen)), [text.layout.firsts, text.layout.lasts])
-        return text.with_values(masked).select(batch.places), text.where(chosen | is_framing).select(
+        return text.with_values(masked).select(batch.places), text.only(chosen | is_framing).select(
             batch.places
         )
 

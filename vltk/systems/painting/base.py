@@ -174,14 +174,10 @@ class Painter(System):
         text, codes = batch.text.select(batch.places), batch.visual["codes"]
         parts = Parts(text.layout, codes.layout)
         documents = [self.training_document(parts, number, batch) for number in range(len(batch.places))]
-        joined, rows = (
-            self.embed(text, self.encode_images(batch.visual), documents),
-            np.concatenate(documents),
-        )
-        is_target, is_code = (
-            self.are_targets(parts, rows) & (joined.layout.positions > 0),
-            parts.are_codes(rows),
-        )
+        joined = self.embed(text, self.encode_images(batch.visual), documents)
+        rows = np.concatenate(documents)
+        is_target = self.are_targets(parts, rows) & (joined.layout.positions > 0)
+        is_code = parts.are_codes(rows)
         chosen = {
             name: np.flatnonzero(is_target & is_own)
             for name, is_own in (("next_word", ~is_code), ("next_code", is_code))

@@ -32,10 +32,8 @@ class Conversing(Fusion):
         tokens, runs, lengths = [], [], []
         for exchange in exchanges:
             said = _fitted(whole := [words[string] for string in exchange], most)
-            turns, is_cut = (
-                [CAPTION, *[QUESTION, ANSWER] * (len(said) // 2 - 1), ASKED, OPTION],
-                said != whole,
-            )
+            turns = [CAPTION, *[QUESTION, ANSWER] * (len(said) // 2 - 1), ASKED, OPTION]
+            is_cut = said != whole
             parts = [([self.tokenizer.start_id], 0, CAPTION)]
             for turn, own in zip(turns, said, strict=True):
                 segment, closing = self.turn_segments[turn]

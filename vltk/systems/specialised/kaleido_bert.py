@@ -21,7 +21,9 @@ from vltk.objectives.decisions import decision
 from vltk.objectives.losses import Loss
 from vltk.objectives.masking import Masked
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion import REGION_TARGETS, Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
+from vltk.systems.fusion_encoder import REGION_TARGETS
 from vltk.systems.fusion_presets import QUICK_MATCHING, FusionPreset, bert_socket
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, PixelPreset, Socket

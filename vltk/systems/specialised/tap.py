@@ -37,10 +37,8 @@ def letter_pyramid(word: str) -> np.ndarray:
     rows = [
         ALPHABET.index(one) if one in ALPHABET else -1 - ord(one) % (LETTERS - len(ALPHABET)) for one in word
     ]
-    pyramid, centres = (
-        np.zeros((sum(LEVELS), LETTERS), np.float32),
-        (np.arange(len(word)) + 0.5) / max(len(word), 1),
-    )
+    pyramid = np.zeros((sum(LEVELS), LETTERS), np.float32)
+    centres = (np.arange(len(word)) + 0.5) / max(len(word), 1)
     for first, level in zip(np.cumsum([0, *LEVELS]), LEVELS, strict=False):
         pyramid[first + (level * centres).astype(int), rows] = 1
     return pyramid.ravel()

@@ -24,7 +24,8 @@ from vltk.nn.tangled import Tangled
 from vltk.objectives import masking
 from vltk.objectives.losses import Loss, distribution
 from vltk.systems.designs import OWN, Design
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.fusion_presets import QUICK_MATCHING, bert_socket
 from vltk.systems.presets import Socket
 from vltk.systems.system import DataShape, Fused
@@ -127,10 +128,8 @@ class Actbert(VideoFusion):
         regions = self.region_embedder(visual[REGIONS], visual[BOXES], positions)
         encoded = join(_after_mean(regions), self._alone(self.action_stack, _after_mean(frames)))
         places, length = encoded.layout.positions, found.lengths[encoded.layout.owners]
-        parts, chosen = (
-            np.sum([places > 0, places > length, places > length + 1], 0),
-            np.full(len(places), UNCHOSEN),
-        )
+        parts = np.sum([places > 0, places > length, places > length + 1], 0)
+        chosen = np.full(len(places), UNCHOSEN)
         chosen[parts == REGION] = found.marks.get(CHOSEN, UNCHOSEN)
         return encoded.with_marks(**{PART: parts, CHOSEN: chosen})
 

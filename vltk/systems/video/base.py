@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from vltk.batches.frames import frames_in
 from vltk.batches.loader import Batch
-from vltk.batches.streams import Layout, Stream, end_to_end, join, one_each, take
+from vltk.batches.streams import Layout, Stream, end_to_end, join, one_each, padded, take
 from vltk.batches.subtitles import NARRATION, lines_in
 from vltk.batches.visuals import Visual
 from vltk.nn.decoding.decoder import Decoder
 from vltk.nn.decoding.writers import Writer
 from vltk.nn.encoders import UNREAD
-from vltk.nn.frames import MomentHead, padded
+from vltk.nn.frames import MomentHead
 from vltk.nn.heads import ContrastHead, Transform
 from vltk.nn.layers import Linear, Shape
 from vltk.objectives import masking, orders, video_matching
@@ -24,18 +24,17 @@ from vltk.objectives.lines import choose_lines
 from vltk.objectives.losses import Loss, classification, contrast, distribution, regression
 from vltk.objectives.pairs import Pairs
 from vltk.systems.designs import TextDesign
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.video.encoder import VideoEncoder
 from vltk.systems.video.rebuilder import Rebuilder, emptied
 
 SPARE = "spare"  # the stream of other videos' frames, which are negatives for the masked ones
 CHOSEN, UNCHOSEN = "chosen", -1  # the mark that numbers the masked parts of frames, among encoded rows
 # These have passes of their own, since masks would spoil their inputs, or their shuffles the others'.
-ON_VECTORS, ON_MOMENTS, ON_ORDER = (
-    {"contrastive", "mil"},
-    {"global", "local"},
-    {"frame_order", "sentence_order"},
-)
+ON_VECTORS = {"contrastive", "mil"}
+ON_MOMENTS = {"global", "local"}
+ON_ORDER = {"frame_order", "sentence_order"}
 COSINE_LOGITS = 20  # puts the best frame's cosine on the scale of the logits that it may be added to
 
 
@@ -97,7 +96,7 @@ class VideoFusion(VideoEncoder):
             visual |= self.thinned(batch, {name: one for name, one in visual.items() if one.layout is frames})
         if "frame_contrast" in self.region_heads and self.wants(batch, "frame_contrast"):
             visual[SPARE] = self.look(batch.spare)["features"]
-        return self.all_losses(batch, visual, {name for name in self.objectives if self.wants(batch, name)})
+        return self.all_losses(batch, visual, set(self.wanted(batch)))
 
     def thinned(self, batch: Batch, frames: Visual) -> Visual:
         """The frames that a training step sees."""
@@ -165,10 +164,8 @@ class VideoFusion(VideoEncoder):
     ) -> dict[str, Loss]:
         own, count = batch.text.select(batch.places), len(batch.places)
         lines, owners, _ = lines_in(visual.get(NARRATION) if "mil" in wanted else None, own.values.device)
-        texts, vectors = (
-            self.text_vectors(self.encode_text(end_to_end(own, lines))),
-            self.image_vectors(videos),
-        )
+        texts = self.text_vectors(self.encode_text(end_to_end(own, lines)))
+        vectors = self.image_vectors(videos)
         losses = {}
         if "contrastive" in wanted:
             losses["contrastive"] = self.contrast(texts[:count], vectors, batch, visual)

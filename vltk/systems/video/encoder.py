@@ -14,11 +14,11 @@ from vltk.batches.visuals import Visual
 from vltk.nn.embedders import Standardiser
 from vltk.nn.frames import FrameEmbedder
 from vltk.nn.layers import Shape
-from vltk.systems.designs import TextDesign
-from vltk.systems.fusion import REGION_TARGETS, Fusion
+from vltk.systems.designs import POSITIONS, TextDesign
+from vltk.systems.fusion import Fusion
+from vltk.systems.fusion_encoder import REGION_TARGETS
 from vltk.systems.video.presets import VideoPreset
 
-POSITIONS = 512  # of a text
 CODES = "codes.codes"  # where they are joined
 
 

@@ -102,10 +102,8 @@ class Hero(VideoFusion, OneStream):
 
     def lines_with_frames(self, visual: Visual) -> tuple[Stream, Layout, np.ndarray]:
         """The subtitles, and for each a sequence of frames' rows. A frame goes to the one of highest IoU."""
-        frames, subtitles = (
-            visual["features"].layout,
-            visual.get(SUBTITLES) if self.preset.subtitles else None,
-        )
+        frames = visual["features"].layout
+        subtitles = visual.get(SUBTITLES) if self.preset.subtitles else None
         lines, owners, spans = lines_in(subtitles, visual["features"].values.device)
         pairs, candidates = Layout(np.bincount(owners, minlength=len(frames))).select(frames.owners)
         shown, said = frames.marks[SPAN][pairs.owners], spans[candidates]

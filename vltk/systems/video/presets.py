@@ -43,10 +43,8 @@ class VideoPreset(FusionPreset):
 
     @property
     def framing(self) -> Framing:
-        subtitles, neighbours = (
-            self.reads_subtitles or self.local_weight > 0,
-            self.neighbours * (self.mil_weight > 0),
-        )
+        subtitles = self.reads_subtitles or self.local_weight > 0
+        neighbours = self.neighbours * (self.mil_weight > 0)
         return Framing(self.max_frames, self.clip_seconds or math.inf, subtitles, neighbours)
 
     @property

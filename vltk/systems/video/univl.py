@@ -64,10 +64,8 @@ class Univl(VideoFusion, OneStream):
     ) -> None:
         super().__init__(preset, tokenizer, data, design)
         shape, text = self.build_inputs()
-        self.text_stack, self.frame_stack = (
-            Stack(shape, preset.text_layers),
-            Stack(shape, preset.frame_layers),
-        )
+        self.text_stack = Stack(shape, preset.text_layers)
+        self.frame_stack = Stack(shape, preset.frame_layers)
         self.sides, self.cross_norm = nn.Embedding(2, shape.width), shape.layer_norm()
         self.stack = Stack(shape, preset.cross_layers)
         self.build_heads(shape, text)

@@ -18,7 +18,8 @@ from vltk.nn.momentum import MomentumCopy, Queue
 from vltk.objectives.contrasts import queued_contrast
 from vltk.objectives.losses import Loss, contrast
 from vltk.systems.designs import OWN, Design
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.system import DataShape
 from vltk.systems.video.one_stack import OneStack, OneStackPreset
 from vltk.systems.video.presets import SMALL_VIDEO, TINY_VIDEO

@@ -16,7 +16,7 @@ from vltk.nn.layers import Shape
 from vltk.nn.packing import linear
 from vltk.objectives.losses import Loss, classification
 from vltk.systems.designs import OWN, Design, TextDesign
-from vltk.systems.fusion import Corrupted
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.fusion_presets import QUICK_MATCHING
 from vltk.systems.system import DataShape
 from vltk.systems.video.one_stack import OneStack, OneStackPreset

@@ -26,7 +26,8 @@ from vltk.objectives.losses import Loss, classification
 from vltk.objectives.masking import Masked
 from vltk.objectives.video_masks import attention_received, by_weight, first_blocks, lowest
 from vltk.systems.designs import OWN, Design
-from vltk.systems.fusion import Corrupted, Pass
+from vltk.systems.fusion import Pass
+from vltk.systems.fusion_corruption import Corrupted
 from vltk.systems.fusion_presets import QUICK_MATCHING
 from vltk.systems.joint import OneStream
 from vltk.systems.presets import SMALL, TINY, off
@@ -236,10 +237,8 @@ class Violet(VideoFusion, OneStream):
         """
         pairs, frames, preset = corrupted.pairs, corrupted.visual["patches"], self.preset
         (words, sources), patches = batch.text.layout.select(pairs.texts), self._patches_of(frames.layout)
-        chosen, keys = (
-            corrupted.words.chosen[sources],
-            first_blocks(batch, frames.layout, preset.grid).astype(float),
-        )
+        chosen = corrupted.words.chosen[sources]
+        keys = first_blocks(batch, frames.layout, preset.grid).astype(float)
         is_attended = batch.draws.uniform("attended", batch.places) < preset.attended_share * self.training
         if is_attended.any():
             videos, attended = np.flatnonzero(is_attended), np.flatnonzero(is_attended[pairs.images])

@@ -25,11 +25,10 @@ from vltk.nn.t5 import T5, T5Shape, WordEmbedder
 from vltk.nn.tokenising import ClassTokeniser
 from vltk.objectives.likelihood import log_likelihoods, next_tokens
 from vltk.objectives.losses import Loss
-from vltk.systems.designs import OWN, Design, TextDesign
+from vltk.systems.designs import OWN, POSITIONS, Design, TextDesign
 from vltk.systems.presets import Socket, off, same_names
 from vltk.systems.system import DataShape, Fused
 from vltk.systems.video.base import VideoFusion
-from vltk.systems.video.encoder import POSITIONS
 from vltk.systems.video.presets import SMALL_VIDEO, TINY_VIDEO, VideoPreset
 from vltk.systems.video.t5_writer import T5Writer
 
