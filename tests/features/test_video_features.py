@@ -11,6 +11,7 @@ import torchvision
 import transformers
 
 from tests.numbered import in_order, run_ffmpeg, with_tone, write_numbered
+from vltk.devices import choose_precision
 from vltk.errors import UsageError
 from vltk.features import audio_extractor, make_plan
 from vltk.features.audio import DEFAULT_MODEL as WAV2VEC
@@ -140,7 +141,7 @@ def test_windows_equal_torchvision(clip, tmp_path, name):
     model = torchvision.models.get_model(name, num_classes=7).eval()
     torch.save(model.state_dict(), tmp_path / "mine.pt")
     plan = make_plan("frame", model=tmp_path / "mine.pt", fps=12.5, window=16)
-    [exact], [default] = arrays_of(plan, clip), arrays_of(plan, clip, dtype=torch.bfloat16)
+    [exact] = arrays_of(plan, clip)
 
     read = []
     *_, head = model.children()
@@ -150,7 +151,9 @@ def test_windows_equal_torchvision(clip, tmp_path, name):
         model(torchvision.models.get_model_weights(name).DEFAULT.transforms()(frames[numbers])[None])
     expected = torch.stack(read).numpy()
     assert np.abs(exact["features"] - expected).max() < 1e-4 * min(np.abs(expected).max(), 1)
-    assert cosine(*(each / np.abs(expected).max() for each in (default["features"], expected))) > 0.99
+    if choose_precision(None, CPU) == "bf16":  # elsewhere torch takes minutes for a convolution in time
+        [default] = arrays_of(plan, clip, dtype=torch.bfloat16)
+        assert cosine(*(each / np.abs(expected).max() for each in (default["features"], expected))) > 0.99
     assert exact["times"] == pytest.approx(np.array([[0, 1.28], [1.28, 2.4]]))
 
 

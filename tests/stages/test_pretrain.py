@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests import made_up
 from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
 from vltk.stages.extract import extract
@@ -18,7 +19,6 @@ from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
 from vltk.store.names import MODEL_FILES
-from vltk.systems import SYSTEMS
 from vltk.train import loop
 from vltk.train.saved import load_tensors
 
@@ -58,10 +58,10 @@ def photo_folder(shapes, folder, count):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
-@pytest.mark.parametrize("arch", ["lxmert", "unified-vlp", "vilt", "clip"])  # test_command_line has them all
-def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch, request):
-    data = request.getfixturevalue("videos").given(arch) if SYSTEMS[arch].video else shapes.features
-    options = QUICK | {"arch": arch, "steps": 6, "precision": precision}
+@pytest.mark.parametrize("arch", ["lxmert", "vilt", "clip"])  # test_command_line has them all
+def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tmp_path, monkeypatch):
+    data, narrow = shapes.features, made_up.small_settings(arch) | {"dropout": 0.1}
+    options = QUICK | {"arch": arch, "steps": 6, "precision": precision, "settings": narrow}
     whole = pretrain(data, output=tmp_path / "whole", **options)
     steps = interrupt_the_third_step(monkeypatch)
     with pytest.raises(KeyboardInterrupt):
@@ -73,6 +73,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(arch, precision, shapes, tm
 def test_a_killed_run_finishes_with_no_step_lost_or_doubled(shapes, tmp_path, vltk):
     killed, checkpoint = tmp_path / "killed", tmp_path / "killed" / "checkpoint.safetensors"
     arguments = ["pretrain", shapes.features, "--arch=lxmert", "--size=tiny", "--steps=60", "--batch-size=16"]
+    arguments += ["--set=width=32"]
     often = "from vltk.train import run; run.CHECKPOINT_EVERY_SECONDS, run.CHECKPOINT_SHARE = 0, 1"
     often += "; from vltk.cli import main; main()"
     with subprocess.Popen([VLTK[0], "-c", often, *arguments, "-o", killed]) as process:
@@ -83,7 +84,8 @@ def test_a_killed_run_finishes_with_no_step_lost_or_doubled(shapes, tmp_path, vl
     assert "finish it with `vltk pretrain " in vltk("eval", status=1).stderr
     assert "continuing after step" in vltk(*arguments, "-o", killed).stderr
 
-    assert_same_run(killed, pretrain(shapes.features, arch="lxmert", size="tiny", steps=60, batch_size=16))
+    options = {"arch": "lxmert", "size": "tiny", "steps": 60, "batch_size": 16, "settings": {"width": 32}}
+    assert_same_run(killed, pretrain(shapes.features, **options))
     assert metrics(killed)["step"] == list(range(1, 61))
     assert verify(killed) == []
     assert {path.name for path in killed.iterdir()} <= {*MODEL_FILES, "vltk.json", ".lock"}

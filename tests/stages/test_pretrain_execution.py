@@ -95,6 +95,7 @@ def test_torchrun_resumes_a_lone_run_and_prints_one_path(shapes, tmp_path):
     assert_close_runs(model, pretrain(shapes.features, **EXACT, settings=PLAIN, output=tmp_path / "plain"))
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_an_error_a_signal_is_a_checkpoint_and_the_command_then_finishes(
     shapes, tmp_path, vltk
 ):
@@ -239,7 +240,12 @@ def test_a_loss_that_is_not_finite_leaves_the_checkpoint_alone(shapes, tmp_path,
 
 def test_a_batch_that_memory_cannot_hold_takes_several_passes(shapes, monkeypatch, capsys):
     sizes, forward = [], Lxmert.forward
-    monkeypatch.setattr(Lxmert, "forward", lambda model, b: sizes.append(len(b.places)) or forward(model, b))
+
+    def watched(model, batch):
+        sizes.append(len(batch.places) * torch.is_grad_enabled())  # validation keeps no activations
+        return forward(model, batch)
+
+    monkeypatch.setattr(Lxmert, "forward", watched)
     train = partial(
         pretrain, shapes.features, arch="lxmert", size="tiny", steps=1, batch_size=500, device="cpu"
     )

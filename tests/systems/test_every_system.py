@@ -93,6 +93,8 @@ def test_every_parameter_is_trained(arch):
     model = made_up.model(arch)
     model.total(model(made_up.batch(16))).backward()
     trained = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    if arch == "unimo":  # a softmax cancels what it adds to every candidate, but for rounding
+        del trained["match_head.classifier.bias"]
     assert [name for name, grad in trained.items() if grad is None or not grad.any()] == IDLE.get(arch, [])
 
 

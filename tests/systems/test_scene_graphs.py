@@ -79,7 +79,8 @@ def test_a_column_gives_the_graphs_of_all_an_images_captions(tmp_path, monkeypat
         assert tuple(text.split(" ", 1))[::-1] in graph
     seen = []
     monkeypatch.setattr(
-        "vltk.systems.fusion.with_nodes", lambda *given: seen.append(nodes.with_nodes(*given)) or seen[-1]
+        "vltk.systems.fusion_corruption.with_nodes",
+        lambda *given: seen.append(nodes.with_nodes(*given)) or seen[-1],
     )
     pretrain(dataset, arch="vilt", settings={"node_share": 1, "word_share": 0, "parser": "absent"}, **QUICK)
     assert [chosen.sum() for chosen in seen] == [4, 4]
