@@ -34,6 +34,7 @@ from vltk.batches.joined import stream_name
 from vltk.batches.mixture import dataset_of
 from vltk.batches.streams import on_device_of
 from vltk.cli import main as command_line
+from vltk.devices import PRECISIONS, choose_precision
 from vltk.metrics.retrieval import ranks
 from vltk.nn.layers import set_precision
 from vltk.sources.scenes import COLOURS
@@ -57,7 +58,7 @@ SHAPES_STEPS = {
     "unified-vlp": 800,
     "vl-bert": 500,
     "rvl-bert": 500,
-    "kaleido-bert": 600,
+    "kaleido-bert": 400,
     "oscar": 500,
     "minivlm": 500,
     "m6": 200,
@@ -135,7 +136,7 @@ def score(model, source, split, pictures):
         visual_source([source], model, 1),
         model.tokenizer.encode(captions, model.preset.max_tokens),
     )
-    set_precision(model, torch.bfloat16)
+    set_precision(model, PRECISIONS[choose_precision(None, torch.device("cpu"))])
     judge = recalls if model.ranks_by or hasattr(model, "tasks") else masked_words
     if judge is masked_words and hasattr(model, "tag_loss"):
         judge = masked_tags

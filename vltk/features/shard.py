@@ -33,6 +33,10 @@ INDEX = pa.schema(
 
 Entry = tuple[Row, dict[str, bytes]]  # a row of the features' index, and its members
 
+HALF_OVERFLOW = 65_520  # the least that rounds to infinity
+# torch converts several times faster than NumPy, but every call of its waits for the other threads.
+FEW_VALUES = 4096
+
 
 @dataclass(frozen=True)
 class ShardJob:
@@ -110,10 +114,10 @@ def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:
         if not len(array := arrays[member]):
             return failed(row, BadSample("the model gave no rows"))
         if dtype == np.float16:
-            halves = torch.from_numpy(array).half()  # torch converts several times faster
-            if not all(limit.isfinite() for limit in halves.aminmax()):
+            if not np.abs(array).max() < HALF_OVERFLOW:
                 return failed(row, BadSample(f"the model gave {member} that half precision cannot hold"))
-            array = halves.numpy()
+            if array.size > FEW_VALUES:
+                array = torch.from_numpy(array).half().numpy()
         file = io.BytesIO()
         np.save(file, np.ascontiguousarray(array, dtype))
         members[f"{member}.npy"] = file.getvalue()

@@ -33,6 +33,7 @@ from vltk.systems.system import System
 from vltk.train.saved import Config, load_model, which_weights
 
 IMAGES_AT_ONCE = {"cpu": 16, "mps": 32, "cuda": 64}
+MORE_OF_FEATURES = 4  # an image's few rows are otherwise too little work for a call
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,15 @@ class Embedder(Extractor):
     def __init__(self, system: System, source: Artifact, device: torch.device, fps: float | None) -> None:
         self._fps = fps
         self._system, self._device, self._visuals = system, device, visual_source([source], system, cores=1)
+        is_light = source.kind == "features" and not fps
+        self._at_once = IMAGES_AT_ONCE[device.type] * (MORE_OF_FEATURES if is_light else 1)
         keys = self._visuals.samples.columns["key"]
         self._order = pc.sort_indices(keys).to_numpy()
         self._keys = keys.take(self._order).to_numpy().astype(bytes)
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[list[Sample]]:
         waiting = iter(samples)
-        while batch := list(islice(waiting, IMAGES_AT_ONCE[self._device.type])):
+        while batch := list(islice(waiting, self._at_once)):
             yield batch
 
     def extract(self, samples: Sequence[Sample]) -> Sequence[Arrays | BadSample]:
@@ -103,7 +106,7 @@ class Embedder(Extractor):
             vectors = self._vectors(self._visuals, numbers)
             return [{"features": vector[None], "boxes": np.array([WHOLE], np.float32)} for vector in vectors]
         clips = Clips.along(cast(VideoSource, self._visuals), numbers, 1 / self._fps)
-        parts = blocks(len(clips), IMAGES_AT_ONCE[self._device.type])
+        parts = blocks(len(clips), self._at_once)
         vectors = np.concatenate([self._vectors(clips, np.arange(part.start, part.stop)) for part in parts])
         return [timed_rows(vectors[own], clips.spans[own]) for own in clips.owners == np.c_[: len(numbers)]]
 

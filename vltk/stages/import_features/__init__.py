@@ -35,6 +35,7 @@ ENTRIES_TO_LEARN_FROM = 20
 MEMBER_OVERHEAD_BYTES = 900  # the tar's header and padding, and the array's header
 BYTES_A_SECOND = 200e6  # on one core, for the estimate
 BYTES_WORTH_A_PROCESS = 100_000_000
+ROW_BYTES = 35_000  # that take as long as all else about a row
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,13 @@ def import_features(
     widths, growth = _learn(found, format_name)
     wanted = [match.entry for shard in waiting for match in join.matches[shard] if match.entry]
     size = sum(entry.size for entry in wanted)
-    processes = max(min(cores, len(waiting), size // BYTES_WORTH_A_PROCESS), 1)
+    work = size + ROW_BYTES * len(wanted)
+    processes = max(min(cores, len(waiting), work // BYTES_WORTH_A_PROCESS), 1)
     announce(
         f"import: {form.title} for {len(wanted):,} images",
         out.path,
         disk_bytes=size * growth,
-        seconds=size / BYTES_A_SECOND / processes,
+        seconds=work / BYTES_A_SECOND / processes,
     )
     if dry_run:
         return out.path
