@@ -7,11 +7,16 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from tests import ray_cluster
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on the other workers' cores
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+# Ray reads these once, and any test may be the first to import it.
+os.environ |= {name: value for name, value in ray_cluster.ENVIRONMENT.items() if name.startswith("RAY_")}
 
 VLTK = [sys.executable, "-m", "vltk"]
 
