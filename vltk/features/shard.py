@@ -114,7 +114,7 @@ def stored(row: Row, arrays: Arrays, details: dict[str, Any]) -> Entry:
         if not len(array := arrays[member]):
             return failed(row, BadSample("the model gave no rows"))
         if dtype == np.float16:
-            if not float(np.abs(array).max()) < HALF_OVERFLOW:
+            if not -HALF_OVERFLOW < float(array.min()) <= float(array.max()) < HALF_OVERFLOW:
                 return failed(row, BadSample(f"the model gave {member} that half precision cannot hold"))
             if array.size > FEW_VALUES:
                 array = torch.from_numpy(array).half().numpy()

@@ -101,9 +101,7 @@ class Timed(Task):
         sums = [np.zeros((len(starts[sample]), self.outputs or len(self.labels))) for sample in samples]
         counts = [np.zeros((len(one), 1)) for one in sums]
         for numbers, _, outputs in self.scan(texts, *self.own_windows(source, samples)):
-            cuts = outputs.layout.firsts[1:]
-            values = np.split(outputs.values.cpu().numpy(), cuts)
-            spans = np.split(outputs.layout.marks[SPAN], cuts)
+            values, spans = outputs.unpack(), outputs.layout.split(outputs.layout.marks[SPAN])
             for text, own, seconds in zip(numbers, values, spans, strict=True):
                 places = starts[samples[text]].searchsorted(seconds.mean(1)) - 1
                 sums[text][places] += own
