@@ -198,23 +198,45 @@ def test_a_video_shorter_than_a_window_equals_transformers(tmp_path, family, pro
             make_plan("frame", model=tmp_path, window=8)
 
 
-@torch.inference_mode()
-def test_sound_equals_wav2vec2_by_default(test_data, tmp_path):
+@pytest.fixture
+def with_bf16(monkeypatch):
+    monkeypatch.setattr("vltk.devices._has_bf16", lambda device: True)
+
+
+def tar_of(video):
+    with tarfile.open(video.with_suffix(".tar"), "w") as tar:
+        tar.add(video, f"0{video.suffix}")
+    return video.with_suffix(".tar")
+
+
+def test_sound_equals_wav2vec2_by_default(test_data, tmp_path, with_bf16):
     path = run_ffmpeg(
         "-i", test_data / "videos/msrvtt/video176.mp4", "-t", 3, "-c", "copy", tmp_path / "a.mp4"
     )
-    samples, plan = read_sound(path, 16000), make_plan("audio")
     inputs = transformers.AutoFeatureExtractor.from_pretrained(WAV2VEC)(
-        samples, sampling_rate=16000, return_tensors="pt"
+        read_sound(path, 16000), sampling_rate=16000, return_tensors="pt"
     )
-    expected = transformers.AutoModel.from_pretrained(WAV2VEC)(**inputs).last_hidden_state[0].numpy()
-    [exact], [default] = (
-        plan.load(CPU, torch.float32).states([samples]),
-        arrays_of(plan, path, dtype=torch.bfloat16),
+    with torch.inference_mode():
+        expected = transformers.AutoModel.from_pretrained(WAV2VEC)(**inputs).last_hidden_state[0].numpy()
+    [shard] = Artifact.open(extract(tar_of(path), features="audio", device="cpu", workers=1)).shards
+    features, times = (
+        np.load(io.BytesIO(next(shard.members(name))[1])) for name in ("features.npy", "times.npy")
     )
-    assert np.abs(exact - expected).max() < 1e-4
-    assert cosine(default["features"], expected) > 0.99
-    assert default["times"][[0, 100]] == pytest.approx(np.array([[0, 0.02], [2, 2.02]]))
+    assert features == pytest.approx(expected, rel=2e-3, abs=1e-3)  # they are stored in half precision
+    assert times[[0, 100]] == pytest.approx(np.array([[0, 0.02], [2, 2.02]]))
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({"features": "codes", "over": "audio", "vocabulary": 4}, "fp32"),
+        ({"features": "audio", "precision": "bf16"}, "bf16"),
+    ],
+)
+def test_sound_is_in_bf16_only_if_asked(clip, tiny_wav2vec, tmp_path, with_bf16, options, used):
+    source = tar_of(with_tone(clip, tmp_path / "tone.mp4", 2))
+    made = Artifact.open(extract(source, **options, model=tiny_wav2vec, workers=1))
+    assert made.manifest.details["precision"] == used
 
 
 @pytest.mark.parametrize("length", [1, 48_000, 48_050, 48_080, 100_000])

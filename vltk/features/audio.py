@@ -35,6 +35,11 @@ class AudioPlan(Plan):
         return "video"
 
     @property
+    def usual_precision(self) -> str:
+        """In bf16 some of wav2vec 2.0's states keep a cosine of only 0.8 to their true values."""
+        return "fp32"
+
+    @property
     def row_seconds(self) -> float:
         return 1 / self.fps if self.fps else self.stride / self.rate
 

@@ -82,6 +82,10 @@ class FeatureCodes(CodesPlan):
         return self.base.media
 
     @property
+    def usual_precision(self) -> str | None:
+        return self.base.usual_precision
+
+    @property
     def branches(self) -> int:
         return round(self.vocabulary ** (1 / self.levels))
 

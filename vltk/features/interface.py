@@ -108,6 +108,11 @@ class Plan(ABC):
         return "image"
 
     @property
+    def usual_precision(self) -> str | None:
+        """For a run that names none. None leaves it to the hardware."""
+        return None
+
+    @property
     @abstractmethod
     def options(self) -> dict[str, Any]:
         """The keywords of `extract` that ask for this plan, with the defaults filled in."""

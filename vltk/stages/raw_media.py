@@ -222,7 +222,8 @@ class RawMedia:
         if isinstance(plan, CodesPlan):
             copy(plan.book.file, features.path / CODEBOOK)
         device = self.hardware.device
-        precision = choose_precision(own.manifest.details.get("precision") if own else None, device)
+        as_trained = own.manifest.details.get("precision") if own else None
+        precision = choose_precision(as_trained or plan.usual_precision, device)
         borrowed, cores = INDEX.empty_table(), 1 if device.type == "mps" else self.hardware.cores
         shards = dataset.shards[0], features.shards[0]
         job = ShardJob(

@@ -63,7 +63,7 @@ class Extraction:
         if self.finished:
             refuse_to_mix(out, self.details | {"weights": plan.weights_hash()})
         has_begun = self.finished or (self.files and out.manifest.details)
-        self.precision = out.manifest.details["precision"] if has_begun else precision
+        self.precision = out.manifest.details["precision"] if has_begun else precision or plan.usual_precision
 
     def arrange(self, device: str | None) -> None:
         """Settle the hardware, the shards that this run makes, and which of their rows need no work."""
