@@ -2,11 +2,14 @@
 
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from pyarrow import csv
 
+import vltk
 from vltk import Artifact, evaluate, fetch, finetune, predict, pretrain, verify
 from vltk.cli import main
 from vltk.errors import UsageError
@@ -160,3 +163,43 @@ def test_a_head_that_was_never_trained_gives_no_score(tuned, shapes, tmp_path):
         predict(tuned, tmp_path / "photo.png", task="retrieval", text="a star", **QUICK)
     taught = finetune(further, task="retrieval", steps=1, **QUICK)
     assert read(evaluate(taught, task="foils", **QUICK))[0]["protocol"]["zero_shot"]
+
+
+@pytest.fixture
+def questions(tmp_path):
+    """Two to a photo, which differ in their other columns. `width` is also a name of the index's."""
+    rows = []
+    for at in range(24):
+        Image.new("RGB", (32, 32), (10 * at, 0, 99)).save(tmp_path / f"{at // 2}.png")
+        own = {"Asked by": ["child", "adult", None][at % 3], "width": at, "private": "a secret"}
+        rows.append({"image": f"{at // 2}.png", "question": f"what is {at}?", "answer": "red"} | own)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "rows.csv")
+    return tmp_path
+
+
+def sizes_by(scores, column):
+    return {one["value"]: one["examples"] for one in read(scores)[0]["by"][column]["groups"]}
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+def test_any_column_of_a_file_of_rows_makes_groups(tuned, questions, name):
+    by = ["asked_by", "width:2", "index.width"]
+    scores = evaluate(tuned, task="vqa", data=questions / name, by=by, **QUICK)
+    assert sizes_by(scores, "asked_by") == {"child": 8, "adult": 8, None: 8}
+    assert sizes_by(scores, "width:2") == {"0 to 11": 12, "12 to 23": 12}
+    assert sizes_by(scores, "index.width") == {"32": 24}
+
+
+def test_only_the_columns_asked_for_are_kept_and_they_pass_through_every_stage(tuned, shapes, questions):
+    fetched = fetch(questions / "rows.csv", task="vqa", save_additional_columns="Asked by", workers=1)
+    kept = vltk.filter_dataset(fetched, duplicates="exact", workers=1)
+    assert Artifact.open(kept).table("qa")["extra"][:3].to_pylist() == [
+        [("Asked by", one)] for one in ("child", "adult", None)
+    ]
+    model = finetune(tuned, task="vqa", data=[kept, shapes.dataset], steps=2, batch_size=4, **QUICK)
+    scores = evaluate(model, data=kept, split="train", by="Asked by", **QUICK)
+    assert set(sizes_by(scores, "Asked by")) == {"child", "adult", None}
+    assert vltk.report(scores).exists() and not verify(kept)
+    with pytest.raises(UsageError, match="private"):
+        evaluate(model, data=kept, split="train", by="private", **QUICK)

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from vltk.batches.identity import image_ids
 from vltk.errors import VltkError
 from vltk.store.artifact import Artifact
+from vltk.store.parquet import concat
 from vltk.store.shards import CARRIER, Shard
 from vltk.store.splits import resolve_splits
 
@@ -147,7 +148,7 @@ class Examples:
 
     @classmethod
     def concat(cls, parts: Iterable["Examples"]) -> "Examples":
-        return cls(pa.concat_tables([part.table for part in parts]).combine_chunks())
+        return cls(concat(part.table for part in parts).combine_chunks())
 
     def __len__(self) -> int:
         return len(self.table)

@@ -62,7 +62,7 @@ class Fetch(click.Command):
 @click.option("--end-column", metavar="NAME", help="The column of clips' ends.")
 @click.option("--group-by", metavar="NAME", help="Rows that share this column's value are held out together.")
 @click.option("--blur-column", metavar="NAME", help="The column of boxes to blur, as x0, y0, x1, y1 in 0..1.")
-@click.option("--save-additional-columns", metavar="A,B", help="Columns to copy into the index.")
+@click.option("--save-additional-columns", metavar="A,B", help="Other columns of the list to keep.")
 @click.option("--compute-hash", metavar="NAME", help="Record md5, sha1 or sha512 as well as sha256.")
 @click.option("--verify-hash", metavar="NAME", help="The column of hashes that the images must have.")
 @click.option("--keep-mismatches", is_flag=True, help="Store images that have another hash, and mark them.")

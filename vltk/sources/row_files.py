@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
-from vltk.sources.cells import BadCell, as_id, as_list, as_split, as_text, as_texts
+from vltk.sources.cells import BadCell, as_id, as_list, as_scalar, as_split, as_text, as_texts
 from vltk.sources.columns import FILE_NAMES, URL_NAMES, VIDEO_ID_NAMES, VIDEO_NAMES, Record, Sample, plain
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord
 from vltk.sources.lists import explaining, read_records
@@ -16,6 +16,7 @@ from vltk.sources.locations import is_location, names_video
 from vltk.sources.source import Media, Request
 from vltk.sources.task_cells import TaskColumns
 from vltk.sources.times import Span, as_span
+from vltk.store.shards import EXTRA
 
 ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
 IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
@@ -47,6 +48,7 @@ class RowFile:
         self._id = self._sample.choose(request.id_column, ID_NAMES)
         self._group = self._sample.choose(request.group_by)
         self.split = self._sample.choose(None, ["split"])
+        self._extra = {name: self._sample.choose(name) for name in request.save_additional_columns or ()}
         lacking = [name for name in wanted.inputs if name not in self._columns]
         self.media = self._media_of(sample)
         is_cut = self.media == "video" and not wanted.has_span
@@ -56,6 +58,11 @@ class RowFile:
                 f"{path} has no column {lacking[0]!r} among {self._sample.listed}: "
                 f"{wanted.task} needs a header with {wanted.expected}."
             )
+
+    def has_spare(self, name: str) -> bool:
+        """Whether it has a column of this name that the task does not read."""
+        read = [*self._images, self._id, self.split, *chain(*self._columns.values())]
+        return plain(name) in {plain(one) for one in self._sample.names if one not in read}
 
     def entries(self) -> Iterator[Entry]:
         with explaining(self.path, self._request):
@@ -78,6 +85,10 @@ class RowFile:
             raise BadCell(f"it names {len(locations)} images, not {images or 1}")
         identifier, group = as_id(record.get(self._id or "")), as_text(record.get(self._group or ""))
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
+        if self._extra:
+            example[EXTRA] = {
+                name: as_id(as_scalar(record.get(own or ""))) or None for name, own in self._extra.items()
+            }
         clip = as_span(*map(record.get, self._clip)) if self._clip else None
         return Entry(where, locations, self._split_of(record), group, example, "", clip)
 

@@ -34,7 +34,7 @@ def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Sourc
         paths = sorted(set(map(Path.absolute, find_lists(names))))
         base = paths[0].parent
     accepted = ["captions"] * (paths == [request.captions])
-    accepted += ["encoding", "url_column", "id_column", "group_by"]
+    accepted += ["encoding", "url_column", "id_column", "group_by", "save_additional_columns"]
     files = [RowFile(path, request, wanted) for path in paths]
     if files[0].media == "video":
         accepted += ["subtitles", *["start_column", "end_column"] * (not wanted.has_span)]

@@ -1,6 +1,6 @@
 """What fine-tuning and evaluation share: finding a task's examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,19 @@ NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "sta
 PLACE_NAMES = ("scan", "path", "viewpoints")
 
 
-def open_task_data(path: PathLike, task: str, workers: int | None, as_split: str | None = None) -> Artifact:
-    """A dataset or its features. A file of rows is fetched: whole `as_split`, unless it names its splits."""
+def open_task_data(
+    path: PathLike, task: str, workers: int | None, as_split: str | None = None, keep: Iterable[str] = ()
+) -> Artifact:
+    """A dataset or its features.
+
+    A file of rows is fetched: whole `as_split` unless it names its splits, and with any columns to `keep`.
+    """
     if (file := Path(path).expanduser()).is_file() and not is_foreign(path):
-        split = None if RowFile(file, Request(), task_columns(task)).split else as_split
+        rows = RowFile(file, Request(), task_columns(task))
+        split, extra = None if rows.split else as_split, sorted(filter(rows.has_spare, keep))
         command = current_command.set(None)
         try:
-            path = fetch(file, task=task, split=split, workers=workers)
+            path = fetch(file, task=task, split=split, save_additional_columns=extra, workers=workers)
         finally:
             current_command.reset(command)
     return open_data(path, "features", "dataset")

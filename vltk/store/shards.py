@@ -35,6 +35,7 @@ MEMBERS = {"image": "jpg", "video": "mp4"}  # where a dataset keeps each kind of
 # Every table starts with these columns, and adds its task's own.
 EXAMPLE_FIELDS = [("id", pa.string()), ("media", pa.list_(pa.string())), ("split", pa.string())]
 CARRIER = "key"  # in a table, the index row that brought an example, where that is not its one medium
+EXTRA = "extra"  # in a table, the other cells of a user's row that were to be kept, by column and as text
 
 
 def is_place(column: str, columns: Collection[str]) -> bool:

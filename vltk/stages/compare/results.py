@@ -21,7 +21,7 @@ from vltk.stages.score.retrieval import rescore
 from vltk.store.artifact import Artifact
 from vltk.store.names import METRICS, PREDICTIONS, TOKENIZER
 from vltk.store.parquet import read_parquet
-from vltk.store.shards import CARRIER
+from vltk.store.shards import CARRIER, EXTRA
 from vltk.tasks import PRETRAINING
 
 RECALLS = "rsum"
@@ -108,7 +108,7 @@ class Result(Evaluation):
                 rows = scoring.only(self.task, rows, set(given["id"].to_pylist())).sort_by("id")
                 settings = self.report["protocol"].get("scoring", {})
                 scored = scoring.score(self.task, rows, given, intervals=False, **settings)
-                return scored, _fingerprint(rows.drop_columns([CARRIER] * (CARRIER in rows.column_names)))
+                return scored, _fingerprint(rows.drop_columns([*{CARRIER, EXTRA} & {*rows.column_names}]))
         ids = predictions.select(["id"] * ("id" in predictions.column_names))
         return None, _fingerprint(ids, pa.table({"dataset": [self.dataset.fingerprint]}))
 

@@ -14,7 +14,7 @@ from vltk.metrics.measures import Scored
 from vltk.metrics.scoring import SCORERS
 from vltk.progress import ProgressBar
 from vltk.store.artifact import Artifact
-from vltk.store.shards import is_place
+from vltk.store.shards import EXTRA, is_place
 from vltk.tasks.generation import BITS
 
 BY = "by"  # in `scores.json`
@@ -31,7 +31,11 @@ class Breakdown:
     @classmethod
     def of(cls, asked: Sequence[str], rows: pa.Table, dataset: Artifact) -> Self:
         """All that can be refused is, here, before the model runs."""
-        own = [one.name for one in rows.schema if _can_group(one) and rows[one.name].null_count < len(rows)]
+        own = _extra_columns(rows) | {
+            one.name: rows[one.name]
+            for one in rows.schema
+            if _can_group(one) and rows[one.name].null_count < len(rows)
+        }
         indexed = dict.fromkeys(name for shard in dataset.shards for name in shard.columns())
         of_index = {
             OF_INDEX * (name in own) + name: name
@@ -43,7 +47,7 @@ class Breakdown:
             name, cut = (given, None) if given in (*own, *of_index) else _parsed(given)
             if name not in (*own, *of_index):
                 raise unknown("column", name, [*own, *of_index])
-            cells = rows[name].to_pylist() if name in own else _of_media(rows, dataset, of_index[name])
+            cells = own[name].to_pylist() if name in own else _of_media(rows, dataset, of_index[name])
             try:
                 groups[given] = groups_of(cells, cut)
             except ValueError as error:
@@ -74,6 +78,11 @@ class Breakdown:
         return {**report, BY: report.get(BY, {}) | found}
 
 
+def columns_meant(asked: Sequence[str]) -> set[str]:
+    """Those that they may mean: a colon is either part of a name, or comes before how to cut it."""
+    return {name for given in asked for name in (given, given.rpartition(":")[0]) if name}
+
+
 def main_measure(task: str, scores: Mapping[str, float]) -> str:
     """The name of the one that chooses the best weights."""
     usual = [SCORERS[task].main] if task in SCORERS else ["rsum", BITS]
@@ -102,6 +111,13 @@ def _parsed(given: str) -> tuple[str, Cut]:
     if cut != "each" and not (cut.isdecimal() and 1 < int(cut) <= MOST_GROUPS):
         raise UsageError(f"--by takes COLUMN, COLUMN:each, or COLUMN:N for 2 ranges or more, not {given!r}.")
     return name, "each" if cut == "each" else int(cut)
+
+
+def _extra_columns(rows: pa.Table) -> dict[str, pa.Array]:
+    if EXTRA not in rows.column_names:
+        return {}
+    cells = rows[EXTRA].combine_chunks()
+    return {name: pc.map_lookup(cells, name, "first") for name in cells.keys.unique().to_pylist()}
 
 
 def _can_group(column: pa.Field) -> bool:

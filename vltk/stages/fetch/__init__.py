@@ -61,6 +61,8 @@ def fetch(
         return adopt(names, output=output, workers=workers, dry_run=dry_run)
     request = request_of(keywords)
     found = task_rows.source(names, request, task_columns(task)) if task else find_source(names, request)
+    if task:  # its other columns go into its table, where no name of the index's is in their way
+        keywords.pop("save_additional_columns", None)
     options = Options.of(keywords, found)
     options = replace(options, limit=options.limit or found.default_limit)
     out = destination(found.name, found.identity | options.identity(), options.limit, output, update)

@@ -9,7 +9,9 @@ import pyarrow as pa
 from vltk.sources.source import Row
 from vltk.sources.tables import KINDS, TABLES, columns_of
 from vltk.stages.fetch.records import Outcome, Recorder, valid
-from vltk.store.shards import CARRIER, EXAMPLE_FIELDS
+from vltk.store.shards import CARRIER, EXAMPLE_FIELDS, EXTRA
+
+OPTIONAL = {CARRIER: pa.string(), EXTRA: pa.map_(pa.string(), pa.string())}
 
 
 def carried_by_last(rows: Callable[[], Iterator[Row]]) -> Iterator[Row]:
@@ -80,8 +82,8 @@ def _said_by(row: Row) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _table(name: str, examples: list[dict[str, Any]]) -> pa.Table:
-    carrier = [(CARRIER, pa.string())] * any(example[CARRIER] for example in examples)
-    schema = pa.schema(EXAMPLE_FIELDS + columns_of(name) + carrier)
+    used = [(column, kind) for column, kind in OPTIONAL.items() if any(one.get(column) for one in examples)]
+    schema = pa.schema(EXAMPLE_FIELDS + columns_of(name) + used)
     try:
         return pa.Table.from_pylist(examples, schema)
     except UnicodeEncodeError:
