@@ -34,12 +34,12 @@ def test_a_layer_is_near_its_original_and_no_row_affects_another(kind, dtype, mo
     with torch.profiler.profile() as profile:
         found = small(rows)
     products = {event.name for event in profile.events() if event.name.endswith(("mm", "pointwise"))}
-    assert products == {"onednn::qlinear_pointwise" if int8.has_int8_products() else "aten::mm"}
+    assert products == {"onednn::qlinear_pointwise" if int8.has_onednn() else "aten::mm"}
     assert ((found - model(rows)).norm(dim=-1) <= 0.03 * model(rows).norm(dim=-1)).all()
     assert torch.equal(found, torch.stack([small(row) for row in rows.flatten(0, 1)]).view_as(found))
     assert small(rows[:0]).shape == (0, 7, 64)
 
-    monkeypatch.setattr(int8, "has_int8_products", lambda: False)
+    monkeypatch.setattr(int8, "has_onednn", lambda: False)
     rounding = 8 * torch.finfo(dtype).eps + 1e-5  # so a score holds on other hardware
     assert ((small(rows) - found).norm(dim=-1) <= rounding * found.norm(dim=-1) + 1e-30).all()
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vltk.devices import has_onednn
+
 onednn = torch.ops.mkldnn
 
 MOST_QUERIES_FOR_PLAIN_PRODUCTS = 1499
@@ -20,8 +22,7 @@ def can_fuse(weight: Tensor) -> bool:
     """Whether oneDNN has fast kernels for this weight's device and type."""
     return (
         weight.is_cpu
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and has_onednn()
         and (
             weight.dtype == torch.float32
             or (weight.dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported())

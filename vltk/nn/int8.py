@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from vltk.devices import has_onednn
 from vltk.errors import UsageError
 from vltk.nn.layers import Linear, ScaledLinear, activate
 from vltk.nn.packing import TYPICAL_ROWS
@@ -35,10 +36,6 @@ def rounded(rows: Tensor, top: int = LARGEST) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def has_int8_products() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
 class Kernel:
     """oneDNN's int8 product, on a matrix that is laid out for it once. torchao compiles to the same call.
 
@@ -84,7 +81,7 @@ class Int8Linear(Linear):
 
     def forward(self, input: Tensor, activation: str | None = None) -> Tensor:
         levels, row_scales = rounded(input.to(self.scales.dtype).reshape(-1, self.in_features))
-        if levels.is_cpu and len(levels) and has_int8_products():
+        if levels.is_cpu and len(levels) and has_onednn():
             if self not in _kernels:
                 _kernels[self] = Kernel(self.integers, self.scales)
             output = _kernels[self](levels)

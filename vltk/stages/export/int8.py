@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vltk.batches.tokenizer import Tokenizer
+from vltk.devices import has_onednn
 from vltk.errors import UsageError
-from vltk.nn.int8 import has_int8_products, int8_state
+from vltk.nn.int8 import int8_state
 from vltk.progress import say
 from vltk.stages.budget import announce
 from vltk.stages.evaluate.beside import BESIDE, measure_beside
@@ -47,7 +48,7 @@ def export_int8(
         return out.path
     if not out.is_complete:
         _write(trained, which, config, out)
-    if not has_int8_products():
+    if not has_onednn():
         say("The int8 products need an x86 CPU with AVX2, so here the model is smaller but no faster.")
     smaller = Artifact.open(out.reuse(CONFIG, TOKENIZER, LAST_WEIGHTS))
     measure_beside(smaller, trained, which, data=data, limit=limit, workers=workers, device="cpu")
