@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on th
 
 # Ray reads these once, and any test may be the first to import it.
 os.environ |= {name: value for name, value in ray_cluster.ENVIRONMENT.items() if name.startswith("RAY_")}
+
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 VLTK = [sys.executable, "-m", "vltk"]
 
