@@ -77,6 +77,12 @@ def test_a_student_is_measured_beside_its_teacher_and_works_without_it(clip, pho
     vltk.finetune(student, task="retrieval", **SHORT)
 
 
+def test_a_narrower_student_begins_with_some_of_its_teachers_channels(tuned):
+    ours, theirs = weights(student_of(tuned, {"width": 32, "learning_rate": 1e-6})), weights(tuned)
+    words = "text_embedder.words.weight"
+    torch.testing.assert_close(ours[words], theirs[words][:, ::2], rtol=0, atol=1e-3)
+
+
 @pytest.mark.slow
 def test_a_run_resumes_exactly(clip, tmp_path):
     with pytest.raises(Stopped):

@@ -9,6 +9,7 @@ import torch
 from vltk.devices import PRECISIONS
 from vltk.errors import UsageError
 from vltk.nn.layers import set_precision
+from vltk.nn.narrowing import start_from
 from vltk.progress import say
 from vltk.stages.distil.request import StudentRequest, TunedStudentRequest
 from vltk.stages.finetune.run import FineTuning
@@ -57,7 +58,7 @@ class Distilling(Training):
         model.idle |= set(model.objectives) - set(student.objectives)
         for name in tuned_for(model):
             cast(FineTuned, model).task(name).settings = cast(FineTuned, student).task(name).settings
-        _copy_what_fits(student, model)
+        start_from(student, model)  # which also gives it the features' scale, and any codes that are targets
         set_precision(model.to(hardware.device), PRECISIONS[hardware.precision])
         teacher = Teacher(model, self.request.teaching)
         teacher.teach(student.to(hardware.device))
@@ -78,17 +79,6 @@ class TunedDistilling(Distilling, FineTuning):
 
 def _parameters(model: System) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-def _copy_what_fits(student: System, teacher: System) -> None:
-    """Always the scale of the features and any codes that are targets. At one width, whole layers too."""
-    ours = student.state_dict()
-    fitting = {
-        name: one
-        for name, one in teacher.state_dict().items()
-        if name in ours and one.shape == ours[name].shape
-    }
-    student.load_state_dict(fitting, strict=False)
 
 
 def _announce(losses: Iterable[str], guided: set[str]) -> None:
