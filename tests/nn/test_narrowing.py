@@ -7,6 +7,7 @@ from vltk.nn.attention import Attention
 from vltk.nn.heads import WordHead
 from vltk.nn.layers import Linear, Shape, initialise
 from vltk.nn.narrowing import start_from
+from vltk.systems import SYSTEMS
 
 
 def narrowed(build, large, small):
@@ -65,3 +66,16 @@ def test_a_narrowed_model_learns_sooner_than_a_random_one():
     student, alone = (made_up.model("visualbert", width=48, layers=1) for _ in range(2))
     start_from(student, teacher)
     assert loss_after(3, student) < loss_after(3, alone) / 2
+
+
+@pytest.mark.parametrize("arch", SYSTEMS)
+@torch.no_grad()
+def test_any_system_can_begin_from_a_wider_one(arch):
+    student = made_up.model(arch)
+    before = {name: one.clone() for name, one in student.named_parameters()}
+    wider = {
+        name: 2 * one for name, one in student.preset.settings().items() if name in ("width", "text_width")
+    }
+    start_from(student, made_up.model(arch, **wider))
+    assert any(not torch.equal(one, before[name]) for name, one in student.named_parameters())
+    assert student.total(student(made_up.batch())).isfinite()
