@@ -171,7 +171,12 @@ def questions(tmp_path):
     rows = []
     for at in range(24):
         Image.new("RGB", (32, 32), (10 * at, 0, 99)).save(tmp_path / f"{at // 2}.png")
-        own = {"Asked by": ["child", "adult", None][at % 3], "width": at, "private": "a secret"}
+        own = {
+            "Asked by": ["child", "adult", None][at % 3],
+            "width": at,
+            "age": f"{at},5",
+            "private": "a secret",
+        }
         rows.append({"image": f"{at // 2}.png", "question": f"what is {at}?", "answer": "red"} | own)
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "rows.csv")
@@ -184,10 +189,11 @@ def sizes_by(scores, column):
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
 def test_any_column_of_a_file_of_rows_makes_groups(tuned, questions, name):
-    by = ["asked_by", "width:2", "index.width"]
+    by = ["asked_by", "age:2", "width:2", "index.width"]
     scores = evaluate(tuned, task="vqa", data=questions / name, by=by, **QUICK)
     assert sizes_by(scores, "asked_by") == {"child": 8, "adult": 8, None: 8}
     assert sizes_by(scores, "width:2") == {"0 to 11": 12, "12 to 23": 12}
+    assert sizes_by(scores, "age:2") == {"0.5 to 11.5": 12, "12.5 to 23.5": 12}
     assert sizes_by(scores, "index.width") == {"32": 24}
 
 

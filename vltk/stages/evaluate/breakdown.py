@@ -13,6 +13,7 @@ from vltk.metrics.groups import Cut, Group, groups_of
 from vltk.metrics.measures import Scored
 from vltk.metrics.scoring import SCORERS
 from vltk.progress import ProgressBar
+from vltk.sources.cells import DECIMAL_COMMA
 from vltk.store.artifact import Artifact
 from vltk.store.shards import EXTRA, is_place
 from vltk.tasks.generation import BITS
@@ -49,7 +50,7 @@ class Breakdown:
                 raise unknown("column", name, [*own, *of_index])
             cells = own[name].to_pylist() if name in own else _of_media(rows, dataset, of_index[name])
             try:
-                groups[given] = groups_of(cells, cut)
+                groups[given] = groups_of(_with_points(cells), cut)
             except ValueError as error:
                 raise UsageError(
                     f"Only numbers are cut into ranges, and {name} holds {error.args[0]!r}: give --by {name}."
@@ -118,6 +119,13 @@ def _extra_columns(rows: pa.Table) -> dict[str, pa.Array]:
         return {}
     cells = rows[EXTRA].combine_chunks()
     return {name: pc.map_lookup(cells, name, "first") for name in cells.keys.unique().to_pylist()}
+
+
+def _with_points(cell: Any) -> Any:
+    """A user's columns are kept as they were typed, and 7,5 is a number."""
+    if isinstance(cell, list):
+        return list(map(_with_points, cell))
+    return cell.replace(",", ".") if isinstance(cell, str) and DECIMAL_COMMA.fullmatch(cell) else cell
 
 
 def _can_group(column: pa.Field) -> bool:
