@@ -19,9 +19,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on th
 # Ray reads these once, and any test may be the first to import it.
 os.environ |= {name: value for name, value in ray_cluster.ENVIRONMENT.items() if name.startswith("RAY_")}
 
-# A shell's background job ignores Ctrl-C, and would pass that on to the commands that the tests interrupt.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 VLTK = [sys.executable, "-m", "vltk"]
 
 
@@ -32,6 +29,12 @@ def _session_workspace(tmp_path_factory):
         patch.setenv("VLTK_HOME", str(tmp_path_factory.mktemp("workspace")))
         patch.setenv("no_proxy", f"{os.environ.get('no_proxy', '')},127.0.0.1,.test")  # our own servers
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell's background job ignores Ctrl-C, and would pass that on to the commands under test."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
