@@ -39,6 +39,7 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+@cache
 def has_onednn() -> bool:
     """Whether this CPU has oneDNN's fast kernels, for fused layers and for int8."""
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")

@@ -1,3 +1,5 @@
+import gc
+import weakref
 from copy import deepcopy
 
 import pytest
@@ -85,3 +87,14 @@ def test_a_pairs_score_does_not_depend_on_its_batch(arch):
     # Attention adds in another order without padding, which now and then tips a rounding.
     assert F.l1_loss(alone, together, reduction="none").median() < 1e-5
     assert torch.allclose(alone, together, atol=0.05 * float(together.std()))
+
+
+def test_a_dropped_model_frees_its_weights():
+    model = nn.Sequential(Linear(64, 64))
+    nn.init.normal_(model[0].weight)
+    int8.load_int8_state(model, int8.int8_state(model))
+    model(torch.ones(2, 64))
+    integers = weakref.ref(model[0].integers)
+    del model
+    gc.collect()
+    assert integers() is None

@@ -4,7 +4,6 @@ Each row of a weight and each token has a scale of its own, so no token's result
 """
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -35,7 +34,6 @@ def rounded(rows: Tensor, top: int = LARGEST) -> tuple[Tensor, Tensor]:
     return (rows / scales).round_(), scales
 
 
-@cache
 class Kernel:
     """oneDNN's int8 product, on a matrix that is laid out for it once. torchao compiles to the same call.
 
