@@ -197,7 +197,25 @@ def test_any_column_of_a_file_of_rows_makes_groups(tuned, questions, name):
     assert sizes_by(scores, "index.width") == {"32": 24}
 
 
-def test_only_the_columns_asked_for_are_kept_and_they_pass_through_every_stage(tuned, shapes, questions):
+def test_the_rows_that_a_model_was_tuned_on_are_grouped_without_running_it_again(tuned, questions, capsys):
+    rows = pq.read_table(questions / "rows.parquet").append_column("picture", [[bytes(400)] * 24])
+    rows = rows.append_column("split", [["train"] * 12 + ["val"] * 12])
+    pq.write_table(rows.append_column("", [range(24)]), questions / "rows.parquet")
+    model = finetune(tuned, task="vqa", data=questions / "rows.parquet", steps=1, batch_size=4, **QUICK)
+    scores = evaluate(model, **QUICK)
+    capsys.readouterr()
+    assert evaluate(model, by="Asked by", **QUICK) == scores
+    assert evaluate(model, data=questions / "rows.parquet", by="age:2", **QUICK) == scores
+    assert capsys.readouterr().err.count("the model is not run again") == 2
+    assert sizes_by(scores, "Asked by") == {"child": 4, "adult": 4, None: 4}
+    assert "a secret" not in vltk.report(scores).read_text()
+    with pytest.raises(UsageError, match="private"):
+        evaluate(model, by="privat", **QUICK)
+    with pytest.raises(UsageError, match="picture"):
+        evaluate(model, by="picture", **QUICK)
+
+
+def test_fetch_keeps_only_the_columns_asked_for_and_they_pass_through_every_stage(tuned, shapes, questions):
     fetched = fetch(questions / "rows.csv", task="vqa", save_additional_columns="Asked by", workers=1)
     kept = vltk.filter_dataset(fetched, duplicates="exact", workers=1)
     assert Artifact.open(kept).table("qa")["extra"][:3].to_pylist() == [

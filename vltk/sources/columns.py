@@ -200,6 +200,9 @@ class Sample:
             raise UsageError(f"{self._where} has no column {given!r}: its columns are {self.listed}.")
         return given if given in self.names else self._by_plain_name[plain(given)]
 
+    def longest(self, name: str) -> int:
+        return max(len(as_text(as_scalar(record.get(name)))) for record in self._records)
+
     def _url_column(self) -> str:
         if name := self._holding(URL.match, URL_NAMES + FILE_NAMES) or self.choose(None, URL_NAMES):
             return name

@@ -21,6 +21,7 @@ from vltk.store.shards import EXTRA
 ID_NAMES = ["questionid", "identifier", "exampleid", "pairid", "qid", "id"]
 IMAGE_NAMES = [*FILE_NAMES, "images", *URL_NAMES]
 VIDEO_COLUMNS = [*VIDEO_NAMES, *VIDEO_ID_NAMES]
+LONGEST_GROUP_NAME = 500  # longer cells are documents, vectors or encoded pictures
 ONE_OF_TWO = re.compile(r"(image|img|photo|picture|file|path|url)+[012ab](url|path|file)?|.*(left|right).*")
 
 
@@ -59,10 +60,14 @@ class RowFile:
                 f"{wanted.task} needs a header with {wanted.expected}."
             )
 
-    def has_spare(self, name: str) -> bool:
-        """Whether it has a column of this name that the task does not read."""
+    def spare_columns(self) -> list[str]:
+        """Those that the task does not read, and whose cells could name a group."""
         read = [*self._images, self._id, self.split, *chain(*self._columns.values())]
-        return plain(name) in {plain(one) for one in self._sample.names if one not in read}
+        return [
+            name
+            for name in self._sample.names
+            if name not in read and self._sample.longest(name) <= LONGEST_GROUP_NAME
+        ]
 
     def entries(self) -> Iterator[Entry]:
         with explaining(self.path, self._request):

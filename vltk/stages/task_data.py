@@ -1,6 +1,6 @@
 """What fine-tuning and evaluation share: finding a task's examples."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +25,14 @@ NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "sta
 PLACE_NAMES = ("scan", "path", "viewpoints")
 
 
-def open_task_data(
-    path: PathLike, task: str, workers: int | None, as_split: str | None = None, keep: Iterable[str] = ()
-) -> Artifact:
+def open_task_data(path: PathLike, task: str, workers: int | None, as_split: str | None = None) -> Artifact:
     """A dataset or its features.
 
-    A file of rows is fetched: whole `as_split` unless it names its splits, and with any columns to `keep`.
+    A file of rows is fetched: whole `as_split` unless it names its splits, with its other columns for --by.
     """
     if (file := Path(path).expanduser()).is_file() and not is_foreign(path):
         rows = RowFile(file, Request(), task_columns(task))
-        split, extra = None if rows.split else as_split, sorted(filter(rows.has_spare, keep))
+        split, extra = None if rows.split else as_split, rows.spare_columns()
         command = current_command.set(None)
         try:
             path = fetch(file, task=task, split=split, save_additional_columns=extra, workers=workers)

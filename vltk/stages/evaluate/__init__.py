@@ -9,7 +9,7 @@ from vltk.batches.mixture import dataset_of
 from vltk.errors import UsageError, unknown
 from vltk.progress import say
 from vltk.stages.budget import announce
-from vltk.stages.evaluate.breakdown import BY, Breakdown, columns_meant
+from vltk.stages.evaluate.breakdown import BY, Breakdown
 from vltk.stages.evaluate.objectives import ObjectivesExam
 from vltk.stages.evaluate.pictures import PicturesExam
 from vltk.stages.evaluate.request import Request
@@ -78,8 +78,7 @@ def evaluate(
     if (shuffle_images or shuffle_frames) and not task:
         option = "--shuffle-images" if shuffle_images else "--shuffle-frames"
         raise UsageError(f"{option} is for a task: name one with --task.")
-    keep = columns_meant(listed(by))
-    source = source_for(trained, config, data, dry_run, task, split, keep, workers=workers, device=device)
+    source = source_for(trained, config, data, dry_run, task, split, workers=workers, device=device)
     if source is None:
         say("eval: its own needs can be estimated once those features exist.")
         return trained.path

@@ -14,6 +14,7 @@ from vltk.metrics.measures import Scored
 from vltk.metrics.scoring import SCORERS
 from vltk.progress import ProgressBar
 from vltk.sources.cells import DECIMAL_COMMA
+from vltk.sources.columns import plain
 from vltk.store.artifact import Artifact
 from vltk.store.shards import EXTRA, is_place
 from vltk.tasks.generation import BITS
@@ -45,9 +46,7 @@ class Breakdown:
         }
         groups = {}
         for given in asked:
-            name, cut = (given, None) if given in (*own, *of_index) else _parsed(given)
-            if name not in (*own, *of_index):
-                raise unknown("column", name, [*own, *of_index])
+            name, cut = _column_meant(given, [*own, *of_index])
             cells = own[name].to_pylist() if name in own else _of_media(rows, dataset, of_index[name])
             try:
                 groups[given] = groups_of(_with_points(cells), cut)
@@ -79,11 +78,6 @@ class Breakdown:
         return {**report, BY: report.get(BY, {}) | found}
 
 
-def columns_meant(asked: Sequence[str]) -> set[str]:
-    """Those that they may mean: a colon is either part of a name, or comes before how to cut it."""
-    return {name for given in asked for name in (given, given.rpartition(":")[0]) if name}
-
-
 def main_measure(task: str, scores: Mapping[str, float]) -> str:
     """The name of the one that chooses the best weights."""
     usual = [SCORERS[task].main] if task in SCORERS else ["rsum", BITS]
@@ -103,6 +97,15 @@ def _entry(task: str, group: Group, scorer: GroupScorer) -> dict[str, Any]:
         "scores": report["scores"],
         "intervals": report["protocol"]["intervals"],
     }
+
+
+def _column_meant(given: str, names: Sequence[str]) -> tuple[str, Cut]:
+    """A colon is either part of a name, or comes before how to cut it."""
+    name, cut = (given, None) if given in names else _parsed(given)
+    alike = [name] if name in names else [one for one in names if plain(one) == plain(name)]
+    if len(alike) != 1:
+        raise unknown("column", name, names)
+    return alike[0], cut
 
 
 def _parsed(given: str) -> tuple[str, Cut]:

@@ -1,6 +1,5 @@
 """The data that a trained model is given to score, which must be like what it was trained on."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from vltk.batches.joined import JOINED, input_of
@@ -38,7 +37,6 @@ def source_for(
     dry_run: bool,
     task: str | None = None,
     split: str | None = None,
-    keep: Iterable[str] = (),
     **hardware: Any,
 ) -> Artifact | None:
     """`data` as the model reads it, or else its own. None if a dry run stopped short of extracting it."""
@@ -51,7 +49,7 @@ def source_for(
     if data is None:
         given = own_data()
     elif task:
-        given = open_task_data(data, task, hardware.get("workers"), split or "val", keep)
+        given = open_task_data(data, task, hardware.get("workers"), as_split=split or "val")
     else:
         given = open_data(data, "features", "dataset")
     if task and table_of(task, given, required=bool(find_task(task).inputs)) and find_task(task).images == 0:

@@ -92,7 +92,7 @@ def _table(name: str, examples: list[dict[str, Any]]) -> pa.Table:
 
 def _made_valid(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _made_valid(item) for name, item in value.items()}
+        return {valid(name): _made_valid(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_made_valid, value))
     return valid(value) if isinstance(value, str) else value
