@@ -137,16 +137,18 @@ ROWS = st.tuples(
 @given(st.lists(ROWS, max_size=20), st.integers(1, 8), st.booleans())
 def test_gathering_is_grouping_in_memory(rows, block, do_hashes_collide):
     rows = [row._replace(captions=[str(at)]) for at, row in enumerate(rows)]
-    groups = {}
+    groups, of_files, of_clips = {}, {}, {}
     for row in rows:
-        groups.setdefault(row.location, []).append(row)
+        usual = of_files.setdefault(row.location, row.split or "train")
+        split = of_clips.setdefault((row.location, str(row.span)), row.split or usual)
+        groups.setdefault((row.location, split), []).append(row)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gathering, "BLOCK_ROWS", block)
         if do_hashes_collide:
             patch.setattr(gathering, "hash", lambda location: ord(location) // 3, raising=False)
         listing = gathering.gather(rows, None)
         for split in ("train", "val"):
-            own = [group for group in groups.values() if (group[0].split or "train") == split]
+            own = [group for (_, its), group in groups.items() if its == split]
             expected = [
                 (group[0].location, [row.captions[0] for row in group if str(row.span) == span])
                 for group in sorted(own, key=lambda group: bool(group[0].problem))

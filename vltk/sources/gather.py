@@ -25,7 +25,8 @@ Numbered = tuple[int, Row]
 def gather(rows: Iterable[Row], limit: int | None) -> Listing:
     """Merge the rows of each location. An image has the place, id and split of its first row.
 
-    A video's rows merge by their span. Rows with nothing to fetch go last, and so spare the limit.
+    A video's rows merge by their span, and a clip that names no split has its video's first.
+    Rows with nothing to fetch go last, and so spare the limit.
     """
     spool, types = Spool(), defaultdict[str, set[type]](set)
     read = chain.from_iterable(_blocks(rows, types))
@@ -87,9 +88,19 @@ class Spool:
         execute("INSERT OR IGNORE INTO tangled SELECT rowid FROM hashes WHERE hash IN repeated")
         self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", self._tangled_entries())
         execute(
+            "CREATE TABLE clips AS SELECT location, span, min(number) AS first, split FROM rows "
+            "WHERE location IN (SELECT location FROM rows WHERE span != '') GROUP BY location, span"
+        )
+        execute(  # the clips that name another split than their video's first row does
+            "CREATE TABLE apart AS SELECT location, span, split AS named FROM clips JOIN "
+            "(SELECT location, min(first), split AS usual FROM clips GROUP BY location) USING (location) "
+            "WHERE split NOT IN ('', coalesce(nullif(usual, ''), ?))",
+            (TRAIN,),
+        )
+        execute(
             "CREATE TABLE images AS SELECT min(number) AS first, split, is_bad, group_concat(row) AS rows, "
             "count(DISTINCT span) AS clips, sum(span != '') AS spans "
-            "FROM rows GROUP BY location ORDER BY is_bad, first"
+            "FROM rows LEFT JOIN apart USING (location, span) GROUP BY location, named ORDER BY is_bad, first"
         )
         merged = execute(
             "SELECT split, sum(clips), sum(is_bad * clips), sum(spans) FROM images GROUP BY split"
@@ -139,7 +150,7 @@ def _span(row: Row) -> str:
 
 
 def _clips(rows: list[Row]) -> Iterator[Row]:
-    """They share a group, and so a split."""
+    """They share a group, and so are held out together."""
     by_span: dict[str, list[Row]] = {}
     for row in rows:
         by_span.setdefault(_span(row), []).append(row)
