@@ -150,6 +150,15 @@ def test_a_named_column_is_not_taken_for_another_that_differs_only_in_case(saved
     assert {example["id"] for row in rows_of(source) for _, example in row.examples} == {"first", "second"}
 
 
+@pytest.mark.parametrize("task", ["video-qa", "gqa"])
+def test_answers_that_differ_in_case_alone_are_noted(task, saved, scores, capsys):
+    rows = saved(f"url,question,answer\n{A},Is it?,Yes\n{B},Is it?,yes\n")
+    [note] = task_rows.source([str(rows)], Request(), task_columns(task)).open(None, None).notes
+    assert "'Yes' and 'yes' count as two" in note
+    assert scores(task, "1,yes\n2,yes\n", "id,answer\n1,Yes\n2,yes\n")["accuracy"] == 50
+    assert note in capsys.readouterr().err
+
+
 def test_decimal_commas(examples, scores):
     rows = examples(
         "sentiment", "video;text;score\n" + "".join(f"{A};So;{n}\n" for n in ("1,5", "\u22122,25"))

@@ -146,6 +146,36 @@ def test_a_video_is_downloaded_once_and_its_clips_share_a_split(tmp_path, film):
     assert {clip["split"] for clip in clips} == {"train", "val"}
 
 
+def test_a_clip_has_the_split_that_its_row_names(tmp_path, film):
+    rows = [("a", 0, 1, "train"), ("a", 1, 2, "val"), ("a", 2, 3, "train"), ("a", 1, 2, "train")]
+    rows += [("b", 0, 1, "test"), ("b", 1, 2, "")]
+    folder = folder_of(tmp_path / "films", {"a.mp4": film, "b.mp4": other(film, 1)})
+    captions = listed(folder / "a.csv", "video,start,end,split,caption", [(*row, "bars") for row in rows])
+    path = fetch(folder, captions=captions, workers=1)
+    splits = {(clip["url"][0], clip["span"][0]): clip["split"] for clip in samples(path)}
+    assert splits == {
+        ("a", 0): "train",
+        ("a", 1): "val",
+        ("a", 2): "train",
+        ("b", 0): "test",
+        ("b", 1): "test",
+    }
+    assert sorted(table(path, "captions", "split")) == 2 * [("test",)] + 2 * [("train",)] + 2 * [("val",)]
+
+
+def test_subtitles_may_have_another_encoding_than_their_list(tmp_path, film):
+    files = {"a.mp4": film, "a.srt": SRT.replace("first", "café").encode("utf-16"), "b.mp4": other(film, 1)}
+    folder = folder_of(tmp_path / "films", files | {"a.csv": "video,caption\na.mp4,thé\nb.mp4,bars\n"})
+    options = {"captions": folder / "a.csv", "workers": 1}
+    messages = Artifact.open(fetch(folder, **options)).index()["error_message"].drop_null().to_pylist()
+    assert "save it as UTF-8, or name its encoding with --subtitle-encoding" in messages[0]
+    path = fetch(folder, subtitle_encoding="utf-16", **options)
+    assert table(path, "subtitles", "text") == [("café",), ("second",)]
+    assert table(path, "captions", "caption") == [("thé",), ("bars",)]
+    with pytest.raises(UsageError, match="Unknown encoding 'utf-61'"):
+        fetch(folder, subtitle_encoding="utf-61", **options)
+
+
 def test_a_raised_limit_a_lost_shard_and_a_retry_give_the_same_clips(tmp_path, film):
     with serve({"/a.mp4": film, "/b.mp4": other(film, 1)}) as server:
         rows = [

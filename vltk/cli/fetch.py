@@ -46,6 +46,7 @@ class Fetch(click.Command):
 @click.option("--image-size", type=POSITIVE, metavar="N", help="Cap the short side. Images' default: 512.")
 @click.option("--fps", type=float, metavar="R", help="Cap the frame rate of videos.")
 @click.option("--subtitles", metavar="LANGUAGE", help="Which subtitles to take, such as de, or none.")
+@click.option("--subtitle-encoding", metavar="NAME", help="That of subtitle files. Default: --encoding.")
 @click.option("--resize-mode", metavar="MODE", help=MODES)
 @click.option("--enlarge/--no-enlarge", default=None, help="Default: only for center_crop and border.")
 @click.option("--encode-format", metavar="NAME", help="jpg (default), png or webp.")

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
 
+from vltk.errors import UsageError
 from vltk.media.containers import VIDEO_SUFFIXES
 
 SUBTITLE_SUFFIXES = frozenset({".srt", ".vtt"})
 MOST_BYTES = 50_000_000
 MOST_ROLLING_LINES = 20  # far more than a screen shows
 TOUCHING_SECONDS = 0.05  # text that returns after a longer gap was said again
+ENCODING_CURE = "save it as UTF-8, or name its encoding with --subtitle-encoding, such as cp1252 or utf-16"
 
 TIME = r"(?:(\d{1,4}):)?(\d{1,2}):(\d{1,2})(?:[.,:](\d+))?"
 TIMING = re.compile(rf"{TIME}\s*[-\u2013\u2014]+\s?>\s*{TIME}(?:\s.*)?")
@@ -43,10 +45,11 @@ def read_subtitles(data: bytes, encoding: str | None = None) -> list[Cue]:
     try:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeError:
-        cure = "name its encoding (cp1252 and utf-16 are common)"
-        raise BadSubtitles(f"not {encoding or 'UTF-8'} text: {cure}") from None
+        raise BadSubtitles(f"not {encoding or 'UTF-8'} text: {ENCODING_CURE}") from None
+    except LookupError:
+        raise UsageError(f"Unknown encoding {encoding!r}: try cp1252, latin-1 or utf-16.") from None
     if "\0" in text:  # as a download that was cut short leaves
-        raise BadSubtitles("it is damaged: it holds NUL bytes")
+        raise BadSubtitles(f"it holds NUL bytes, so it is damaged or UTF-16: {ENCODING_CURE}")
     lines = [line.strip() for line in text.replace("\ufeff", "").rstrip("\x1a").splitlines()]
     return _unrolled(sorted(_screens(lines), key=lambda screen: screen[0]))
 

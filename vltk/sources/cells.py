@@ -17,6 +17,7 @@ DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|0,\d+)", re.ASCII)
 WHOLE_WITH_POINT = re.compile(r"-?\d+\.0", re.ASCII)
 # An item of a printed list, and the space that is all that NumPy puts before the next.
 ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]+|[]}])(\s+(?=['"\w.+[{-]))?""")
+MATCHED_EXACTLY = ("gqa", "video-qa")  # the tasks for which the answers `Yes` and `yes` are two
 
 Scalar = bool | int | float | str
 

@@ -1,7 +1,7 @@
 """Which column of a list is which, by its name or else by what it holds."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -175,14 +175,22 @@ class Sample:
             or (self._url_column() if urls else self._file_column())
         )
 
-    def span_columns(self, request: Request) -> tuple[str, str] | None:
-        """Times that go unnoticed would give each whole video the captions of all its clips."""
-        start = self.choose(request.start_column, START_NAMES)
-        end = self.choose(request.end_column, END_NAMES)
+    def span_columns(self, request: Request, taken: Collection[str] = ()) -> tuple[str, str] | None:
+        """Times that go unnoticed would give each whole video the captions of all its clips.
+
+        The columns that are `taken` have another meaning.
+        """
+        free = {plain(name) for name in self.names if name not in taken}
+        start = self.choose(request.start_column, filter(free.__contains__, START_NAMES))
+        end = self.choose(request.end_column, filter(free.__contains__, END_NAMES))
+        for name in (name for name in (start, end) if name in taken):
+            raise UsageError(f"The task reads the column {name!r}, so it cannot bound a clip: name another.")
         if start and end:
             return start, end
         cure = "name the clips' bounds, in seconds or clock times, with --start-column and --end-column"
-        likely = [name for name in self.names if plain(name).startswith(("start", "begin"))]
+        likely = [
+            name for name in self.names if plain(name).startswith(("start", "begin")) and name not in taken
+        ]
         if doubt := start or end or next((name for name in likely if self._mostly(is_time, name)), None):
             raise UsageError(
                 f"{self._where} has the column {doubt!r}, but not a start and an end in known units: {cure}, "

@@ -42,7 +42,7 @@ def source(path: Path, request: Request) -> Source:
         raise VltkError(f"{path} has no images: name a folder that has.")
     if not images:
         return url_list.source(url_list.lists_among(path, names), request, folder.path.name)
-    identity = _identity(request, "a folder of images", "boxes", LIST_OPTIONS) | _inferred(images)
+    identity = _identity(request, "a folder of images", ("boxes",), LIST_OPTIONS) | _inferred(images)
     texts = {} if request.captions else _texts_beside(images, names)
 
     def open_(limit: int | None, obtain: Obtain) -> Listing:
@@ -82,7 +82,9 @@ def _wants_videos(images: list[str], request: Request) -> bool:
 def _of_videos(folder: Folder, names: list[str], videos: list[str], request: Request) -> Source:
     from vltk.sources.subtitles import subtitles_beside, with_subtitles  # PyAV is slow to import
 
-    identity = _identity(request, "a folder of videos", "subtitles", VIDEO_LIST_OPTIONS)
+    identity = _identity(
+        request, "a folder of videos", ("subtitles", "subtitle_encoding"), VIDEO_LIST_OPTIONS
+    )
     texts = {} if request.captions else _texts_beside(videos, names)
     subtitles = subtitles_beside(names, request)
 
@@ -107,10 +109,10 @@ def _of_videos(folder: Folder, names: list[str], videos: list[str], request: Req
     return Source(folder.path.name, identity | {"source": "folder", "files": files}, open_, media="video")
 
 
-def _identity(request: Request, what: str, own: str, of_lists: tuple[str, ...]) -> dict[str, Any]:
+def _identity(request: Request, what: str, own: tuple[str, ...], of_lists: tuple[str, ...]) -> dict[str, Any]:
     if request.captions:
-        return request.identity(what, "captions", own, *of_lists)
-    identity = request.identity(f"{what} without --captions", own, "encoding", "group_by")
+        return request.identity(what, "captions", *own, *of_lists)
+    identity = request.identity(f"{what} without --captions", *own, "encoding", "group_by")
     if request.group_by not in (None, "folder"):
         raise UsageError("Without --captions there are no columns: only `--group-by folder` applies.")
     return identity

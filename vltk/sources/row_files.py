@@ -53,12 +53,21 @@ class RowFile:
         lacking = [name for name in wanted.inputs if name not in self._columns]
         self.media = self._media_of(sample)
         is_cut = self.media == "video" and not wanted.has_span
-        self._clip = self._sample.span_columns(request) if is_cut else None
-        if lacking := lacking or [self.media] * (not self._images and wanted.images != 0):
-            raise UsageError(
-                f"{path} has no column {lacking[0]!r} among {self._sample.listed}: "
-                f"{wanted.task} needs a header with {wanted.expected}."
-            )
+        self._clip = self._sample.span_columns(request, [*chain(*self._columns.values())]) if is_cut else None
+        for name in lacking or [self.media] * (not self._images and wanted.images != 0):
+            raise self._no_column(name)
+
+    def require_targets(self) -> None:
+        """Without them its rows can only be predicted. The one box of a row is its `target`."""
+        for name in self._wanted.targets:
+            if name not in self._columns and name != "target":
+                raise self._no_column(name)
+
+    def _no_column(self, name: str) -> UsageError:
+        return UsageError(
+            f"{self.path} has no column {name!r} among {self._sample.listed}: "
+            f"{self._wanted.task} needs a header with {self._wanted.expected}."
+        )
 
     def spare_columns(self) -> list[str]:
         """Those that the task does not read, and whose cells could name a group."""
@@ -95,6 +104,12 @@ class RowFile:
                 name: as_id(as_scalar(record.get(own or ""))) or None for name, own in self._extra.items()
             }
         clip = as_span(*map(record.get, self._clip)) if self._clip else None
+        if clip and self._wanted.has_steps and not (self._request.start_column and self._request.end_column):
+            raise UsageError(
+                f"{where} has a start and an end, which could be a step's or a clip's. {self._wanted.task} "
+                f"needs a row for each video, with {self._wanted.expected}: write those, or to cut clips, "
+                "from whose start the times then count, give `vltk fetch` --start-column and --end-column."
+            )
         return Entry(where, locations, self._split_of(record), group, example, "", clip)
 
     def _records(self) -> Iterator[tuple[int, Record | BadRecord]]:

@@ -62,7 +62,7 @@ class Unreadable(Exception):
 
 @dataclass
 class Listing:
-    """A source's images, once each, in an order that never changes. A video's clips are adjacent."""
+    """A source's images, once each, in a fixed order. A split's clips of a video are adjacent."""
 
     counts: Mapping[str, int]  # by split; under a limit, a count may stop at that limit
     rows: Callable[[str], Iterator[Row]]  # one split's
@@ -123,6 +123,7 @@ class Request:
     start_column: str | None = None
     end_column: str | None = None
     subtitles: str | None = None  # their language
+    subtitle_encoding: str | None = None  # where it is not `encoding`
 
     def identity(self, what: str, *accepted: str) -> dict[str, Any]:
         """The options that were given, with a checksum for each file. Those not `accepted` are refused."""
@@ -148,7 +149,7 @@ LIST_OPTIONS = (
 )
 VIDEO_LIST_OPTIONS = (
     *(option for option in LIST_OPTIONS if option != "blur_column"),
-    *("start_column", "end_column", "subtitles"),
+    *("start_column", "end_column", "subtitles", "subtitle_encoding"),
 )
 
 

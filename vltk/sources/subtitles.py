@@ -21,7 +21,8 @@ def with_subtitles(
     rows: Iterable[Row], files: dict[str, str], read: Callable[[str], bytes], request: Request
 ) -> Iterator[Row]:
     """Subtitles that cannot be read cost their video, which must not pass for one without speech."""
-    cues_in = lru_cache(256)(lambda name: read_subtitles(read(name), request.encoding))
+    encoding = request.subtitle_encoding or request.encoding
+    cues_in = lru_cache(256)(lambda name: read_subtitles(read(name), encoding))
     for row in rows:
         if (name := files.get(row.location)) and not row.problem:
             try:

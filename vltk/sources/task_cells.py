@@ -55,6 +55,10 @@ class TaskColumns:
         return ", ".join(dict.fromkeys([*images, *self.inputs, *self.targets]))
 
     @property
+    def has_steps(self) -> bool:
+        return self.table == "steps"
+
+    @property
     def has_span(self) -> bool:
         """Whether a row's start and end are the task's own. If not, they cut a clip from its video."""
         return SPAN[0] in columns_of(self.table)
@@ -97,6 +101,9 @@ class TaskColumns:
                 raise BadCell(f"it has no {name}")
         if self.has_span:
             as_span(example.get("start"), example.get("end"))
+        for start, end in zip(example.get("starts", ()), example.get("ends", ()), strict=False):
+            if None not in (start, end) and end <= start:
+                raise BadCell(f"a step ends at {end:g} s, which is not after its start at {start:g} s")
         if "target" in self.targets and "target" not in columns and len(example.get("boxes", ())) == 1:
             example["target"] = "0"
         if len(example.get("choices", ())) > MOST_CHOICES:

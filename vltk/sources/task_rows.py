@@ -1,14 +1,14 @@
 """Files of rows with a task's columns as a source. Their images or videos are URLs, or files in a folder."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import class_folders
-from vltk.sources.cells import near_twins
+from vltk.sources.cells import MATCHED_EXACTLY, near_twins
 from vltk.sources.corpus import SPLIT_IN_NAME
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
@@ -37,7 +37,11 @@ def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Sourc
     accepted += ["encoding", "url_column", "id_column", "group_by", "save_additional_columns"]
     files = [RowFile(path, request, wanted) for path in paths]
     if files[0].media == "video":
-        accepted += ["subtitles", *["start_column", "end_column"] * (not wanted.has_span)]
+        accepted += [
+            "subtitles",
+            "subtitle_encoding",
+            *["start_column", "end_column"] * (not wanted.has_span),
+        ]
     identity = request.identity(f"the rows of {wanted.task}", *accepted)
     rows = Rows(files, wanted, Folder(base.resolve()), request)
     identity |= {"source": "rows", "task": wanted.task, **rows.identity()}
@@ -60,6 +64,7 @@ class Rows:
         self._readings: dict[str, list[str]] = {}  # by column, the ways in which all its cells can be read
         ids: Counter[tuple[str, str]] = Counter()  # each split may count from 1
         labels: dict[str, None] = {}
+        self._with_steps: dict[Hashable, str] = {}  # where each video's steps are
         sound, fault = 0, ""
         for entry in self._entries():
             fault = fault or (entry.fault and f"{entry.where} is not, since {entry.fault}")
@@ -68,7 +73,11 @@ class Rows:
                 ids[entry.split, entry.example["id"]] += 1
             self.locations |= {location: location for location in entry.locations}
             self._note_readings(entry)
-            labels[entry.example.get("label", "")] = None
+            self._note_steps(entry)
+            if wanted.table in ("classification", "glue"):
+                labels[entry.example.get("label", "")] = None
+            elif wanted.task in MATCHED_EXACTLY:
+                labels |= dict.fromkeys(entry.example.get("answers", ()))
         if not sound:
             raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
         doubled = [name for (_, name), count in ids.items() if count > 1]  # perhaps they are the images'
@@ -76,7 +85,7 @@ class Rows:
         self._notes = [
             f"The id {name!r} is in several rows, so the rows' numbers are the ids." for name in doubled[:1]
         ]
-        self._notes += near_twins(labels if wanted.table in ("classification", "glue") else ())
+        self._notes += near_twins(labels)
         self._are_urls = bool(self.locations) and all(map(URL.match, self.locations))
         self._problems: dict[str, tuple[str, str]] = {}
         self._subtitles: dict[str, str] = {}  # the file beside each video
@@ -116,6 +125,18 @@ class Rows:
                     f"The {name} {entry.example[name]!r} in {entry.where} is not one of its "
                     f"{POINTS_INTO[name]}: give each as its text, its letter, or its position from 0."
                 )
+
+    def _note_steps(self, entry: Entry) -> None:
+        """All that a row does not list is background, so a second row would contradict the first."""
+        if not entry.example.get("steps"):
+            return
+        asked = entry.example["labels"] if "labels" in self._wanted.inputs else ()
+        first = self._with_steps.setdefault((*entry.locations, entry.clip, *asked), entry.where)
+        if first != entry.where:
+            raise VltkError(
+                f"{first} and {entry.where} both have steps of {entry.locations[0]}: put all of a video's "
+                "in one row, with | between the items of steps, starts and ends."
+            )
 
     def _position(self, name: str, entry: Entry) -> int:
         possible = readings(entry.example[name], entry.example[POINTS_INTO[name]])

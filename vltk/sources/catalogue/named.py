@@ -236,7 +236,9 @@ def source_of(editions: Sequence[Named], request: Request) -> Source:
     """The first edition, unless --from has the annotations of another alone."""
     dataset = editions[0]
     photos = dataset.collection
-    identity = request.identity(dataset.name, "from_", *["subtitles"] * (photos.media == "video"))
+    identity = request.identity(
+        dataset.name, "from_", *["subtitles", "subtitle_encoding"] * (photos.media == "video")
+    )
     identity |= {"source": dataset.name}
     own = OwnCopy(request.from_, photos.media) if request.from_ else None
 

@@ -13,7 +13,7 @@ from vltk.metrics.scoring import scorer_of
 from vltk.progress import say
 from vltk.sources.buildings import Building
 from vltk.sources.catalogue import foils, glue
-from vltk.sources.cells import as_label, as_texts, near_twins, printed_list
+from vltk.sources.cells import MATCHED_EXACTLY, as_label, as_texts, near_twins, printed_list
 from vltk.sources.columns import plain
 from vltk.sources.tables import TABLES, TEXT, TEXTS
 from vltk.stages.score import official
@@ -87,7 +87,9 @@ def _table(task: str, records: list[Record], path: Path) -> pa.Table:
         if "label" in columns:
             labels = [label and as_label(label) for label in columns["label"].to_pylist()]
             columns["label"] = pa.array(labels, TEXT)
-            for note in near_twins(dict.fromkeys(filter(None, labels))) if task == "classification" else ():
+        if task == "classification" or task in MATCHED_EXACTLY:
+            truths = columns["label"] if "label" in columns else columns["answers"].flatten()
+            for note in near_twins(filter(None, truths.unique().to_pylist())):
                 say(note)
         return pa.table(columns | {"id": _ids(records)})
 
