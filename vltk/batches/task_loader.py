@@ -1,6 +1,6 @@
 """A task's examples to batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +29,7 @@ class TaskBatch:
     images: Layout  # which of those belong to which example: see its `firsts` and `owners`
     task: str = ""
     source: VisualSource | None = None  # in place of `visual`, where a task loads the images that it reaches
+    in_windows: Sequence[int] = ()  # the places of the examples with a span whose videos are shown in part
 
     @property
     def rows(self) -> list[Row]:
@@ -65,6 +66,7 @@ class TaskLoader:
         rows, places = chosen.table.to_pylist(), np.array_split(np.arange(len(numbers)), ranks)[rank]
         images = Layout([len(rows[place]["samples"]) for place in places])
         visual: Visual = {}
+        in_windows: list[int] = []
         if "links" in chosen.table.column_names:  # an example has a whole building, and visits little of it
             return TaskBatch(draws, rows, chosen["image"], places, visual, images, self.task, self.source)
         if self.source and images.offsets[-1]:
@@ -73,9 +75,12 @@ class TaskLoader:
             lots = draws.uniform("augment", *where) if augment else None
             if augment and isinstance(self.source, VideoSource) and (spans := chosen.spans()) is not None:
                 visual = self.source.load(samples, self.device, lots, spans[places[images.owners]])
+                in_windows = places[images.owners][list(map(self.source.is_long, samples))].tolist()
             else:
                 visual = self.source.load(samples, self.device, lots)
-        return TaskBatch(draws, rows, chosen["image"], places, visual, images, self.task)
+        return TaskBatch(
+            draws, rows, chosen["image"], places, visual, images, self.task, in_windows=in_windows
+        )
 
     def in_order(
         self, batch_size: int, on_progress: Callable[[int], None] = lambda count: None

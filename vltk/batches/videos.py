@@ -69,6 +69,11 @@ class VideoSource:
         """On the host, with the mark `span`."""
         raise NotImplementedError
 
+    def is_long(self, number: int) -> bool:
+        """Whether a window shows only a part of it."""
+        most = self.framing.max_frames
+        return bool(self.frame_counts[number] > most) and len(self.frame_spans(number)) > most
+
     @property
     def has_videos(self) -> bool:
         """And not only images, as videos of one frame."""

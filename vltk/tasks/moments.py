@@ -15,14 +15,15 @@ from torch import Tensor
 
 from vltk.batches.clips import Clips
 from vltk.batches.frames import SPAN, frame_spans
-from vltk.batches.streams import Stream, on_device_of
+from vltk.batches.loader import Batch
+from vltk.batches.streams import Layout, Stream, on_device_of
 from vltk.batches.videos import VideoSource
 from vltk.metrics.boxes import iou
 from vltk.metrics.retrieval import best_columns
 from vltk.objectives.losses import Loss, classification, contrast
 from vltk.tasks.candidates import ABSENT
 from vltk.tasks.faults import require
-from vltk.tasks.negatives import as_pairs, wrong_texts
+from vltk.tasks.negatives import as_pairs, equal_texts, wrong_texts
 from vltk.tasks.ranker import no_progress
 from vltk.tasks.task import Row, Settings, TaskBatch
 from vltk.tasks.timed import Timed
@@ -32,7 +33,7 @@ CANDIDATES = 1000  # kept for a text, before those that overlap are dropped
 
 @dataclass(frozen=True)
 class MomentSettings(Settings):
-    negatives: int = 0  # texts of other videos that each video meets, and in which it must find nothing
+    negatives: int = 0  # texts for which a video must find nothing. A window of a longer one meets at least 1
     most_overlap: float = 0.5  # the IoU above which the lesser of two spans is dropped
 
     when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens", "most_overlap")
@@ -85,12 +86,13 @@ class Moments(Timed):
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         system, count = self.system, len(batch)
         pairs = as_pairs(batch, self.tokens([row["text"] for row in batch.all_rows]))
-        wrong, is_wrong = wrong_texts(pairs, self.settings.negatives)
+        frames = frame_spans(batch.visual)[0]
+        wrong, is_wrong = self._wrong_texts(batch, pairs, frames)
         needed, numbers = np.unique(np.append(batch.places, wrong[is_wrong]), return_inverse=True)
         texts = system.encode_text(pairs.text.select(needed)).select(numbers)
         videos = self.encode_images(batch)
         owners = np.append(np.arange(count), is_wrong.nonzero()[0])
-        scores, spans = span_scores(self.on_frames(texts, videos, frame_spans(batch.visual)[0], owners))
+        scores, spans = span_scores(self.on_frames(texts, videos, frames, owners))
         targets = np.zeros(len(owners), np.int64)
         targets[:count] = 1 + np.array(list(map(nearest_span, spans[:count], batch["start"], batch["end"])))
         losses = {"span": classification(F.pad(scores, (1, 0)), targets)}
@@ -98,6 +100,20 @@ class Moments(Timed):
             own = system.text_vectors(texts.select(np.arange(count)))
             losses["contrastive"] = contrast(own, system.image_vectors(videos), pairs)
         return losses
+
+    def _wrong_texts(self, batch: TaskBatch, pairs: Batch, frames: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """A training window holds its moment, but most that are searched do not, and must say "nowhere".
+
+        A window's wrong texts include those of its own video whose moments lie elsewhere.
+        """
+        is_window, count = np.isin(batch.places, batch.in_windows)[:, None], self.settings.negatives
+        starts, ends = np.array([[row["start"], row["end"]] for row in batch.all_rows]).T
+        since, until = frames.marks[SPAN][frames.firsts, :1], frames.marks[SPAN][frames.lasts, 1:]
+        is_shown = batch.image_ids[batch.places, None] == batch.image_ids  # [part, global batch]
+        is_shown &= ~is_window | ((starts <= until) & (ends >= since))
+        is_shown[np.arange(len(batch)), batch.places] = True
+        wrong, is_wrong = wrong_texts(pairs, max(count, 1), is_shown @ equal_texts(pairs))
+        return wrong, is_wrong & (is_window | (count > 0))
 
     def predict_in(self, source: VideoSource, rows: list[Row]) -> list[Row]:
         windows, askers = self.own_windows(source, [row["sample"] for row in rows])
@@ -110,21 +126,26 @@ class Moments(Timed):
         windows: Clips,
         askers: Sequence[np.ndarray],
         on_pairs: Callable[[int], None] = no_progress,
+        count: int | None = None,
     ) -> list[np.ndarray]:
-        """For each text, [spans, 4]: a place in `windows.videos`, a start, an end and a score, best first."""
+        """For each text, [spans, 4]: a place in `windows.videos`, a start, an end and a score, best first.
+
+        There are `count`, if the windows hold so many, or else as many as a prediction lists.
+        """
+        from_each, kept = (count * CANDIDATES,) * 2 if count else (self.from_each_window, CANDIDATES)
         found = [np.empty((0, 4), np.float32)] * len(texts)
         for asking, numbers, outputs in self.scan(texts, windows, askers):
             on_device, spans = span_scores(outputs)
             scores = on_device.cpu().numpy()
-            best = np.arange(len(scores))[:, None], best_columns(scores, self.from_each_window)
+            best = np.arange(len(scores))[:, None], best_columns(scores, from_each)
             videos = np.broadcast_to(np.float32(windows.owners[numbers, None]), best[1].shape)
             candidates = np.dstack([videos, spans[best], scores[best]])
             for text in np.unique(asking):
                 both = np.concatenate([found[text], *candidates[asking == text]])
                 both = both[both[:, 3] != ABSENT]
-                found[text] = both[(-both[:, 3]).argsort(kind="stable")[:CANDIDATES]]
+                found[text] = both[(-both[:, 3]).argsort(kind="stable")[:kept]]
             on_pairs(len(asking))
-        return [without_overlaps(own, self.settings.most_overlap, self.listed) for own in found]
+        return [without_overlaps(own, self.settings.most_overlap, count or self.listed) for own in found]
 
 
 TASK = Moments
