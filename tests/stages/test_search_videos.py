@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -6,8 +7,10 @@ import pytest
 
 import vltk
 from tests.numbered import write_numbered
+from vltk.batches.examples import Examples
 from vltk.batches.frames import frame_spans
 from vltk.batches.raw_frames import RawFrames
+from vltk.batches.subtitles import Subtitles
 from vltk.batches.videos import Framing
 from vltk.errors import VltkError
 from vltk.stages.search_videos import ThinnedClips, lines_with
@@ -71,6 +74,24 @@ def model(tmp_path_factory):
 def test_a_word_is_found_whole_in_any_script(talk, query, line):
     [found] = lines_with(talk.dataset, [query], 10)
     assert [row["subtitle"] for row in found] == ([line] if line else [])
+
+
+def test_subtitles_without_times_are_searched_and_read_in_their_order(talk, tmp_path):
+    clip = {"split": "train", "sub": [["Hi.", [0, 1]], ["Bye.", [1, 2]]], "statement": [["Yes.", "No."]]}
+    clips = {"a": clip | {"file": "a"}, "b": clip | {"file": "b", "sub": [["Alone.", [0, 1]]]}}
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "violin_annotation.json").write_text(json.dumps(clips))
+    for name in clips:
+        shutil.copy(talk.file, tmp_path / "own" / f"{name}.mp4")
+    dataset = vltk.Artifact.open(vltk.fetch("violin", from_=tmp_path / "own", split="train", workers=1))
+    [[found]] = lines_with(dataset, ["bye"], 10)
+    assert (found["subtitle"], found["start"], found["end"]) == ("Bye.", 0, 20)
+
+    said, spans = Subtitles([dataset]), Examples.read(dataset, dataset).spans()
+    assert said.texts_of(np.arange(2)) == ["Hi.", "Bye.", "Alone."]
+    assert spans.tolist() == [[0, 10], [10, 20], [0, 20]]
+    assert said.during(0, np.array([[12, 15]]), but=None).tolist() == [1]
+    assert said.during(0, None, but=spans[1]).tolist() == [0]  # a line that is the example is not also read
 
 
 def test_a_judge_sees_no_more_frames_of_a_span_than_it_was_trained_on(talk):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vltk.batches.identity import image_ids
+from vltk.batches.untimed import timed_lines
 from vltk.errors import VltkError
 from vltk.store.artifact import Artifact
 from vltk.store.parquet import concat
@@ -70,7 +71,7 @@ class Examples:
                 yield (table := _untimed(*columns, pc.list_element(media, 0)).filter(HAS_TEXT))
                 told += table["key"].chunks
             if NARRATED in shard.table_names():
-                table = dataset.table_in(shard, NARRATED, ["id", "split", "text", "media", "start", "end"])
+                table = timed_lines(dataset, shard, ["id", "split", "text", "media", "start", "end"])
                 table = table.append_column("key", pc.list_element(table["media"], 0))
                 table = table.append_column(
                     "answers", pa.repeat(pa.scalar([], pa.list_(pa.string())), len(table))

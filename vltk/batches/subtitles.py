@@ -11,7 +11,9 @@ from vltk.batches.frames import SPAN
 from vltk.batches.mixture import dataset_of
 from vltk.batches.streams import Layout, Stream
 from vltk.batches.tokenizer import Tokenizer
+from vltk.batches.untimed import timed_lines
 from vltk.store.artifact import Artifact
+from vltk.store.parquet import concat
 
 SUBTITLES = "subtitles"  # the table, and the stream of the lines that are said while the frames are shown
 NARRATION = "narration"  # the stream of the lines on either side of an example that is itself a line
@@ -29,8 +31,10 @@ class Subtitles:
         for one in inputs:
             keys = one.stored(["key"])["key"]
             dataset = dataset_of(one) if one.manifest.inputs else one
-            if SUBTITLES in dataset.table_names():
-                table = dataset.table(SUBTITLES, ["media", "start", "end", "text"])
+            if shards := [shard for shard in dataset.shards if SUBTITLES in shard.table_names()]:
+                table = concat(
+                    [timed_lines(dataset, shard, ["media", "start", "end", "text"]) for shard in shards]
+                )
                 samples = pc.add(pc.index_in(pc.list_element(table["media"], 0), keys), before)
                 parts.append(table.append_column("sample", samples).select(SCHEMA.names).cast(SCHEMA))
             before += len(keys)

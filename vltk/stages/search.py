@@ -74,8 +74,11 @@ def search(
     found = nearest(stored, _vectors(encoder, texts, photos, dataset), count)
     is_video = dataset.media == "video"
     if rerank:
-        judge = ModelInUse.open(rerank, **hardware)
-        found = (reranked_spans if is_video else _reranked)(judge, dataset, texts, _described(dataset, found))
+        judge, found = ModelInUse.open(rerank, **hardware), _described(dataset, found)
+        if is_video:
+            found = reranked_spans(judge, dataset, texts, found, top)
+        else:
+            found = _reranked(judge, dataset, texts, found)
     if is_video:
         found[: len(texts)] = map(in_turn, lines_with(dataset, texts, top), found[: len(texts)])
     found = [list(map(in_source, rows)) if is_video else rows for rows in _described(dataset, found)]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from vltk.batches import untimed
 from vltk.batches.clips import Clips
 from vltk.batches.frames import overlapping
 from vltk.batches.subtitles import SUBTITLES
@@ -45,12 +46,15 @@ def in_source(row: Result) -> Result:
 
 
 def lines_with(dataset: Artifact, texts: Sequence[str], count: int) -> list[list[Result]]:
-    """For each text, the subtitles that have all its words. The score is their share of the line."""
+    """For each text, the subtitles that have all its words. The score is their share of the line.
+
+    A line that has no times is said somewhere in its video, so its span is the whole of that.
+    """
     queries = list(map(_words, _plain(pa.array(texts, pa.string())).to_pylist()))
     found: list[list[Result]] = [[] for _ in texts]
     for shard in (shard for shard in dataset.shards if SUBTITLES in shard.table_names()):
         table = dataset.table_in(shard, SUBTITLES, ["media", "start", "end", "text"])
-        table = table.append_column("plain", _plain(table["text"]))
+        table = untimed.throughout(table, dataset, shard).append_column("plain", _plain(table["text"]))
         for rows, words in zip(found, queries, strict=True):
             lines = table if words else table[:0]
             for word in words:
@@ -102,9 +106,9 @@ class ThinnedClips(Clips):
 
 @torch.no_grad()
 def reranked_spans(
-    judge: ModelInUse, dataset: Artifact, texts: list[str], found: list[list[Result]]
+    judge: ModelInUse, dataset: Artifact, texts: list[str], found: list[list[Result]], top: int
 ) -> list[list[Result]]:
-    """In the order of the judge's scores. One that retrieves moments finds its own in the same videos."""
+    """In the order of the judge's scores. A finder of moments gives its own `top`, in the same videos."""
     finders = [task for task in tuned_for(judge.system) if issubclass(find_task(task), Moments)]
     task = judge.task(min(finders, default="retrieval"))  # which puts corpus-moments first
     stored = stored_input(judge.trained, dataset) or source_for(
@@ -119,7 +123,8 @@ def reranked_spans(
     videos, firsts, owners = np.unique(samples.to_numpy(), return_index=True, return_inverse=True)
     if isinstance(task, Moments):
         windows = task.windows(source, videos)
-        moments = task.best_spans(texts, windows, [np.unique(askers[owners == at]) for at in windows.owners])
+        asking = [np.unique(askers[owners == at]) for at in windows.owners]
+        moments = task.best_spans(texts, windows, asking, count=top)
         return [
             [
                 rows[firsts[int(at)]] | seen_during(*span) | {"score": score}
