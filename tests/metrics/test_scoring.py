@@ -195,9 +195,30 @@ def test_labels_and_numbers_are_scored_as_scikit_learn_and_scipy_score_them():
     found = scores("classification", [[label] for label in predicted], label=truths)
     assert list(found.values()) == approx([56.6667, 60.1389, 55.8862], abs=1e-4)
     predicted, truths = drawn(90, -3.6, -3, -0.4, 0, 0.5, 1, 2.5)
-    assert list(scores("sentiment", predicted, score=truths).values()) == approx(
+    assert list(scores("sentiment", predicted, {"scale": (-3, 3)}, score=truths).values()) == approx(
         [73.75, 73.7623, 71.1111, 70.8436, 55.5556, 1.3644, 30.9129], abs=1e-4
     )
+
+
+@pytest.mark.parametrize("truths", [[1, 3, 5], [0, 1, 1], [-3, -2, -1]])
+def test_sentiment_has_no_polarity_on_a_scale_that_0_does_not_divide(truths):
+    found = scores("sentiment", [truth + 0.5 for truth in truths], score=truths)
+    assert list(found.items()) == [("mae", approx(0.5)), ("pearson", approx(100))]
+
+
+def test_seven_classes_of_sentiment_are_for_a_scale_from_minus_3_to_3():
+    assert scores("sentiment", [-1.0, 3.0], score=[-3, 3])["accuracy7"] == 50
+    found = scores("sentiment", [-5.0, 5.0], score=[-80, 60])
+    assert found["accuracy"] == 100 and "accuracy7" not in found
+
+
+def test_a_step_may_end_a_little_after_its_video():
+    step = {"labels": [["cut"]], "steps": [[0]], "starts": [[5.0]]}
+    predicted = [[""] * 5 + ["cut"] * 5]
+    assert scores("segmentation", predicted, ends=[[11.0]], **step)["accuracy"] == 100
+    with pytest.raises(VltkError, match="up to the end of the reference's last step"):
+        scores("segmentation", predicted, ends=[[20.0]], **step)
+    assert scores("segmentation", predicted, {"whole_videos": True}, ends=[[20.0]], **step)["accuracy"] == 100
 
 
 def test_a_moment_in_the_corpus_needs_the_right_video():

@@ -94,24 +94,30 @@ def glue(examples: Paired) -> Findings:
     return measures, protocol
 
 
-def sentiment(examples: Paired) -> Findings:
-    """CMU-MOSI's scores, of a number from -3 to 3."""
+def sentiment(examples: Paired, *, scale: tuple[float, float] | None = None) -> Findings:
+    """CMU-MOSI's scores, of a number from -3 to 3. On a scale that 0 does not divide, only the distances.
+
+    The `scale` is the least and the greatest truth: of these, or of the set that they are a part of.
+    """
     given, truths = np.array(examples.predicted), np.array(examples["score"])
+    least, greatest = scale or (truths.min(), truths.max())
+    distances = {"mae": mean(abs(given - truths), scale=1), "pearson": pearson(given, truths)}
+    protocol = {"scale": "0-100, but for mae"}
+    if not least < 0 < greatest:
+        return distances, protocol | {"left_out": "polarity, which needs true scores on both sides of 0"}
     polar = truths != 0
     measures = {
         "accuracy": mean((given > 0) == (truths > 0), polar),
         "f1": _weighted_f1(given > 0, truths > 0, polar),
         "accuracy_with_zeros": mean((given >= 0) == (truths >= 0)),
         "f1_with_zeros": _weighted_f1(given >= 0, truths >= 0, True),
-        "accuracy7": mean(given.clip(-3, 3).round() == truths.clip(-3, 3).round()),
-        "mae": mean(abs(given - truths), scale=1),
-        "pearson": pearson(given, truths),
     }
-    return measures, {
+    if max(-least, greatest) <= 3:
+        measures["accuracy7"] = mean(given.clip(-3, 3).round() == truths.clip(-3, 3).round())
+    return measures | distances, {
         "accuracy": "negative against positive; with zeros, negative against the rest",
         "f1": "weighted by the true classes' sizes",
-        "scale": "0-100, but for mae",
-    }
+    } | protocol
 
 
 def pearson(x: np.ndarray, y: np.ndarray) -> Measure:

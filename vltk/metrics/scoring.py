@@ -29,7 +29,7 @@ class Scorer:
     table: str
     truth: str  # the column that is empty where the answers are secret
     prediction: pa.DataType
-    main: str = "accuracy"  # higher is better. Where a set has no such score, its first is the main one
+    main: str = "accuracy"  # where a set has no such score, its first is the main one
     needs: Sequence[str] = ()  # the other columns that it cannot do without
 
     @property

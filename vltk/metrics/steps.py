@@ -1,6 +1,7 @@
 """The steps of an instructional video: CrossTask's recall (Zhukov et al., 2019) and COIN's frame accuracy."""
 
 from math import ceil, floor
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,12 @@ from vltk.metrics.examples import Findings, Paired
 from vltk.metrics.measures import mean_over_classes, ratio
 
 BACKGROUND = ""
+SLACK_SECONDS, SLACK_SHARE = 2, 0.1  # labels are rounded, and copies of a video differ a little in length
+
+
+def latest_end(duration: Any) -> Any:
+    """The latest that a label may end and still be of a video that lasts so long."""
+    return duration + np.maximum(SLACK_SECONDS, SLACK_SHARE * duration)
 
 
 def localisation(examples: Paired) -> Findings:
@@ -28,10 +35,14 @@ def localisation(examples: Paired) -> Findings:
     }
 
 
-def segmentation(examples: Paired) -> Findings:
-    """A prediction is a step's label for each second of the video, and empty for the background."""
-    fits = (len(labels) >= floor(max(ends)) for labels, ends in examples.having("ends"))
-    examples.require(fits, "have a label for each second of the video")
+def segmentation(examples: Paired, whole_videos: bool = False) -> Findings:
+    """A prediction is a step's label for each second of the video, and empty for the background.
+
+    A step counts as far as the prediction goes. Unless they are known to be of `whole_videos`, one that stops
+    well before its last step is taken to be cut short.
+    """
+    fits = (whole_videos or max(ends) <= latest_end(len(labels)) for labels, ends in examples.having("ends"))
+    examples.require(fits, "have a label for each second up to the end of the reference's last step")
     counts = []
     for given, labels, *spans in examples.having("labels", "steps", "starts", "ends"):
         middles, true = np.arange(len(given)) + 0.5, np.full(len(given), BACKGROUND, object)

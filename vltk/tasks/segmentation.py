@@ -34,6 +34,10 @@ class Segmentation(Timed):
         """The background is the first."""
         return sorted({BACKGROUND, *pc.list_flatten(examples.table["labels"]).unique().to_pylist()})
 
+    @property
+    def scoring(self) -> dict[str, Any]:
+        return {"whole_videos": True}
+
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         (frames, spans), numbers = frame_spans(batch.visual), np.arange(len(batch))
         texts = self.system.encode_text(self.tokens([""] * len(batch)))

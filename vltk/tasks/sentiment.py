@@ -1,13 +1,18 @@
 """Multimodal sentiment: a number for a clip, from what is seen and heard, and from any transcript."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch.nn.functional as F
 from torch import Tensor
 
 from vltk.batches.streams import on_device_of
+from vltk.metrics.measures import Scored
+from vltk.metrics.scoring import score
 from vltk.objectives.losses import Loss
 from vltk.systems.system import System
 from vltk.tasks.classifying import Head
@@ -32,7 +37,11 @@ class Sentiment(Task):
         return {"score": Loss(F.smooth_l1_loss(scores, truths, reduction="sum"), len(batch))}
 
     def predict(self, batch: TaskBatch) -> list[Row]:
-        return [{"prediction": score} for score in finite(self._scores(batch)).tolist()]
+        return [{"prediction": one} for one in finite(self._scores(batch)).tolist()]
+
+    def part_scorer(self, whole: pa.Table) -> Callable[[pa.Table, pa.Table], Scored]:
+        """A group that is all of one sign still has its polarity scored."""
+        return partial(score, self.name, scale=tuple(pc.min_max(whole["score"]).as_py().values()))
 
     def _scores(self, batch: TaskBatch) -> Tensor:
         return self.head(self.pooled(batch, [text or "" for text in batch["text"]]))[:, 0]

@@ -15,6 +15,7 @@ from vltk.batches.streams import Layout, Stream
 from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
 from vltk.errors import UsageError
 from vltk.metrics.measures import Scored
+from vltk.metrics.scales import is_higher_better
 from vltk.metrics.scoring import SCORERS, score
 from vltk.nn.embedders import TextEmbedder
 from vltk.nn.layers import Shape
@@ -123,7 +124,12 @@ class Task(nn.Module):
 
     def main_score(self, scored: Scored) -> float:
         """Higher is better. It chooses the best weights."""
-        return scored.scores.get(SCORERS[self.name].main, next(iter(scored.scores.values()), 0.0))
+        name = next(one for one in (SCORERS[self.name].main, *scored.scores) if one in scored.scores)
+        return scored.scores[name] if is_higher_better(name) else -scored.scores[name]
+
+    def part_scorer(self, whole: pa.Table) -> Callable[[pa.Table, pa.Table], Scored]:
+        """`score`, for some of these rows."""
+        return self.score
 
     @property
     def scoring(self) -> dict[str, Any]:

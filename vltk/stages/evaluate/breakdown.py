@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics.groups import Cut, Group, groups_of
 from vltk.metrics.measures import Scored
+from vltk.metrics.scales import is_higher_better
 from vltk.metrics.scoring import SCORERS
 from vltk.progress import ProgressBar
 from vltk.sources.cells import DECIMAL_COMMA
@@ -64,7 +65,7 @@ class Breakdown:
     def added_to(self, report: Mapping[str, Any], scorer: GroupScorer) -> dict[str, Any]:
         task, found = report["task"], {}
         measure = main_measure(task, report["scores"])
-        sign = -1 if measure == BITS else 1
+        sign = 1 if is_higher_better(measure) else -1
         with ProgressBar("groups", sum(map(len, self.groups.values())), "groups") as bar:
             for column, groups in self.groups.items():
                 entries = []

@@ -83,7 +83,8 @@ class TaskExam:
         if self.task.name == "captioning":  # whose predictions are by image
             places = pc.index_in(pc.list_element(rows["media"], 0), predictions["id"])
         own, predictions = places.to_numpy(), predictions.combine_chunks()
-        return lambda chosen: self.task.score(rows.take(chosen), predictions.take(np.unique(own[chosen])))
+        score = self.task.part_scorer(rows)
+        return lambda chosen: score(rows.take(chosen), predictions.take(np.unique(own[chosen])))
 
     def run(self) -> tuple[dict[str, Any], pa.Table]:
         """The scores with their own part of the protocol, and the predictions."""
