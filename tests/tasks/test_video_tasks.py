@@ -19,17 +19,23 @@ from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
 from vltk.batches.identity import image_ids
 from vltk.batches.streams import Layout, Stream
+from vltk.batches.subtitles import Subtitles
 from vltk.batches.task_loader import TaskLoader
 from vltk.batches.visuals import CPU, cut_into_patches
 from vltk.errors import UsageError, VltkError
 from vltk.media.videos import sample_frames
 from vltk.metrics.measures import estimate, median
 from vltk.sources import moving_shapes
+from vltk.stages.evaluate.source import source_for
+from vltk.stages.in_use import ModelInUse
 from vltk.stages.model_inputs import visual_source
+from vltk.stages.raw_media import RawMedia
+from vltk.stages.task_times import inside_videos
+from vltk.tasks import find_task
 from vltk.tasks.candidates import ABSENT
 from vltk.tasks.moments import nearest_span, span_scores, without_overlaps
 from vltk.tasks.steps import in_order
-from vltk.train.saved import load_model
+from vltk.train.saved import Config, load_model
 
 OWN = ["video-qa", "moments", "corpus-moments", "steps", "segmentation", "sentiment"]
 SHARED = ["retrieval", "choices", "entailment", "captioning"]
@@ -122,6 +128,52 @@ def test_the_parts_of_a_batch_add_up_to_it(films, task):
             torch.testing.assert_close(summed.total, whole.total, rtol=1e-4, atol=1e-4)
 
 
+def batch_of(source, rows):
+    """These columns, for examples of the videos whose numbers are `sample`."""
+    table = pa.Table.from_pylist([row | {"samples": [row["sample"]], "image": row["sample"]} for row in rows])
+    return TaskLoader(Examples(table), source, CPU).batch(np.arange(len(rows)), Draws(0, 0), augment=True)
+
+
+def test_only_a_window_of_a_longer_video_meets_a_text_whose_moment_is_elsewhere(films):
+    system, source = in_use(films)
+
+    def negatives(*moments):
+        rows = [dict(zip(("sample", "text", "start", "end"), one, strict=True)) for one in moments]
+        return system.task("moments")(batch_of(source, rows))["span"].count - len(rows)
+
+    assert negatives((0, "red", 0, 2), (1, "blue", 0, 2)) == 2
+    assert negatives((0, "red", 0, 1), (0, "blue", 11, 12)) == 2
+    assert negatives((0, "red", 0, 2), (0, "blue", 1, 2)) == 0
+    assert negatives((0, "red", 0, 1), (0, "red", 11, 12)) == 0
+    settings = {"width": 32, "max_frames": 12}  # which is all of a video
+    model = vltk.finetune(
+        task="moments", arch="hero", data=films.features, steps=1, settings=settings, **SMALL
+    )
+    source = visual_source([Artifact.open(films.features)], system := load_model(model), 1)
+    assert negatives((0, "red", 0, 2), (1, "blue", 0, 2)) == 0
+
+
+def test_a_question_teaches_any_of_its_answers(films):
+    system, source = in_use(films)
+    head = system.task("video-qa")
+
+    def loss(*answers):
+        return head(batch_of(source, [{"sample": 0, "question": "what?", "answers": answers}]))["answer"]
+
+    alone, second = loss(head.labels[1]), loss("unheard of", head.labels[1])
+    assert second.count == 1 and second.total == alone.total
+    examples = Examples(pa.table({"answers": [["sofa", "couch"], ["couch"]]}))
+    assert head.labels_of(examples, head.settings) == ["couch", "sofa"]
+
+
+def test_ratings_are_judged_by_their_error_and_a_group_of_one_sign_keeps_its_polarity(films):
+    head, ratings = in_use(films)[0].task("sentiment"), pa.table({"id": ["a", "b"], "score": [1.0, 5]})
+    predictions = pa.table({"id": ["a", "b"], "prediction": [2.0, 3]})
+    assert head.main_score(head.score(ratings, predictions)) == -1.5
+    groups = scored(films, "sentiment", split="train", by="score").by["score"]["groups"]
+    assert len(groups) > 1 and all("accuracy" in group["scores"] for group in groups)
+
+
 def test_a_spans_score_is_the_sum_of_what_it_claims():
     layout = Layout([3, 5])
     seconds = np.stack([2.0 * layout.positions + 10, 2.0 * layout.positions + 12], 1)
@@ -205,6 +257,8 @@ def test_a_file_gets_the_answer_that_eval_gives(films):
         expected = next(one["prediction"] for one in scored(films, task).rows if one["id"] == row["id"])
         [found] = ask(file, task=task, text=row.get("text") or (), choices=row.get("labels", ()))
         np.testing.assert_allclose(np.ravel(found["prediction"])[:6], np.ravel(expected)[:6], atol=0.02)
+    [[time]] = (row["prediction"] for row in ask(file, task="steps", choices=["the red star grows"]))
+    assert 0 < time < 12
     [found] = ask(list(films.files.values())[:2], task="corpus-moments", text="the red star grows")
     assert {span["video"] for span in found["prediction"]} == set(found["photos"])
 
@@ -244,6 +298,7 @@ def test_search_gives_spans_that_are_seen_and_lines_that_are_said(films):
 
     sharpened = vltk.search(stored, text="a star", top=30, rerank=films.model, **ON_CPU)
     assert len({row["end"] - row["start"] for row in sharpened}) > 1
+    assert len(vltk.search(stored, text="a ring", top=120, rerank=films.model, **ON_CPU)) == 120
 
 
 def test_an_image_dual_encoder_sees_the_mean_of_a_videos_frames(films):
@@ -274,10 +329,10 @@ def test_an_image_dual_encoder_sees_the_mean_of_a_videos_frames(films):
     ]
 
 
-def own_rows(films, tmp_path, task, text):
-    shutil.copytree(films.folder / "own", tmp_path / "own")
+def own_rows(films, tmp_path, task, text, **options):
+    shutil.copytree(films.folder / "own", tmp_path / "own", dirs_exist_ok=True)
     (tmp_path / "own" / "rows.csv").write_text(text)
-    return Artifact.open(vltk.fetch(tmp_path / "own" / "rows.csv", task=task, workers=1))
+    return Artifact.open(vltk.fetch(tmp_path / "own" / "rows.csv", task=task, workers=1, **options))
 
 
 def test_a_moments_times_are_its_own_however_they_are_written(films, tmp_path):
@@ -298,3 +353,85 @@ def test_the_times_of_other_rows_cut_clips(films, tmp_path):
     seconds = dict(zip(*dataset.stored(["key", "duration"]).to_pydict().values(), strict=True))
     found = {row["answers"][0]: seconds[row["media"][0]] for row in dataset.table("qa").to_pylist()}
     assert found == pytest.approx({"grow": 4, "shrink": 6}, abs=0.2)
+
+
+STEPS = "video,labels,steps,starts,ends"
+
+
+@pytest.mark.parametrize("task", ["steps", "segmentation"])
+def test_the_times_of_steps_cut_no_clip(films, tmp_path, task):
+    rows = f"{STEPS}\nfilm0,cut|fry,0|1,0|5,5|13\nfilm1,cut|fry,1,4,7\nfilm1,cut|fry,0,7,4\n"
+    dataset = own_rows(films, tmp_path, task, rows)
+    assert dataset.table("steps", ["starts", "ends"]).to_pydict() == {
+        "starts": [[0, 5], [4]],
+        "ends": [[5, 13], [7]],
+    }
+    assert dataset.stored(["duration"])["duration"].to_pylist() == [12, 12]
+    assert dataset.manifest.counts["failures"] == {"bad_row": 1}
+    assert scored(films, task, data=dataset.path, split="train+val").protocol["examples"] == 2
+
+
+def test_steps_are_in_a_clip_only_if_its_columns_are_named(films, tmp_path):
+    rows = f"{STEPS},start,end\nfilm0,cut|fry,1,1,2,4,10\n"
+    with pytest.raises(UsageError, match="a step's or a clip's"):
+        own_rows(films, tmp_path, "steps", rows)
+    with pytest.raises(UsageError, match="cannot bound a clip"):
+        own_rows(films, tmp_path, "steps", rows, start_column="starts", end_column="ends")
+    dataset = own_rows(films, tmp_path, "steps", rows, start_column="start", end_column="end")
+    assert dataset.stored(["duration"])["duration"].to_pylist() == pytest.approx([6], abs=0.2)
+    assert dataset.table("steps")["starts"].to_pylist() == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("video,label,start,end\nfilm0,cut,0,5\n", "with video, labels, steps, starts, ends"),
+        (f"{STEPS}\nfilm0,cut|fry,0,0,5\nfilm0,cut|fry,1,5,9\n", "all of a video's in one row"),
+    ],
+)
+def test_a_row_for_each_step_is_refused_before_anything_is_fetched(films, tmp_path, rows, message, capsys):
+    with pytest.raises(VltkError, match=message):
+        own_rows(films, tmp_path, "segmentation", rows)
+    with pytest.raises(VltkError, match=message):
+        vltk.finetune(films.model, task="segmentation", data=tmp_path / "own" / "rows.csv", **ON_CPU)
+    assert "Fetching" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("task", "rows"),
+    [
+        ("moments", "video,text,start,end\nfilm0,it grows,1,13\nfilm1,it falls,2000,5000\n"),
+        ("choices", "video,question,choices,answer,start,end\nfilm0,so?,x|y,x,,\nfilm1,so?,x|y,x,0,150\n"),
+        ("steps", f"{STEPS}\nfilm0,cut,0,1,13\nfilm1,cut,0|0,1|12,2|13\n"),
+    ],
+)
+def test_times_outside_a_video_are_not_trained_on(films, tmp_path, task, rows, capsys):
+    dataset, table = own_rows(films, tmp_path, task, rows), find_task(task).table
+    with pytest.raises(
+        VltkError, match=r"1 of 2 examples lie outside their videos.*'2', whose video lasts 12 s"
+    ):
+        vltk.finetune(films.model, task=task, data=dataset.path, **ON_CPU)
+    assert inside_videos(Examples(dataset.table(table)), dataset, table)["id"].tolist() == ["1"]
+    assert "They are left out" in capsys.readouterr().err
+
+
+def test_a_stored_step_that_ends_before_it_starts_is_refused():
+    rows = pa.table({"id": ["a"], "labels": [["cut"]], "steps": [[0]], "starts": [[5.0]], "ends": [[2.0]]})
+    with pytest.raises(VltkError, match="a step's start must not follow its end"):
+        find_task("steps").choose(rows, None, training=True)
+
+
+@pytest.mark.parametrize(("language", "lines"), [("de", ["rot"]), ("none", [])])
+def test_a_model_is_given_the_subtitles_that_its_data_had(films, tmp_path, language, lines):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "film0.de.srt").write_text("1\n00:00:01,000 --> 00:00:02,000\nrot\n")
+    rows = "video,score,split\nfilm0,1,train\nfilm0,2,train\nfilm1,2,val\n"
+    dataset = own_rows(films, tmp_path, "sentiment", rows, subtitles=language)
+    model = vltk.finetune(films.model, task="sentiment", data=dataset.path, steps=1, **ON_CPU)
+    used = ModelInUse.open(model, **ON_CPU)
+    with RawMedia(used.trained, used.system, used.hardware).opened([tmp_path / "own" / "film0.mp4"]) as given:
+        assert given.source.subtitles.texts_of(np.arange(1)) == lines
+    source = source_for(
+        used.trained, Config.read(model), tmp_path / "own" / "rows.csv", False, "sentiment", workers=1
+    )
+    assert Subtitles([source]).texts_of(np.arange(1)) == lines

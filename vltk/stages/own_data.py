@@ -17,6 +17,7 @@ from vltk.systems import find_system
 from vltk.train.saved import Config
 
 USUAL_RECIPE: dict[str, Any] = {"image_size": IMAGE_SIZE}
+OF_VIDEOS = ("image_size", "fps", "subtitles")
 FILTERS = ("min_image_size", "max_image_area", "max_aspect_ratio")  # they choose pictures, and change none
 
 
@@ -27,7 +28,7 @@ def recipe_options(dataset: Artifact) -> dict[str, Any]:
         (one.manifest.options for one in dataset.lineage() if "source" in one.manifest.options), {}
     )
     if dataset_of(dataset).media == "video":
-        return {"media": "video"} | {name: fetched[name] for name in ("image_size", "fps") if name in fetched}
+        return {"media": "video"} | {name: fetched[name] for name in OF_VIDEOS if name in fetched}
     return {name: value for name, value in fetched.items() if name in names} or USUAL_RECIPE
 
 
@@ -36,6 +37,12 @@ def own_input(trained: Artifact) -> Artifact | None:
     with suppress(VltkError, IndexError):
         return input_of(trained, trained.manifest.details.get("scored_input", 0))
     return None
+
+
+def own_subtitles(trained: Artifact) -> str | None:
+    """The --subtitles with which a model's videos were fetched."""
+    own = own_input(trained)
+    return (recipe_options(own) if own else trained.manifest.details.get("recipe") or {}).get("subtitles")
 
 
 def codebook_of(artifacts: Iterable[Artifact | None]) -> Path | None:

@@ -154,7 +154,7 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
             raise UsageError(
                 f"This model's task, {name}, takes no {option}: leave it out, or name another --task."
             )
-    if len(given["--choice"]) == 1:
+    if len(given["--choice"]) == 1 and name != "steps":  # which finds a time for each
         raise UsageError("One --choice leaves nothing to choose: give two or more.")
 
 

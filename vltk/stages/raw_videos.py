@@ -7,8 +7,9 @@ from typing import Any
 
 from vltk.download.policy import Body
 from vltk.errors import VltkError
-from vltk.media.subtitles import BadSubtitles, pair_subtitles, read_subtitles
-from vltk.sources.source import Row
+from vltk.media.subtitles import BadSubtitles, read_subtitles
+from vltk.sources.source import Request, Row
+from vltk.sources.subtitles import subtitles_beside
 from vltk.stages.fetch.examples import Tables
 from vltk.stages.fetch.records import key_of
 from vltk.stages.fetch.shards import BLOCK
@@ -21,12 +22,13 @@ from vltk.store.shards import MEMBERS, SUCCESS
 def store_videos(paths: Sequence[Path], dataset: Artifact, options: Mapping[str, Any]) -> None:
     """`options` are those of `fetch`. A video that cannot be read is an error."""
     recorder = VideoRecorder(image_size=options.get("image_size"), fps=options.get("fps"))
-    beside = pair_subtitles(one for folder in {path.parent for path in paths} for one in folder.iterdir())
+    files = (str(one) for folder in {path.parent for path in paths} for one in folder.iterdir())
+    beside = subtitles_beside(files, Request(subtitles=options.get("subtitles")))
     tables, member = Tables(recorder, {}), MEMBERS["video"]
     with dataset.shards[0].writer(recorder.schema, [member]) as writer:
         for number, path in enumerate(paths):
             key, row = key_of(number), Row(str(path))
-            said = _checked_subtitles(beside[path]) if path in beside else b""
+            said = _checked_subtitles(Path(beside[str(path)])) if str(path) in beside else b""
             for file, outcome in recorder.prepare_all(
                 [row], Body(b"", None, path.open("rb"), said), dataset.path
             ):

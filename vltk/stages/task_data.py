@@ -25,17 +25,29 @@ NOT_PROSE = ("group", "entailed", "subset", "question_type", "answer_type", "sta
 PLACE_NAMES = ("scan", "path", "viewpoints")
 
 
-def open_task_data(path: PathLike, task: str, workers: int | None, as_split: str | None = None) -> Artifact:
+def open_task_data(
+    path: PathLike,
+    task: str,
+    workers: int | None,
+    as_split: str | None = None,
+    *,
+    training: bool = False,
+    subtitles: str | None = None,
+) -> Artifact:
     """A dataset or its features.
 
-    A file of rows is fetched: whole `as_split` unless it names its splits, with its other columns for --by.
+    A file of rows is fetched: whole `as_split` unless it names its splits, with its other columns for --by,
+    and with those `subtitles` if it names videos.
     """
     if (file := Path(path).expanduser()).is_file() and not is_foreign(path):
         rows = RowFile(file, Request(), task_columns(task))
+        if training:
+            rows.require_targets()
+        said: dict[str, Any] = {"subtitles": subtitles} if rows.media == "video" else {}
         split, extra = None if rows.split else as_split, rows.spare_columns()
         command = current_command.set(None)
         try:
-            path = fetch(file, task=task, split=split, save_additional_columns=extra, workers=workers)
+            path = fetch(file, task=task, split=split, save_additional_columns=extra, workers=workers, **said)
         finally:
             current_command.reset(command)
     return open_data(path, "features", "dataset")

@@ -1,6 +1,7 @@
 """Examples that contradict themselves, found before any step is taken."""
 
 from collections.abc import Callable
+from operator import le
 from typing import Any
 
 import pyarrow as pa
@@ -27,4 +28,10 @@ def require_steps(rows: pa.Table) -> None:
         return len(steps) == len(starts) == len(ends) and None not in [*steps, *starts, *ends]
 
     require(rows, ["steps", "starts", "ends"], fits, "each of the steps must have a start and an end")
+    require(
+        rows,
+        ["starts", "ends"],
+        lambda *times: all(map(le, *times)),
+        "a step's start must not follow its end",
+    )
     require_positions(rows, "steps", "labels")

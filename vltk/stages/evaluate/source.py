@@ -16,8 +16,9 @@ from vltk.stages.model_inputs import (
     extractor_differences,
     extractor_of,
 )
-from vltk.stages.own_data import codebook_of, own_input, with_own_codebook
+from vltk.stages.own_data import codebook_of, own_input, own_subtitles, with_own_codebook
 from vltk.stages.task_data import open_task_data, table_of
+from vltk.stages.task_times import require_times_inside
 from vltk.store.artifact import Artifact, PathLike
 from vltk.systems import find_system
 from vltk.tasks import find_task
@@ -49,11 +50,16 @@ def source_for(
     if data is None:
         given = own_data()
     elif task:
-        given = open_task_data(data, task, hardware.get("workers"), as_split=split or "val")
+        given = open_task_data(
+            data, task, hardware.get("workers"), split or "val", subtitles=own_subtitles(trained)
+        )
     else:
         given = open_data(data, "features", "dataset")
-    if task and table_of(task, given, required=bool(find_task(task).inputs)) and find_task(task).images == 0:
-        return given
+    if task and (table := table_of(task, given, required=bool(find_task(task).inputs))):
+        if find_task(task).images == 0:
+            return given
+        if table != "choices":  # whose span is not read in scoring
+            require_times_inside(given, table)
     if data is None and (given.kind == "features" or not config.data.widths):
         return given
     own = config.extractor or {"options": {}}

@@ -19,6 +19,7 @@ from vltk.progress import say
 from vltk.stages.finetune.request import TuningRequest
 from vltk.stages.hardware import Hardware
 from vltk.stages.task_data import chosen, labelled, open_task_data, table_of, texts_of
+from vltk.stages.task_times import inside_videos, require_times_inside
 from vltk.stages.training.history import TABLES, data_of
 from vltk.stages.training.inputs import NO_VALIDATION, as_read_by_system, open_given, order_of
 from vltk.stages.training.needs import TRIAL_EXAMPLES
@@ -53,10 +54,14 @@ class FineTuning(Training):
     def open_inputs(self) -> list[Artifact] | None:
         names = list(self.request.tasks)
         tasks = names if len(names) == len(self.paths) else names[:1] * len(self.paths)
-        opened = map(partial(open_task_data, workers=self.execution.workers), self.paths, tasks)
+        opened = map(
+            partial(open_task_data, workers=self.execution.workers, training=True), self.paths, tasks
+        )
         self.paths = [one.path for one in opened] or self._own_data()
         given = open_given(self.paths, self.request)
-        self._tables(given)  # refused before hours go into features
+        for own in self._tables(given).values():  # refused before hours go into features
+            for at, table in own:
+                require_times_inside(given[at], table)
         if not self._needs_images and self.request.init:
             return given
         return as_read_by_system(given, self.request, self.execution, self.dry_run)
@@ -148,7 +153,8 @@ class FineTuning(Training):
     def _lesson(self, name: str, mixture: dict[int, Ingredient], team: Team) -> Lesson:
         settings, parts = self.request.tasks[name], []
         for part in mixture.values():
-            if len(training := chosen(name, labelled(name, part.training), settings, training=True)) < 2:
+            usable = inside_videos(labelled(name, part.training), part.artifact, find_task(name).table)
+            if len(training := chosen(name, usable, settings, training=True)) < 2:
                 raise VltkError(
                     f"Training needs at least 2 examples with {' and '.join(find_task(name).targets)}, and "
                     f"{self.request.train_split} of {dataset_of(part.artifact).path} has {len(training)}: "
