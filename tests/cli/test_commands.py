@@ -106,3 +106,9 @@ def test_light_commands_import_nothing_heavy(arguments, avoided):
     imported = {line.rpartition("|")[2].strip() for line in log.stderr.splitlines()}
     assert "click" in imported
     assert not imported & avoided
+
+
+def test_a_folder_whose_name_is_not_utf_8_is_refused_before_it_is_made(vltk, tmp_path):
+    for command in (["fetch", "shapes", "-o"], ["inspect"]):
+        assert "caf? is not in UTF-8" in vltk(*command, tmp_path / "caf\udce9", status=2).stderr
+    assert not list(tmp_path.iterdir())

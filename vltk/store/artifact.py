@@ -16,7 +16,7 @@ from vltk.store.files import sha256_of
 from vltk.store.manifest import MANIFEST, SHARDED_KINDS, UNNAMED_INPUT, Input, Kind, Manifest
 from vltk.store.parquet import concat
 from vltk.store.paths import PathLike as PathLike
-from vltk.store.paths import follow, is_remote, locate
+from vltk.store.paths import follow, for_artifact, is_remote, locate
 from vltk.store.remote import known
 from vltk.store.shards import CARRIER, SUCCESS, Shard, replaced_by
 
@@ -53,7 +53,7 @@ class Artifact:
     @classmethod
     def peek(cls, path: PathLike) -> "Artifact":
         """The artifact as it stands, complete or not."""
-        folder = locate(path)
+        folder = for_artifact(locate(path))
         if not (folder / MANIFEST).is_file():
             if not folder.exists():
                 raise VltkError(f"{path} does not exist: `vltk list artifacts` shows those in the workspace.")

@@ -19,7 +19,7 @@ from vltk.store.files import PARTIAL_SUFFIX, remove_folder, sha256_of
 from vltk.store.locks import LOCK, Lock
 from vltk.store.manifest import FORMAT_VERSION, MANIFEST, SHARDED_KINDS, Input, Kind, Manifest
 from vltk.store.parts import PARTS, Part, part_at_work
-from vltk.store.paths import PathLike, is_remote, locate, reference
+from vltk.store.paths import PathLike, for_artifact, is_remote, locate, reference
 from vltk.store.shards import Shard, finished
 
 LEFTOVERS = (f".*{PARTIAL_SUFFIX}", ".tmp??????")  # of a killed writer; safetensors makes the second kind
@@ -49,7 +49,7 @@ class Output:
         self._turn, self._share = ExitStack(), ExitStack()  # hold the artifact's lock, and this part's
         self._options = json.loads(json.dumps(options))  # as they will read back: tuples become lists
         path = locate(folder) if folder is not None else workspace.home() / self._default_name(name)
-        self._lock = Lock(path / LOCK)
+        self._lock = Lock(for_artifact(path) / LOCK)
         self.path = self._lock.guard(path)
         self.manifest = self._found_or_new()
 

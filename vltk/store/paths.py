@@ -50,6 +50,13 @@ def locate(name: PathLike) -> Path:
     return as_path(name).resolve()
 
 
+def for_artifact(path: Path) -> Path:
+    """Arrow and safetensors take only paths in UTF-8."""
+    if (shown := str(path).encode(errors="replace").decode()) != str(path):
+        raise UsageError(f"The path {shown} is not in UTF-8: rename that folder, or choose another.")
+    return path
+
+
 def is_remote(path: object) -> bool:
     return isinstance(path, StorePath)
 
