@@ -60,6 +60,19 @@ def test_the_command_paints_from_the_model_alone_and_is_done_the_second_time(mod
     assert (np.array(Image.open(folder / "sheet.png"))[-100:-4:3, -100:-4:3] == pictures[-1]).all()
 
 
+def test_an_empty_folder_is_filled_where_it_is_and_a_lost_picture_is_painted_again(
+    models, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    generate(models["dall-e"], text="a star", count=1, output=".")
+    picture = Path("001-a-star-1.png")
+    whole, painted = {*Path().iterdir()}, picture.read_bytes()
+    assert len(whole) == 4
+    picture.unlink()
+    generate(models["dall-e"], text="a star", count=1, output=".")
+    assert ({*Path().iterdir()}, picture.read_bytes()) == (whole, painted)
+
+
 def test_a_picture_depends_on_its_text_and_the_seed_but_not_on_the_other_texts(models):
     def paint(*texts, seed=0):
         return codes_in(generate(models["dall-e"], text=texts, count=2, seed=seed, precision="fp32"))

@@ -16,7 +16,7 @@ from vltk.store.remote.path import StorePath
 from vltk.store.scratch import staging_folder
 
 PARTIAL_SUFFIX = ".partial"
-UNFINISHED = ".unfinished"  # in a store's folder whose files are still arriving
+UNFINISHED = ".unfinished"  # in a folder whose files are still arriving
 MIRROR_SECONDS = 60
 
 
@@ -43,6 +43,14 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """As `atomic`, for a folder of files that `is_vacant`. The block makes the folder."""
+    if not is_remote(path) and path.is_dir():  # it may be where a shell stands, or a mounted volume
+        (path / UNFINISHED).mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=path / UNFINISHED) as scratch:
+            yield Path(scratch, "whole")
+            for file in sorted(Path(scratch, "whole").iterdir()):
+                file.replace(path / file.name)
+        shutil.rmtree(path / UNFINISHED)
+        return
     if not is_remote(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:

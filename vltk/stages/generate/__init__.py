@@ -21,7 +21,7 @@ from vltk.nn.decoding.search import Strategy
 from vltk.nn.packing import fixed_weights
 from vltk.progress import ProgressBar, say
 from vltk.stages.budget import announce
-from vltk.stages.generate.sheet import LISTING, Painted, as_png, write_pictures
+from vltk.stages.generate.sheet import LISTING, PAGE, SHEET, Painted, as_png, write_pictures
 from vltk.stages.in_use import ModelInUse, require_texts
 from vltk.stages.raw_media import Photo, RawMedia
 from vltk.store import workspace
@@ -229,6 +229,7 @@ def _is_complete(folder: Path, identity: str) -> bool:
     if is_vacant(folder):
         return False
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if json.loads((folder / LISTING).read_bytes())["request"] == identity:
-            return True
+        if (listing := json.loads((folder / LISTING).read_bytes()))["request"] == identity:
+            names = {SHEET, PAGE, *(one["file"] for one in listing["pictures"])}
+            return names <= {one.name for one in folder.iterdir()}
     raise UsageError(f"{folder} holds something other than these pictures: choose a new folder for -o.")
