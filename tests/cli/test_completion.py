@@ -25,6 +25,7 @@ FILES = ["<default>"]  # bash is told to complete paths itself
         ("pretrain --size s", ["small"]),
         ("compare --arch clip,lx", ["clip,lxmert"]),
         ("finetune --task vqa+nl", ["vqa+nlvr2"]),
+        ("eval --task pre", ["pretraining"]),
         ("extract --features gr", ["grid"]),
         ("fetch flickr8", ["flickr8.csv", "flickr8k"]),
         ("fetch --min_image_size nonsense --distributor spark my", FILES),

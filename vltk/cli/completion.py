@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from glob import escape, glob
 from importlib import import_module
-from pathlib import Path
 
 import click
 from click.shell_completion import CompletionItem, get_completion_class
@@ -15,6 +15,7 @@ TABLES = {
     "features": ("features", "EXTRACTORS"),
     "source": ("sources", "DATASETS"),
 }
+OTHER_NAMES: dict[tuple[str | None, str | None], list[str]] = {("eval", "task"): ["pretraining"]}
 PATH_METAVARS = re.compile(r"(FILE\|)?DIR|(NAME_OR_)?PATH|FILE|IN|MODEL|CODES|DATASET|PHOTO")
 
 
@@ -39,12 +40,15 @@ class Completed(click.types.StringParamType):
     ) -> list[CompletionItem]:
         is_path = isinstance(param, click.Argument) or PATH_METAVARS.fullmatch(param.metavar or "")
         names = list(_names(param.name or "", incomplete))
+        names += [
+            one for one in OTHER_NAMES.get((ctx.info_name, param.name), ()) if one.startswith(incomplete)
+        ]
         if not is_path:
             return list(map(CompletionItem, names))
         if not names:
             return [CompletionItem(incomplete, type="file")]
         # A shell offers either its own files or our words, so the files join the words.
-        files = (path.name for path in Path().iterdir() if incomplete and path.name.startswith(incomplete))
+        files = glob(f"{escape(incomplete)}*")  # noqa: PTH207 (it leaves out hidden files)
         return list(map(CompletionItem, sorted({*names, *files})))
 
 
