@@ -11,8 +11,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import vltk
+from tests.convert import published
+from vltk.batches.visuals import cut_into_patches
 from vltk.cli import main
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
 from vltk.stages.evaluate import beside
 from vltk.train.stopping import Stopped
 
@@ -81,6 +83,34 @@ def test_a_narrower_student_begins_with_some_of_its_teachers_channels(tuned):
     ours, theirs = weights(student_of(tuned, {"width": 32, "learning_rate": 1e-6})), weights(tuned)
     words = "text_embedder.words.weight"
     torch.testing.assert_close(ours[words], theirs[words][:, ::2], rtol=0, atol=1e-3)
+
+
+def test_a_student_of_a_tower_with_no_patches_has_patches_of_its_own(shapes, tmp_path):
+    published.resnet(tmp_path / "resnet")
+    settings = {"vision_tower": str(tmp_path / "resnet"), "image_size": 64}
+    teacher = vltk.pretrain(shapes.dataset, arch="clip", size="tiny", settings=settings, **SHORT)
+    assert vltk.load_model(student_of(teacher)).preset.grid == 4
+    model, pixels = vltk.load_model(teacher), np.random.default_rng(0).integers(256, size=(2, 64, 64, 3))
+    whole, cut = (
+        model.encode_images(cut_into_patches(pixels, side, torch.device("cpu"))) for side in (64, 16)
+    )
+    assert torch.equal(whole.values, cut.values)
+
+
+def test_a_student_learns_from_its_teachers_splits_and_the_table_says_what_was_seen(shapes, capsys):
+    options = {"settings": WIDE | {"image_size": 32}, "train_split": "train+val", **SHORT}
+    teacher = vltk.pretrain(shapes.dataset, arch="clip", size="tiny", **options)
+    command = ["distil", str(teacher), "--size=tiny", "--set=width=32", "--set=text_width=32", "--steps=1"]
+    result = CliRunner().invoke(main, [*command, "--workers=1"], catch_exceptions=False)
+    ours, theirs = (vltk.Artifact.open(one).manifest for one in (result.stdout.strip(), teacher))
+    assert ours.counts["examples"] == theirs.counts["examples"]
+    assert "of val in dataset. The model was trained on 12 of these images" in result.stderr
+
+
+def test_a_painter_that_was_fine_tuned_guides_its_student(pixel_codes, capsys):
+    options = {"arch": "cm3", "size": "tiny", "settings": {"width": 64}}
+    student_of(vltk.finetune(task="generation", data=pixel_codes, **options, **SHORT), {"width": 32})
+    assert "guides generation/next_code, generation/next_word" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -173,7 +203,12 @@ def test_an_int8_model_searches_as_its_original_does(clip, shapes):
 def test_an_int8_painter_paints_when_its_data_is_gone(pixel_codes, tmp_path, capsys):
     codes = shutil.copytree(pixel_codes, pixel_codes.with_name("gone"))
     model = vltk.pretrain(codes, arch="dall-e", size="tiny", settings={"width": 32}, **SHORT)
+    measured = vltk.export(model, int8=True, workers=1, output=tmp_path / "measured")
+    assert "next_code_accuracy" in capsys.readouterr().err
     shutil.rmtree(codes)
+    with pytest.raises(VltkError, match="gone"):
+        vltk.export(model, int8=True, limit=4, workers=1, output=measured)
+    assert figures(measured)["tasks"]
     small = vltk.export(model, int8=True, workers=1)
     assert "were not measured" in capsys.readouterr().err and not figures(small)["tasks"]
     assert len(list(vltk.generate(small, text="a star", count=2, workers=1).glob("0*.png"))) == 2

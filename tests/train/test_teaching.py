@@ -1,3 +1,5 @@
+from copy import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,8 +60,31 @@ def test_the_loss_is_hintons():
     assert student.eval()(batch)["contrastive"].total == alone(batch)["contrastive"].total
 
 
+@torch.no_grad()
+def test_losses_are_mixed_once_and_with_their_weights_when_a_task_asks_the_system_for_them(monkeypatch):
+    (student, _), batch = pair("dall-e"), made_up.batch()
+    plain, own = student(batch), type(student).forward
+
+    def forward(system, given):
+        if given is batch:
+            return own(system, given)
+        return {name: loss.weighted(0.25) for name, loss in system(batch).items()}
+
+    monkeypatch.setattr(type(student), "forward", forward)
+    for name, loss in pair("dall-e")[0](copy(batch)).items():
+        assert float(loss.total) == pytest.approx(0.25 * float(plain[name].total), rel=1e-5)
+
+
+@pytest.mark.parametrize(("arch", "name"), [("unimo", "matching"), ("univl", "mil")])
+def test_a_choice_with_several_right_answers_is_guided(arch, name):
+    student, teacher = pair(arch)
+    student(made_up.batch())
+    assert name in teacher.guided
+
+
 @pytest.mark.parametrize(
-    ("arch", "settings"), [("lxmert", HARD), ("siglip", {}), ("brivl", {}), ("villa", {}), ("dall-e", {})]
+    ("arch", "settings"),
+    [("lxmert", HARD), ("siglip", {}), ("brivl", {}), ("villa", {}), ("dall-e", {}), ("univl", {})],
 )
 def test_passes_add_up_to_the_whole_batch(arch, settings):
     found = []

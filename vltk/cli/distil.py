@@ -16,6 +16,7 @@ def command(model: str | None, **options: Any) -> None:
     """Teach a smaller model what a trained one knows.
 
     MODEL is pretrained or fine-tuned: vltk's own, or a transformers folder or Hub name, which is imported.
+    Without --data, the splits and the mix default to its own.
     """
     from vltk.stages.distil import distil
     from vltk.stages.training.request import Execution

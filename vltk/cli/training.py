@@ -59,7 +59,7 @@ OPTIONS = [
     click.option("--minutes", type=float, metavar="M", help="or in minutes."),
     click.option("--batch-size", type=int, metavar="B", help="Examples a step, over all devices."),
     click.option("--seed", type=int, default=0, show_default=True, metavar="S"),
-    click.option("--train-split", default="train", show_default=True, metavar="A+B"),
+    click.option("--train-split", metavar="A+B", help="Default: train."),
     click.option("--val-split", metavar="S", help="Default: the dataset's validation split."),
     settings_option("Change a setting of the preset."),
     conventions.output_option,
@@ -97,4 +97,6 @@ def run_training(stage: Callable[..., Path], first: Any, options: dict[str, Any]
     """Of torchrun's ranks, only the leader prints the model's path."""
     from vltk.train.ranks import Team
 
+    if options["train_split"] is None:  # the stage has its own default
+        del options["train_split"]
     conventions.run_stage(stage, first, quiet=not Team.of_this_process().leads, **options)

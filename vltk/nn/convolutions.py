@@ -15,7 +15,7 @@ from vltk.features.cells import cell_boxes
 from vltk.features.interface import Size
 from vltk.features.preprocessing import Preprocessing
 from vltk.features.pretrained import in_precision
-from vltk.nn.library import Wrapper, build_network
+from vltk.nn.library import Wrapper, build_network, lines_of, patch_side
 
 IMAGENET = Preprocessing(224, None, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop=(224, 224))
 PLAIN = {"plain8": (32, 64), "plain16": (32, 64, 128)}  # the channels of vltk's own, named for their strides
@@ -83,8 +83,8 @@ class Convolutions(Wrapper):
 
     def _pixels(self, patches: Tensor, size: Size) -> Tensor:
         """Normalised [images, 3, height, width], with the channels last in memory."""
-        side, (height, width) = _patch_side(patches), size
-        lines = patches.view(-1, width // side, side, 3 * side).transpose(1, 2).reshape(-1, 3 * width).float()
+        height, width = size
+        lines = lines_of(patches, width).float()
         lines.sub_(self.mean.repeat(width)).div_(self.deviation.repeat(width))
         return lines.view(-1, height, width, 3).permute(0, 3, 1, 2)
 
@@ -100,12 +100,8 @@ class Convolutions(Wrapper):
         return self._maps(self.mean.new_zeros(1, 3, *size))
 
 
-def _patch_side(patches: Tensor) -> int:
-    return round((patches.shape[1] / 3) ** 0.5)
-
-
 def _image_sizes(visual: Visual) -> list[Size]:
-    cells, side = visual["cells"], _patch_side(visual["patches"].values)
+    cells, side = visual["cells"], patch_side(visual["patches"].values)
     in_first_row = (cells.values[:, 1] == 0).cpu().numpy()
     columns = np.add.reduceat(in_first_row.astype(np.int64), cells.layout.firsts)
     return list(

@@ -90,8 +90,18 @@ class LibraryText(Wrapper):
         return take(output.last_hidden_state.flatten(0, 1), np.flatnonzero(filled))
 
 
+def patch_side(patches: Tensor) -> int:
+    return round((patches.shape[1] / 3) ** 0.5)
+
+
+def lines_of(patches: Tensor, width: int) -> Tensor:
+    """The lines of pixels, as [lines, 3 * width], of the images of that width that were cut into these."""
+    side = patch_side(patches)
+    return patches.view(-1, width // side, side, 3 * side).transpose(1, 2).reshape(-1, 3 * width)
+
+
 class LibraryVision(Wrapper):
-    """It reads each image as a single patch."""
+    """It reads whole images, in whatever patches they come."""
 
     mean: Tensor
     deviation: Tensor
@@ -106,7 +116,7 @@ class LibraryVision(Wrapper):
         """[images, width]."""
         if self.is_skipped:
             return stream.values.new_ones(len(stream.layout), self.width, dtype=dtype)
-        lines = stream.values.view(-1, self.side, 3 * self.side).float().sub_(self.mean).div_(self.deviation)
+        lines = lines_of(stream.values, self.side).float().sub_(self.mean).div_(self.deviation)
         pixels = lines.view(-1, self.side, self.side, 3).permute(0, 3, 1, 2)
         with in_precision(pixels.device, dtype):
             if self.is_timm:

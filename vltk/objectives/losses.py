@@ -30,6 +30,10 @@ class Loss:
     guessed: float = 0  # how many would have, by chance; 0 where accuracy means nothing
     coupling: Coupling | None = None  # if so, the other fields hold only when the part is the whole
     logits: Tensor | None = None  # [targets, classes], for a teacher or an adversary to compare
+    weight: float = 1  # that `total` already has, and that a teacher's term needs too
+
+    def weighted(self, weight: float) -> "Loss":
+        return replace(self, total=weight * self.total, weight=weight * self.weight)
 
     def __add__(self, other: "Loss") -> "Loss":
         return Loss(

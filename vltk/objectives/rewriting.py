@@ -35,4 +35,4 @@ def many_positives(scores: Tensor, is_positive: Tensor) -> Loss:
     if torch.is_grad_enabled():  # only held-out runs report accuracy
         return Loss(total, len(scores), logits=scores)
     guessed = float((positive.isfinite().sum(1) / scores.isfinite().sum(1)).sum())
-    return Loss(total, len(scores), is_positive[scores.argmax(1)].sum(), guessed)
+    return Loss(total, len(scores), is_positive[scores.argmax(1)].sum(), guessed, logits=scores)

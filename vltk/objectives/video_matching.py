@@ -64,8 +64,9 @@ def mil_nce(bags: Stream, size: int, videos: Tensor, batch: Batch) -> Loss:
         scores = texts @ videos.T  # [bags, size, videos]
         by_bag = scores.masked_fill(~is_filled[..., None], -torch.inf).logsumexp(1)
         wrong_videos = scores[:, 0].masked_fill(others | own, -torch.inf)
-        candidates = torch.cat([by_bag.masked_fill(others, -torch.inf).T, wrong_videos], 1)
-        return Loss((candidates.logsumexp(1) - by_bag.diagonal()).sum(), len(places))
+        logits = by_bag.masked_fill(others, -torch.inf)
+        candidates = torch.cat([logits.T, wrong_videos], 1)
+        return Loss((candidates.logsumexp(1) - by_bag.diagonal()).sum(), len(places), logits=logits)
 
     is_filled = on_device_of(videos, np.arange(size) < bags.layout.lengths[:, None])
     return coupled(among, batch, torch.cat([padded(bags, size), is_filled[..., None]], 2).flatten(1), videos)

@@ -57,7 +57,7 @@ class Generation(Task):
     def forward(self, batch: TaskBatch) -> dict[str, Loss]:
         system, text = self.system, self.tokens([row["caption"] for row in batch.all_rows])
         losses = Painter.forward(system, as_pairs(batch, text))
-        return {name: Loss(system.weight(name) * one.total, one.count) for name, one in losses.items()}
+        return {name: one.weighted(system.weight(name)) for name, one in losses.items()}
 
     def predict(self, batch: TaskBatch) -> list[Row]:
         bits = self.system.code_bits(self.tokens(batch["caption"]), batch.visual)

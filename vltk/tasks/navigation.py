@@ -107,7 +107,7 @@ class Navigation(Task):
         losses = {name: Loss(total, len(batch)) for name, total in totals.items()}
         if settings.masked_weight and cast(Navigator, self.system).masks_instructions:
             words = self._masked_words(batch, self._seen_on_the_way(batch, eyes, episodes))
-            losses["mlm"] = replace(words, total=settings.masked_weight * words.total)
+            losses["mlm"] = words.weighted(settings.masked_weight)
         return losses
 
     def predict(self, batch: TaskBatch) -> list[Row]:

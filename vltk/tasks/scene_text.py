@@ -115,7 +115,7 @@ class SceneText(Task):
             (self.settings.text_aware_weight, self._text_aware_losses),
         ):
             for name, loss in (find(batch, scene) if weight else {}).items():
-                losses[name] = Loss(weight * loss.total, loss.count, logits=loss.logits)
+                losses[name] = loss.weighted(weight)
         return losses
 
     def predict(self, batch: TaskBatch) -> list[Row]:

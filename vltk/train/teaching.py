@@ -47,13 +47,19 @@ class Teacher:
         """From now on, the student's losses in training are the mixed ones."""
         alone: Callable[[Any], dict[str, Loss]] = student.forward
         untaught = {*student.untaught, *self.model.idle}  # an imported model may lack a head
+        is_running = False  # a task may call the system for its losses, which are to be mixed only once
 
         def forward(batch: Batch | TaskBatch) -> dict[str, Loss]:
-            if not student.training:
+            nonlocal is_running
+            if is_running or not student.training:
                 return alone(batch)
             choices: list[Any] = []
-            with deciding(choices):
-                losses = alone(batch)
+            is_running = True
+            try:
+                with deciding(choices):
+                    losses = alone(batch)
+            finally:
+                is_running = False
             with torch.no_grad(), perturbing(None), deciding(choices, repeats=True):
                 known = self.model(batch)
             for name in (name for name in losses if name in known and name not in untaught):
@@ -92,7 +98,8 @@ class Teacher:
 
     def _with(self, name: str, own: Loss, divergence: Tensor) -> Loss:
         self.guided.add(name)
-        return replace(own, total=torch.lerp(own.total.float(), divergence, self._teaching.teacher_share))
+        share = self._teaching.teacher_share
+        return replace(own, total=torch.lerp(own.total.float(), own.weight * divergence, share))
 
     def _divergence(self, own: Tensor, known: Tensor) -> Tensor:
         """Summed over rows. The square of the temperature keeps its gradient as large as the loss's own."""

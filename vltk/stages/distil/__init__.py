@@ -25,7 +25,7 @@ def distil(
     minutes: float | None = None,
     batch_size: int | None = None,
     seed: int = 0,
-    train_split: str = "train",
+    train_split: str | None = None,
     val_split: str | None = None,
     settings: Mapping[str, Any] | None = None,
     output: PathLike | None = None,

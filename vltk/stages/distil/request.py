@@ -1,15 +1,18 @@
 """The options of `distil`: which of a student's settings are its size's, and which its teacher's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from vltk.errors import UsageError
+from vltk.sources.source import TRAIN
 from vltk.stages.finetune.request import TuningRequest
 from vltk.stages.import_model import open_model
+from vltk.stages.smaller import DISTILLED
 from vltk.stages.training.request import Request, system_of
-from vltk.systems.presets import TOWERS, Preset
+from vltk.store.artifact import Artifact
+from vltk.systems.presets import TOWERS, PixelPreset, Preset
 from vltk.tasks import find_task
 from vltk.tasks.tuned import Tuning, changed
 from vltk.train.saved import Config
@@ -19,10 +22,9 @@ from vltk.train.teaching import Teaching
 OWN = re.compile(
     r"(\w+_)?(width|widening|heads|layers|depths|frequencies|dropout|momentum)|queue|entries|adversarial_\w+"
     r"|batch_size|epochs|muon\w*|learning_rate|warmup|weight_decay|beta2|clip_norm|rates|average_decay"
-    r"|agreement|adaptive|stop_and_go|(text|vision)_tower"
+    r"|agreement|adaptive|stop_and_go|guidance|(text|vision)_tower"
 )
-ADJUSTABLE = ("network", "objective_odds", "starts")  # the teacher's, unless they are set
-DISTILLED = "distilled"  # among a student's options
+ADJUSTABLE = ("network", "objective_odds", "starts", "dictionary")  # the teacher's, unless they are set
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,13 @@ def settle(given: Mapping[str, Any]) -> StudentRequest:
     """Its `init` is the teacher."""
     teacher = open_model(given["model"])
     arch, _, taught = system_of(None, None, teacher)
-    usual, tasks = system_of(arch, given["size"], None)[2], Config.read(teacher.path).tasks
-    asked = dict(given["settings"] or {})
+    usual, config = system_of(arch, given["size"], None)[2], Config.read(teacher.path)
+    asked, tasks = dict(given["settings"] or {}), config.tasks
     teaching = changed(Teaching(), {key: asked.pop(key) for key in asdict(Teaching()) if key in asked})
-    _refuse_changes(asked, taught, tasks)
-    settings = _inherited(taught, usual) | asked
-    common = {**given, "arch": arch, "model": None, "init": None}
+    patches = _own_patches(config, taught, usual)
+    _refuse_changes((name for name in asked if name not in patches), taught, tasks)
+    settings = _inherited(taught, usual) | patches | asked
+    common = {**given, **_use_of_data(given, teacher), "arch": arch, "model": None, "init": None}
     if not tasks:
         alone = Request.settle(common | {"settings": settings})
         return StudentRequest(**vars(replace(alone, init=teacher)), teaching=teaching)
@@ -85,7 +88,24 @@ def _inherited(taught: Preset, usual: Preset) -> dict[str, Any]:
     }
 
 
-def _refuse_changes(asked: Mapping[str, Any], taught: Preset, tasks: Mapping[str, Any]) -> None:
+def _own_patches(config: Config, taught: Preset, usual: Preset) -> dict[str, int]:
+    """A tower that another library runs has no patches to pass on, and reads those of any size."""
+    vision = config.design.vision
+    if not (vision and vision.library and isinstance(taught, PixelPreset) and taught.grid == 1):
+        return {}
+    wanted = cast(PixelPreset, usual).patch_size
+    sides = (side for side in range(1, taught.image_size + 1) if taught.image_size % side == 0)
+    return {"patch_size": min(sides, key=lambda side: max(side / wanted, wanted / side))}
+
+
+def _use_of_data(given: Mapping[str, Any], teacher: Artifact) -> dict[str, Any]:
+    """The teacher's own data is split and mixed as it was for the teacher, unless the user says otherwise."""
+    own = {} if given["data"] else teacher.manifest.options
+    usual = {"train_split": TRAIN, "val_split": None, "mix": None}
+    return {name: given[name] or own.get(name, value) for name, value in usual.items()}
+
+
+def _refuse_changes(asked: Iterable[str], taught: Preset, tasks: Mapping[str, Any]) -> None:
     of_tasks = {key for saved in tasks.values() for key in saved["settings"]}
     for name in asked:
         if name in (*TOWERS, "freeze", "lora"):

@@ -15,6 +15,7 @@ from vltk.stages.evaluate.sitting import Sitting
 from vltk.stages.evaluate.source import source_for
 from vltk.stages.evaluate.task import TaskExam
 from vltk.stages.hardware import Hardware
+from vltk.stages.smaller import BESIDE, SIDES, measured_on
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.locks import LOCK, Lock
 from vltk.store.names import LAST_WEIGHTS
@@ -22,10 +23,9 @@ from vltk.store.workspace import remember
 from vltk.tasks import PRETRAINING
 from vltk.train.saved import WEIGHTS, Config
 
-BESIDE = "beside_original"  # in the smaller model's details
-SIDES = ("original", "smaller")
 IMAGES = (1000, 500, 200, 100, 50, 20)  # the first of these that the original should score within...
 PATIENCE_SECONDS = 30
+ALSO_SHOWN = ("perplexity", "next_code_accuracy")  # of writing and of painting, which recalls do not tell
 LEAST_SECONDS, MOST_RUNS = 2, 3  # a run that is shorter is repeated, since the first also prepares kernels
 
 
@@ -41,8 +41,9 @@ def measure_beside(
     precision: str | None = None,
 ) -> None:
     """Print the figures, and keep them in the manifest. Kept ones serve, unless other data is asked for."""
-    found = smaller.manifest.details.get(BESIDE)
-    if not (found and found["tasks"]) or data or limit:
+    found = smaller.manifest.details.get(BESIDE, {})
+    is_measured = bool(found.get("tasks"))
+    if not is_measured or data or limit:
         hardware = Hardware.claim(device, precision, workers)
         files = original.path / WEIGHTS[which], smaller.path / LAST_WEIGHTS
         found = {
@@ -54,7 +55,7 @@ def measure_beside(
             try:
                 found["tasks"][task] = _measured(smaller, original, which, task, data, limit, hardware)
             except VltkError as error:
-                if data:
+                if data or is_measured:
                     raise
                 say(f"Speed and score were not measured for {task}. {error}")
         with Lock(smaller.path / LOCK).held(wait=True):
@@ -84,10 +85,16 @@ def _measured(
         exam = theirs.exam(theirs.examples.of_some_images(images))
         if exam.seconds(hardware) <= PATIENCE_SECONDS:
             break
-    say(f"Measuring both models on {len(exam.examples):,} examples of {ours.split}.")
+    say(f"Measuring both models on {len(exam.examples):,} examples.")
     exams = exam, ours.exam(ours.examples.of_some_images(images))
     found = dict(zip(SIDES, map(_timed, exams), strict=True))
-    return {"split": ours.split, "examples": len(exam.examples)} | found
+    seen = [sitting.overlap.count(one.examples) for sitting, one in zip((theirs, ours), exams, strict=True)]
+    return found | {
+        "dataset": dataset_of(source).path.name,
+        "split": ours.split,
+        "examples": len(exam.examples),
+        "images_seen_in_training": max(filter(None, seen), default=0),
+    }
 
 
 def _timed(exam: ObjectivesExam | TaskExam) -> dict[str, Any]:
@@ -112,7 +119,9 @@ def _show(found: Mapping[str, Any]) -> None:
         before, after = (own[side]["examples_per_second"] for side in SIDES)
         rows.append([f"{of}examples a second", f"{before:,.1f}", f"{after:,.1f}", f"{after / before:.2f}x"])
         if scores := own["smaller"]["scores"]:
-            for name in dict.fromkeys([main_measure(task, scores), *scores.keys() & {"perplexity"}]):
+            for name in dict.fromkeys([main_measure(task, scores), *filter(scores.__contains__, ALSO_SHOWN)]):
                 before, after = (own[side]["scores"].get(name, float("nan")) for side in SIDES)
                 rows.append([of + name, f"{before:,.2f}", f"{after:,.2f}", f"{after - before:+,.2f}"])
     show_table([found["hardware"], *SIDES, "change"], rows)
+    for note in measured_on(found):
+        say(note)

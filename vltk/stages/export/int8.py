@@ -9,8 +9,9 @@ from vltk.errors import UsageError
 from vltk.nn.int8 import int8_state
 from vltk.progress import say
 from vltk.stages.budget import announce
-from vltk.stages.evaluate.beside import BESIDE, measure_beside
+from vltk.stages.evaluate.beside import measure_beside
 from vltk.stages.import_model import BYTES_A_SECOND, open_model
+from vltk.stages.smaller import BESIDE
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.files import copy
 from vltk.store.manifest import Input, Manifest

@@ -29,7 +29,7 @@ class TuningRequest(Request):
     tasks: dict[str, Settings]
     tuning: Tuning
 
-    stage = "finetune"
+    stage, switches_words = "finetune", False
 
     @classmethod
     def settle(cls, given: Mapping[str, Any]) -> Self:

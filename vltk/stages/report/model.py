@@ -12,13 +12,13 @@ from vltk.reports.page import Block, Facts, Note, Plot, Plots, Table
 from vltk.reports.plots import Line, curves
 from vltk.reports.wording import label
 from vltk.stages.report.subject import Rows, Subject, rows_of
+from vltk.stages.smaller import BESIDE, DISTILLED, SIDES, measured_on
 from vltk.store.names import METRICS
 from vltk.store.parquet import read_parquet
 from vltk.train.history import HELD_OUT
 
 MOST_POINTS = 200
 MOST_MARKS = 40
-SIDES = ("original", "smaller")
 NOT_CURVES = ("step", "seconds")
 OF_THE_OPTIMISER = ("learning_rate", "gradient_norm")
 
@@ -57,7 +57,7 @@ class Model(Subject):
 
     def _beside_original(self) -> Iterator[Block]:
         """What `distil` and `export --int8` measured."""
-        if not (found := self.artifact.manifest.details.get("beside_original")):
+        if not (found := self.artifact.manifest.details.get(BESIDE)):
             return
         rows = [["weights, MB", *(found["bytes"][side] / 1e6 for side in SIDES)]]
         for task, own in found["tasks"].items():
@@ -65,6 +65,7 @@ class Model(Subject):
             for name in own["smaller"]["scores"]:
                 rows.append([f"{task}: {label(name)}", *(own[side]["scores"].get(name) for side in SIDES)])
         yield Table([found["hardware"], "original", "this one"], rows)
+        yield from map(Note, measured_on(found))
 
     def _learning(self) -> Iterator[Block]:
         if not (metrics := self._metrics):
@@ -75,7 +76,7 @@ class Model(Subject):
         if (run := -(-len(metrics) // MOST_POINTS)) > 1:
             yield Note(f"Each point of a training curve is the mean of {run:,} steps.")
         plotted = sorted(names.keys() - set(NOT_CURVES), key=lambda name: (order.get(name, 0), name))
-        if "distilled" in self.artifact.manifest.options:
+        if DISTILLED in self.artifact.manifest.options:
             yield Note("The training losses are mixed with the teacher's, and the held-out ones are not.")
         once = {  # which makes no curve
             name: values[0].as_py()

@@ -54,6 +54,7 @@ class Request:
     precision: str | None
 
     stage = "pretrain"
+    switches_words = True  # by the preset's dictionary, if it has one
     is_student = False  # if it is, `init` is its teacher, and gives it no weights to go on from
 
     @classmethod
@@ -85,7 +86,7 @@ class Request:
     @property
     def options(self) -> dict[str, Any]:
         """As the manifest lists them."""
-        switches = self.preset.dictionary and self.stage == Request.stage
+        switches = self.preset.dictionary and self.switches_words
         return {
             "arch": self.arch,
             "size": self.size,

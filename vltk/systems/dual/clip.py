@@ -70,9 +70,6 @@ class Clip(PixelDualEncoder):
         preset, design, pixels = self.preset, self.vision_design, self.vision_design.preprocessing
         self.patch_stack: nn.Module
         if design.library:
-            preset.require(
-                preset.grid == 1, "patch_size must equal image_size, for this tower reads whole images"
-            )
             self.patch_stack = LibraryVision(design.library, preset.width, preset.dropout > 0, pixels)
             return
         shape = design.shape(preset.width, preset.heads, preset.dropout)

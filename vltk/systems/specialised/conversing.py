@@ -56,7 +56,7 @@ class Conversing(Fusion):
         """Those beside the choice of an answer, weighted. The texts are transcripts with true answers."""
         masked = frozenset(name for name in self.objectives if name == "mlm" or name in self.region_heads)
         losses = Fusion.forward(self, replace(batch, objectives=masked)) if masked else {}
-        return {name: replace(loss, total=self.weight(name) * loss.total) for name, loss in losses.items()}
+        return {name: loss.weighted(self.weight(name)) for name, loss in losses.items()}
 
 
 def _fitted(said: list[list[int]], most: int) -> list[list[int]]:
