@@ -39,6 +39,16 @@ def test_seeds_that_tie_by_chance_do_not_make_a_small_sample_sure():
     assert difference(runs_of(hits), runs_of(0 * hits)).p > 0.05
 
 
+def test_shares_that_are_kept_as_totals_are_seldom_found_to_differ_by_tying():
+    random, found = np.random.default_rng(0), []
+    for hits in random.binomial(65, 0.03, (400, 2, 2)):
+        first, second = (Runs([0, 1], 100 * own / 65, clusters=30, is_share=True) for own in hits)
+        found.append(difference(first, second).p < 0.05)
+    assert np.mean(found) < 0.05
+    low, high = (Runs([0, 1], np.full(2, score), clusters=30, is_share=True) for score in (10, 80))
+    assert difference(high, low).p < 0.001
+
+
 def test_equal_runs_do_not_differ_and_a_lone_total_has_no_test():
     runs = runs_of(np.random.default_rng(0).random((2, 20)))
     assert difference(runs, runs).p == 1

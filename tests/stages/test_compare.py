@@ -11,6 +11,7 @@ from pytest import approx
 
 from tests.conftest import VLTK
 from vltk.errors import UsageError, VltkError
+from vltk.metrics.scales import is_higher_better
 from vltk.stages.compare import compare
 from vltk.stages.compare.variants import variants_of
 from vltk.stages.distil import distil
@@ -18,6 +19,7 @@ from vltk.stages.evaluate import beside, evaluate
 from vltk.stages.export import export
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
+from vltk.stages.finetune import finetune
 from vltk.stages.inspect import inspect
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
@@ -126,6 +128,43 @@ def test_smaller_models_are_named_as_such_and_grouped_by_seed(ablation, monkeypa
     assert runs == {"visualbert": 2, "visualbert int8": 2, "visualbert distilled": 1}
 
 
+def test_a_variant_that_cannot_rank_is_compared_on_what_it_can_do(shapes):
+    variants = {"all": {}, "words": {"matching_weight": 0}}
+    options = ABLATION | {"variants": variants, "steps": 1, "measure": "mlm_accuracy"}
+    [gap] = summary(compare(shapes.features, **options))["differences"]
+    assert gap["verdict"] == "noise" and gap["interval"][1] - gap["interval"][0] > 1
+
+
+def test_variants_that_are_fine_tuned_alike_are_refused(shapes):
+    variants = {"a": {"finetune.learning_rate": "1e-3"}, "b": {"finetune.learning_rate": "0.001"}}
+    options = ABLATION | {"variants": variants, "steps": 0, "task": "vqa", "finetune_steps": 1}
+    with pytest.raises(UsageError, match="a and b come to the same settings"):
+        compare(shapes.features, **options)
+
+
+def test_runs_whose_first_models_are_gone_are_not_taken_for_seeds_of_one_variant(shapes, workspace):
+    starts = [pretrain(shapes.features, arch="visualbert", steps=at + 1, seed=at, **QUICK) for at in (0, 1)]
+    tuned = [finetune(one, task="vqa", steps=1, seed=at, workers=1) for at, one in enumerate(starts)]
+    for model in tuned:
+        evaluate(model, limit=4, workers=1)
+    for start in starts:
+        shutil.rmtree(start)
+    path = compare(sorted(workspace.glob("*-scores-*")))
+    assert {row["name"] for row in summary(path)["variants"]} == {
+        f"visualbert init={one.name}" for one in starts
+    }
+    assert any("put it back" in note for note in summary(path)["notes"])
+    assert compare(sorted(workspace.glob("*-scores-*"))) == path
+
+
+@pytest.mark.parametrize(
+    ("measure", "is_higher"),
+    [("accuracy_length", True), ("frechet_distance", False), ("t2i_median_rank", False)],
+)
+def test_a_measure_runs_the_right_way(measure, is_higher):
+    assert is_higher_better(measure) == is_higher
+
+
 def test_one_seed_never_makes_a_difference_real(ablation):
     scores = runs_in(ablation, "scores")
     found = summary(compare([scores["full"][0], *scores[FORMULA]], measure="perplexity"))
@@ -166,6 +205,10 @@ def test_scores_that_were_not_taken_alike_are_refused_or_left_untested(ablation,
         ({"variants": {"a": {}, "b": {"steps": 0}}}, "b: steps=0 .* needs a --task"),
         ({"variants": {"a": {}, "b": {"eval.gallery": 3}}}, "scored alike"),
         ({"variants": {"a": {}, "b": {"extract.grid": "2"}}}, "b: --grid does not apply to region"),
+        (
+            {"variants": {"a": {}, "b": {"own_vocabulary": 60}}, "measure": "perplexity"},
+            "different tokenizers",
+        ),
         ({"variants": {"a": {}}}, "only one variant"),
         ({"task": "vqa", "zero_shot": True}, "full: This model has no head for vqa"),
         ({"split": "tset"}, "Unknown split 'tset'"),

@@ -8,7 +8,7 @@ does not: it is too sure whenever two or three seeds happen to agree.
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ class Runs:
     scores: np.ndarray  # [runs]
     resampled: np.ndarray | None = None  # [runs, resamples], if the measure is known for each example
     clusters: int = 0  # of examples, which is what was resampled
+    is_share: bool = False  # if it is not known for each, but is a percentage of them or of their parts
 
 
 class Error(NamedTuple):
@@ -67,11 +68,24 @@ class Mean:
 
 
 def mean_of(runs: Runs) -> Mean:
-    return _sum_of([runs])
+    return _with_least_error(_sum_of([runs]), [runs])
 
 
 def difference(first: Runs, second: Runs) -> Mean:
     """Paired by example, and by seed too if both have the same seeds."""
+    return _with_least_error(_gap(first, second), [first, second])
+
+
+def _with_least_error(mean: Mean, variants: Sequence[Runs]) -> Mean:
+    """Shares of few examples move in large steps, so seeds often tie. The least error is a binomial's."""
+    count = variants[0].clusters
+    if count < 2 or not all(one.is_share for one in variants):
+        return mean
+    shares = [(count * np.clip(one.scores.mean() / 100, 0, 1) + 1) / (count + 2) for one in variants]
+    return replace(mean, floor=[Error(100**2 * sum(one * (1 - one) for one in shares) / count, count - 1)])
+
+
+def _gap(first: Runs, second: Runs) -> Mean:
     has_examples = first.resampled is not None and second.resampled is not None
     ours, theirs = (one.resampled if has_examples else None for one in (first, second))
     if list(first.seeds) == list(second.seeds):

@@ -72,11 +72,17 @@ def compare(
     kinds = {one.kind for one in opened}
     trains = kinds <= {"dataset", "features"}
     if not kinds or not (trains or kinds <= {"model", "scores"}):
-        raise UsageError("Give either datasets or features to train on, or else finished models or scores.")
+        found = "".join(
+            f" {kind.capitalize()}: {one.path}." for kind, one in {one.kind: one for one in opened}.items()
+        )
+        raise UsageError(
+            f"Give either datasets or features to train on, or else finished models or scores.{found}"
+        )
     with _as_inner_stages(opened[0]):
         plan = (OfTraining if trains else OfFinishedRuns)(opened, given)
-    options = plan.options | {name: given[name] for name in ("measure", "baseline", "allow_differences")}
-    out = Output("comparison", f"{stem(opened[0])}-comparison", options, plan.inputs, output)
+    options = plan.options | {name: given[name] for name in ("measure", "baseline")}
+    name = stem(opened[0]).removesuffix("-scores")  # or a pattern for all the scores would match it next time
+    out = Output("comparison", f"{name}-comparison", options, plan.inputs, output)
     if out.is_complete:
         say(f"compare: {out.path} is already complete.")
         return out.path if dry_run else out.reuse(*out.manifest.files)

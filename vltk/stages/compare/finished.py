@@ -6,10 +6,12 @@ from typing import Any
 
 from vltk.errors import UsageError
 from vltk.stages.compare.results import Result
+from vltk.stages.smaller import DISTILLED
+from vltk.store.artifact import Artifact
 from vltk.store.manifest import Input
 
 Traits = dict[str, Any]
-KINDS = ("distilled", "int8")  # traits that a model has or lacks
+KINDS = (DISTILLED, "int8")  # traits that a model has or lacks
 
 
 def grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
@@ -31,6 +33,11 @@ def grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
         for own in runs
         for model in own[0].models
         for record in model.manifest.inputs
+    } | {
+        _own_mark(model): model.path.name
+        for own in runs
+        for model in own[0].models
+        if not model.manifest.inputs
     }
     is_clear = len(set(folders.values())) == len(folders)  # many folders are called `features`
     names = _names([traits_of(own[0]) for own in runs], folders if is_clear else {})
@@ -39,20 +46,21 @@ def grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
 
 def traits_of(result: Result) -> Traits:
     """How it was trained and scored, but for the seeds. Later stages list only what they change."""
-    traits: Traits = {}
+    # Nothing tells how a model that is gone was trained, so only runs from the very same one are alike.
+    traits: Traits = {"init": _mark(result.lost_start)} if result.lost_start else {}
     before: Traits = {}
     for number, model in enumerate(reversed(result.models)):
         options = dict(model.manifest.options)
-        taught, rounded = options.pop("distilled", None), options.pop("int8", None)
+        taught, rounded = options.pop(DISTILLED, None), options.pop("int8", None)
         data = [_mark(one) for one in model.manifest.inputs if one.kind != "model"]
-        first = {"task": options.get("task"), "data": "+".join(data) or f"model-{model.fingerprint[:8]}"}
+        first = {"task": options.get("task"), "data": "+".join(data) or _own_mark(model)}
         own = first | dict(_flat(options.pop("preset", {}) | options))
         own.pop("seed", None)
         stage = "distil" if taught else "finetune" if "task" in options else "pretrain"
         prefix = "" if not number and stage == "pretrain" else f"{stage}{number if number > 1 else ''}."
         traits |= {prefix + key: value for key, value in own.items() if value != before.get(key)}
         if taught:
-            traits |= {"distilled": True} | {prefix + key: value for key, value in taught.items()}
+            traits |= {DISTILLED: True} | {prefix + key: value for key, value in taught.items()}
         if rounded:  # but not which model, since that differs from seed to seed
             traits |= {"int8": True, "int8.weights": rounded["weights"]}
         before = own
@@ -66,6 +74,10 @@ def traits_of(result: Result) -> Traits:
 
 def _mark(record: Input) -> str:
     return f"{record.kind}-{record.fingerprint[:8]}"
+
+
+def _own_mark(model: Artifact) -> str:
+    return f"model-{model.fingerprint[:8]}"
 
 
 def _flat(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from vltk.progress import format_seconds, say, show_table
 from vltk.stages.budget import announce
 from vltk.stages.compare.recipe import Recipe
 from vltk.stages.compare.rehearsal import Forecast, Rehearsal
-from vltk.stages.compare.results import choose_measure
+from vltk.stages.compare.results import OF_TOKENS, choose_measure
 from vltk.stages.compare.summary import ALLOW
 from vltk.stages.compare.variants import EVAL
 from vltk.stages.training.needs import KEPT_SHARE
@@ -62,9 +62,15 @@ class Outlook:
         if not (known := {name: one for name, one in self._forecasts.items() if one.task}):
             return
         lead, first = next(iter(known.items()))
-        if self._measure is None or len(known) == len(self._forecasts):
-            choose_measure(self._measure, first.task, {name: one.measures for name, one in known.items()})
+        measure = self._measure
+        if measure is None or len(known) == len(self._forecasts):
+            measure = choose_measure(measure, first.task, {name: one.measures for name, one in known.items()})
         for name, one in {} if self._allows_differences else known.items():
+            if measure in OF_TOKENS and one.tokenizer != first.tokenizer:
+                raise UsageError(
+                    f"{lead} and {name} have different tokenizers, so their {measure} would not compare: "
+                    f"choose another --measure, or {ALLOW}."
+                )
             if odd := one.images ^ first.images:
                 raise UsageError(
                     f"{lead} and {name} would not be scored on the same images: only one has features for "

@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vltk.errors import UsageError, unknown
@@ -77,13 +78,19 @@ class OfTraining:
 
     def run(self) -> dict[str, list[Result]]:
         """A seed of every variant comes before the next seed, so that a slow hour slows all alike."""
+        from vltk.stages.compare.recipe import twins
+
         self._outlook.survey(self._devices, extracts=True)
+        owners: dict[Path, str] = {}  # what later stages' settings come to shows only when they have run
         results: dict[str, list[Result]] = {one.variant.name: [] for one in self._recipes}
         runs = [(recipe, seed) for seed in self._seeds for recipe in self._recipes]
         for number, (recipe, seed) in enumerate(runs, 1):
             say(f"compare: run {number:,} of {len(runs):,}: {recipe.variant.name}, seed {seed}.")
             with recipe.named_in_errors():
-                results[recipe.variant.name].append(Result(Artifact.open(recipe.run(seed))))
+                scores = recipe.run(seed)
+            if (owner := owners.setdefault(scores, recipe.variant.name)) != recipe.variant.name:
+                raise twins(owner, recipe.variant.name)
+            results[recipe.variant.name].append(Result(Artifact.open(scores)))
             gc.collect()
         return results
 

@@ -164,4 +164,8 @@ def _refuse_twins(recipes: Sequence[Recipe]) -> None:
         later = [variant.keys_of(stage) for stage in (EXTRACT, FINETUNE)]
         identity = json.dumps([variant.source.fingerprint, recipe.options["digest"], later], default=str)
         if (twin := names.setdefault(identity, variant.name)) != variant.name:
-            raise UsageError(f"{twin} and {variant.name} come to the same settings: leave one out.")
+            raise twins(twin, variant.name)
+
+
+def twins(first: str, second: str) -> UsageError:
+    return UsageError(f"{first} and {second} come to the same settings: leave one out.")

@@ -15,6 +15,7 @@ from vltk.metrics.scoring import SCORERS
 from vltk.progress import silence
 from vltk.stages.budget import Estimate, overheard
 from vltk.stages.compare.recipe import Recipe
+from vltk.stages.compare.results import Result
 from vltk.stages.compare.variants import EVAL, EXTRACT, FINETUNE, PRETRAIN
 from vltk.stages.evaluate import evaluate
 from vltk.stages.finetune.request import TuningRequest
@@ -44,6 +45,7 @@ class Forecast:
     runs_left: int = 0
     task: str = ""
     measures: Sequence[str] = ()
+    tokenizer: str = ""
     images: frozenset[str] = frozenset()  # the keys of those that it is scored on
 
 
@@ -102,7 +104,7 @@ class Rehearsal:
                 keywords = recipe.keywords(EVAL, made, seed) | {"best": False}
                 made = self._tried(keywords, measure, Path(scratch))
             assert made
-            _describe(Evaluation(Artifact.open(made)), forecast)
+            _describe(Result(Artifact.open(made)), forecast)
             counts = Counter(stage for stages, _, _ in runs for stage in stages)
             forecast.work = [self._heard[stage] for stage in counts.elements()]
             forecast.runs_left = counts[EVAL]
@@ -182,8 +184,9 @@ def _stand_in(stage: str, keywords: Mapping[str, Any], folder: Path | None) -> T
     return training(listed(keywords["data"]), request.settle(keywords), execution, folder, False)
 
 
-def _describe(scored: Evaluation, forecast: Forecast) -> None:
+def _describe(scored: Result, forecast: Forecast) -> None:
     source = scored.artifact.input(scored.artifact.manifest.inputs[-1])
     in_split = scored.dataset.stored(["key", "split"]).filter(pc.field("split").isin(scored.split.split("+")))
     forecast.images = frozenset(in_split["key"].to_pylist()) & {*source.stored(["key"])["key"].to_pylist()}
     forecast.task, forecast.measures = scored.task, list(scored.report["scores"])
+    forecast.tokenizer = scored.tokenizer

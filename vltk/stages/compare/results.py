@@ -19,13 +19,13 @@ from vltk.stages.score import RETRIEVALS
 from vltk.stages.score.artifacts import Evaluation, references_in
 from vltk.stages.score.retrieval import rescore
 from vltk.store.artifact import Artifact
+from vltk.store.manifest import Input
 from vltk.store.names import METRICS, PREDICTIONS, TOKENIZER
 from vltk.store.parquet import read_parquet
 from vltk.store.shards import CARRIER, EXTRA
 from vltk.tasks import PRETRAINING
 
 RECALLS = "rsum"
-LOWER_IS_BETTER = ("perplexity", "mae", "error", "length", "mean_rank", "median_rank", "fid", "bits")
 OF_TOKENS = ("perplexity", "mlm_accuracy")
 # With another value of one of these in its protocol, a score means something else.
 RULES = ("split", "gallery", "language", "other_network", "picture_size")
@@ -36,9 +36,21 @@ ROUNDING = 0.0051  # of scores.json
 class Result(Evaluation):
     @cached_property
     def models(self) -> list[Artifact]:
-        """The one that was scored, and then those behind it that still exist."""
-        model = self.artifact.first_input
-        return [one for one in model.lineage() if one.kind == "model"]
+        """The one that was scored, and then those behind it that still exist as they were."""
+        models = [self.artifact.first_input]
+        with suppress(VltkError):
+            while record := _start_of(models[-1]):
+                models.append(models[-1].input(record))
+        return models
+
+    @property
+    def lost_start(self) -> Input | None:
+        """The record of a model behind these that has gone or changed."""
+        return _start_of(self.models[-1])
+
+    @property
+    def tokenizer(self) -> str:
+        return self.models[0].manifest.files[TOKENIZER][:8]
 
     @property
     def seed(self) -> tuple[int, ...]:
@@ -54,8 +66,7 @@ class Result(Evaluation):
     def cost(self) -> dict[str, float | None]:
         """Of all its stages of training. That of an imported model, or of one that is gone, is not known."""
         counted = self.models[0].manifest.counts.get("parameters")
-        starts = sum(record.kind == "model" for model in self.models for record in model.manifest.inputs)
-        if starts >= len(self.models) or not all(METRICS in model.manifest.files for model in self.models):
+        if self.lost_start or not all(METRICS in model.manifest.files for model in self.models):
             return {"parameters": counted, "steps": None, "examples_seen": None, "seconds": None}
         steps = seen = seconds = 0
         for model in self.models:
@@ -84,9 +95,13 @@ class Result(Evaluation):
         # Whether foils have probabilities depends on the model, and only adds measures.
         found |= {name: one for name, one in protocol.get("scoring", {}).items() if name != "probabilities"}
         count = protocol["captions" if is_recall else "examples"]
-        found["examples"] = f"{count:,} (fingerprint {self._rescored[1]})"
+        examples = self._rescored[1]
+        if self.task == PRETRAINING and not is_recall:  # whether or not the model also ranked them
+            found.pop("gallery", None)
+            examples = self.dataset.fingerprint[:8]
+        found["examples"] = f"{count:,} (fingerprint {examples})"
         if measure in OF_TOKENS:
-            found["tokenizer"] = self.models[0].manifest.files[TOKENIZER][:8]
+            found["tokenizer"] = self.tokenizer
         return found
 
     @cached_property
@@ -131,8 +146,8 @@ def choose_measure(asked: str | None, task: str, measures: Mapping[str, Sequence
     return chosen
 
 
-def is_higher_better(measure: str) -> bool:
-    return not any(f"_{name}_" in f"_{measure}_" for name in LOWER_IS_BETTER)
+def _start_of(model: Artifact) -> Input | None:
+    return next((record for record in model.manifest.inputs if record.kind == "model"), None)
 
 
 def _fingerprint(*tables: pa.Table) -> str:

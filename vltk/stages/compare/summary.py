@@ -11,8 +11,9 @@ import numpy as np
 
 from vltk.errors import UsageError, unknown
 from vltk.metrics.differences import LEVEL, Mean, Runs, difference, holm, mean_of
+from vltk.metrics.scales import is_higher_better, is_percentage
 from vltk.reports.wording import caveats
-from vltk.stages.compare.results import Result, choose_measure, is_higher_better
+from vltk.stages.compare.results import Result, choose_measure
 from vltk.store.paths import reference
 
 REAL, NOISE, ONE_SEED, INCOMPARABLE = "real", "noise", "one seed", "not comparable"
@@ -66,7 +67,8 @@ def _runs(results: Sequence[Result], measure: str) -> Runs:
     seeds, scores = [one.seed for one in results], np.array([one.score(measure) for one in results])
     tallies = [tally for one in results if (tally := one.tally(measure))]
     if len(tallies) < len(results):
-        return Runs(seeds, scores)
+        examples = results[0].report["protocol"]["examples"]
+        return Runs(seeds, scores, clusters=examples, is_share=is_percentage(measure))
     resampled = np.stack([tally.resampled([measure])[measure] for tally in tallies])
     return Runs(seeds, scores, resampled, tallies[0].clusters)
 
@@ -142,6 +144,8 @@ def _notes(
         yield f"{measure} is kept only as a total for {of(totals)}, so the examples' luck is not measured."
     if related := [name for name, own in variants.items() if _share_a_model(own)]:
         yield f"Runs of {of(related)} start from one model, so the luck of training that is not measured."
+    if orphans := [name for name, own in variants.items() if own[0].lost_start]:
+        yield f"A model behind {of(orphans)} is gone or has changed: put it back to group the seeds."
     said = {name: list(caveats(own[0].report["protocol"])) for name, own in variants.items()}
     for caveat in dict.fromkeys(text for own in said.values() for text in own):
         yield f"For {of([name for name, own in said.items() if caveat in own])}: {caveat}"

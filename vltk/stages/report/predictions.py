@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from vltk.metrics import scoring
 from vltk.metrics.examples import Paired
+from vltk.metrics.scales import is_higher_better
 from vltk.reports.page import Block, Card, Gallery, Note, Timeline
 from vltk.reports.wording import label
 from vltk.sources.tables import table_for
@@ -21,9 +22,8 @@ from vltk.stages.report.subject import Rows
 from vltk.stages.report.texts import text_column
 
 MOST_MEDIA = 2
-# Where the main score says little of one example. An error is the better for being small.
+# Where the main score says little of one example.
 OWN_MEASURES = {"translation": "sacrebleu", "sentiment": "mae", "moments": "map", "navigation": "error"}
-ERRORS = ("mae", "error")
 
 
 class Predictions(Judged):
@@ -91,7 +91,7 @@ class Predictions(Judged):
     def blocks(self, are_best: bool) -> Iterator[Block]:
         (name, merits), confidences = self._merits, self._confidences
         firsts = [keys[0] if keys else None for keys in self._media]
-        places = extremes(-merits if name in ERRORS else merits, are_best, firsts, confidences)
+        places = extremes(merits if is_higher_better(name) else -merits, are_best, firsts, confidences)
         most = 1 if self.evaluation.task == "navigation" else MOST_MEDIA  # whose media are a whole building
         stored = Stored.find(
             self.evaluation.dataset, [key for at in places for key in self._media[at][:most]]

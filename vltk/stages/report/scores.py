@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from vltk.errors import VltkError
+from vltk.metrics.scales import is_percentage
 from vltk.metrics.scoring import SCORERS
 from vltk.reports.page import Bar, Block, Note, Table
 from vltk.reports.wording import NO_VALUE, caveats, label, some_groups
@@ -19,8 +20,6 @@ from vltk.store.parquet import read_parquet
 
 HEADLINES = 4
 MOST_TYPES = 30
-# A score with none of these words in its name is a percentage.
-ON_OTHER_SCALES = {"perplexity", "rsum", "cider", "mae", "rank", "error", "length"}
 SHOWN_APART = ("intervals", "chance", "by_question_type")
 
 
@@ -110,7 +109,7 @@ def _group_row(task: str, measure: str, group: Mapping[str, Any] | None) -> list
 
 
 def _bar(task: str, name: str, score: float, interval: list[float] | None = None) -> Bar:
-    if task == "generation" or set(name.split("_")) & ON_OTHER_SCALES or not 0 <= score <= 100:
+    if task == "generation" or not is_percentage(name) or not 0 <= score <= 100:
         return Bar(_figure(score), None)
     return Bar(
         _figure(score), score / 100, (max(interval[0], 0) / 100, interval[1] / 100) if interval else None
