@@ -17,6 +17,7 @@ from vltk.sources.source import Request
 from vltk.sources.tables import columns_of, table_for
 from vltk.stages.adopt import is_foreign, open_data
 from vltk.stages.fetch import fetch
+from vltk.stages.own_data import own_subtitles
 from vltk.store.artifact import Artifact, PathLike
 from vltk.store.output import current_command
 from vltk.tasks import find_task, task_columns
@@ -32,18 +33,18 @@ def open_task_data(
     as_split: str | None = None,
     *,
     training: bool = False,
-    subtitles: str | None = None,
+    model: Artifact | None = None,
 ) -> Artifact:
     """A dataset or its features.
 
     A file of rows is fetched: whole `as_split` unless it names its splits, with its other columns for --by,
-    and with those `subtitles` if it names videos.
+    and with the subtitles that `model`'s own videos had.
     """
     if (file := Path(path).expanduser()).is_file() and not is_foreign(path):
         rows = RowFile(file, Request(), task_columns(task))
         if training:
             rows.require_targets()
-        said: dict[str, Any] = {"subtitles": subtitles} if rows.media == "video" else {}
+        said: dict[str, Any] = {"subtitles": own_subtitles(model)} if model and rows.media == "video" else {}
         split, extra = None if rows.split else as_split, rows.spare_columns()
         command = current_command.set(None)
         try:

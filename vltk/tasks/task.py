@@ -124,8 +124,9 @@ class Task(nn.Module):
 
     def main_score(self, scored: Scored) -> float:
         """Higher is better. It chooses the best weights."""
-        name = next(one for one in (SCORERS[self.name].main, *scored.scores) if one in scored.scores)
-        return scored.scores[name] if is_higher_better(name) else -scored.scores[name]
+        for name in (one for one in (SCORERS[self.name].main, *scored.scores) if one in scored.scores):
+            return scored.scores[name] if is_higher_better(name) else -scored.scores[name]
+        return 0.0
 
     def part_scorer(self, whole: pa.Table) -> Callable[[pa.Table, pa.Table], Scored]:
         """`score`, for some of these rows."""

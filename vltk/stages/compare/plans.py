@@ -110,8 +110,8 @@ class OfFinishedRuns:
         if len(runs) < 2:
             raise UsageError(f"{runs[0].path} is only one run: name the others to compare it with.")
         data = None
-        if any(one.kind == "model" for one in runs):
-            data = _data(given, given["split"] or "val")
+        if models := [one for one in runs if one.kind == "model"]:
+            data = _data(given, given["split"] or "val", models[0])
             self._scoring["data"] = data and data.path
         else:
             for name in _asked(given, ("task", "data", "settings", *SCORING)):
@@ -144,14 +144,17 @@ class OfFinishedRuns:
         return Artifact.open(evaluate(model.path, **self._scoring))
 
 
-def _data(given: Given, as_split: str | None) -> Artifact | None:
+def _data(given: Given, as_split: str | None, model: Artifact | None = None) -> Artifact | None:
+    """Rows that are not all of one split are to be trained on."""
     if given["data"] is None:
         return None
     if not given["task"]:
         return open_data(given["data"], "features", "dataset")
     from vltk.stages.task_data import open_task_data
 
-    return open_task_data(given["data"], given["task"], given["workers"], as_split)
+    return open_task_data(
+        given["data"], given["task"], given["workers"], as_split, training=not as_split, model=model
+    )
 
 
 def _seeds(asked: int | Sequence[int] | None) -> Sequence[int]:

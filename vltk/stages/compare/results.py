@@ -29,6 +29,7 @@ RECALLS = "rsum"
 OF_TOKENS = ("perplexity", "mlm_accuracy")
 # With another value of one of these in its protocol, a score means something else.
 RULES = ("split", "gallery", "language", "other_network", "picture_size")
+HARMLESS = ("probabilities", "whole_videos")  # settings of scoring that add measures, or spare a check
 ROUNDING = 0.0051  # of scores.json
 
 
@@ -92,8 +93,7 @@ class Result(Evaluation):
         protocol, is_recall = self.report["protocol"], measure == RECALLS or measure[:4] in ("t2i_", "i2t_")
         found = {"task": "retrieval" if is_recall and self.task == PRETRAINING else self.task}
         found |= {name: protocol[name] for name in RULES if name in protocol}
-        # Whether foils have probabilities depends on the model, and only adds measures.
-        found |= {name: one for name, one in protocol.get("scoring", {}).items() if name != "probabilities"}
+        found |= {name: one for name, one in protocol.get("scoring", {}).items() if name not in HARMLESS}
         count = protocol["captions" if is_recall else "examples"]
         examples = self._rescored[1]
         if self.task == PRETRAINING and not is_recall:  # whether or not the model also ranked them

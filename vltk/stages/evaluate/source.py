@@ -16,7 +16,7 @@ from vltk.stages.model_inputs import (
     extractor_differences,
     extractor_of,
 )
-from vltk.stages.own_data import codebook_of, own_input, own_subtitles, with_own_codebook
+from vltk.stages.own_data import codebook_of, own_input, with_own_codebook
 from vltk.stages.task_data import open_task_data, table_of
 from vltk.stages.task_times import require_times_inside
 from vltk.store.artifact import Artifact, PathLike
@@ -50,9 +50,7 @@ def source_for(
     if data is None:
         given = own_data()
     elif task:
-        given = open_task_data(
-            data, task, hardware.get("workers"), split or "val", subtitles=own_subtitles(trained)
-        )
+        given = open_task_data(data, task, hardware.get("workers"), split or "val", model=trained)
     else:
         given = open_data(data, "features", "dataset")
     if task and (table := table_of(task, given, required=bool(find_task(task).inputs))):
