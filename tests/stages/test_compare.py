@@ -10,6 +10,7 @@ import pytest
 from pytest import approx
 
 from tests.conftest import VLTK
+from tests.convert import published
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.scales import is_higher_better
 from vltk.stages.compare import compare
@@ -20,6 +21,7 @@ from vltk.stages.export import export
 from vltk.stages.extract import extract
 from vltk.stages.fetch import fetch
 from vltk.stages.finetune import finetune
+from vltk.stages.import_model import import_model
 from vltk.stages.inspect import inspect
 from vltk.stages.pretrain import pretrain
 from vltk.stages.verify import verify
@@ -126,6 +128,14 @@ def test_smaller_models_are_named_as_such_and_grouped_by_seed(ablation, monkeypa
     found = summary(compare([*models, *rounded, student], limit=4, workers=1))
     runs = {row["name"]: len(row["runs"]) for row in found["variants"]}
     assert runs == {"visualbert": 2, "visualbert int8": 2, "visualbert distilled": 1}
+
+
+def test_imported_models_are_named_by_their_folders(shapes, tmp_path):
+    for name, activation in (("quick", "quick_gelu"), ("plain", "gelu")):
+        published.clip(tmp_path / "published" / name, activation)
+        import_model(tmp_path / "published" / name, output=tmp_path / name)
+    found = summary(compare([tmp_path / "quick", tmp_path / "plain"], data=shapes.dataset, workers=1))
+    assert {row["name"] for row in found["variants"]} == {"clip data=quick", "clip data=plain"}
 
 
 def test_a_variant_that_cannot_rank_is_compared_on_what_it_can_do(shapes):

@@ -107,6 +107,17 @@ def test_a_student_learns_from_its_teachers_splits_and_the_table_says_what_was_s
     assert "of val in dataset. The model was trained on 12 of these images" in result.stderr
 
 
+def test_a_student_does_not_go_on_with_another_dictionary(shapes, tmp_path):
+    (words := tmp_path / "words.txt").write_text("red rosso\n")
+    settings = {"dictionary": words, "width": 64, "layers": 1}
+    teacher = vltk.pretrain(shapes.features, arch="m3p", size="tiny", settings=settings, **SHORT)
+    with pytest.raises(Stopped):
+        student_of(teacher, {"width": 16}, stop_after="1steps", output=tmp_path / "student")
+    words.write_text("red rouge\n")
+    with pytest.raises(VltkError, match="dictionary_words"):
+        student_of(teacher, {"width": 16}, output=tmp_path / "student")
+
+
 def test_a_painter_that_was_fine_tuned_guides_its_student(pixel_codes, capsys):
     options = {"arch": "cm3", "size": "tiny", "settings": {"width": 64}}
     student_of(vltk.finetune(task="generation", data=pixel_codes, **options, **SHORT), {"width": 32})

@@ -9,6 +9,7 @@ import webdataset
 from vltk.errors import UsageError, VltkError
 from vltk.stages.verify import verify
 from vltk.store.artifact import Artifact
+from vltk.store.files import atomic_folder
 from vltk.store.manifest import UNNAMED_INPUT
 from vltk.store.output import Output
 from vltk.store.samples import Samples
@@ -164,3 +165,12 @@ def test_the_command_that_finishes_an_artifact_follows_a_moved_workspace(workspa
         Artifact.peek(moved / out.path.name).how_to_finish
         == f"finish it with `vltk extract '{moved / source.path.name}'`."
     )
+
+
+@pytest.mark.parametrize("name", [".", "new"])
+def test_a_folder_that_fails_to_be_written_leaves_nothing(tmp_path, name):
+    with pytest.raises(OSError, match="full"), atomic_folder(tmp_path / name) as whole:
+        whole.mkdir()
+        (whole / "half").touch()
+        raise OSError("full")
+    assert not list(tmp_path.iterdir())

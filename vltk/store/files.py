@@ -43,19 +43,9 @@ def atomic(path: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """As `atomic`, for a folder of files that `is_vacant`. The block makes the folder."""
-    if not is_remote(path) and path.is_dir():  # it may be where a shell stands, or a mounted volume
-        (path / UNFINISHED).mkdir(exist_ok=True)
-        with TemporaryDirectory(dir=path / UNFINISHED) as scratch:
-            yield Path(scratch, "whole")
-            for file in sorted(Path(scratch, "whole").iterdir()):
-                file.replace(path / file.name)
-        shutil.rmtree(path / UNFINISHED)
-        return
     if not is_remote(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
-            yield Path(scratch, "whole")
-            Path(scratch, "whole").replace(path)
+        with (_filled if path.is_dir() else _renamed)(path) as whole:
+            yield whole
         return
     with staging_folder(path) as folder:
         yield folder / "whole"
@@ -63,6 +53,31 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         for file in sorted((folder / "whole").iterdir()):
             cast(StorePath, path / file.name).upload(file)
         (path / UNFINISHED).unlink()
+
+
+@contextmanager
+def _renamed(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as scratch:
+        yield Path(scratch, "whole")
+        Path(scratch, "whole").replace(path)
+
+
+@contextmanager
+def _filled(path: Path) -> Iterator[Path]:
+    """A folder that exists is not replaced, since a shell may stand in it, or it may be a mounted volume."""
+    scratch = path / UNFINISHED
+    was_cut_short = scratch.exists()
+    scratch.mkdir(exist_ok=True)
+    shutil.rmtree(whole := scratch / "whole", ignore_errors=True)
+    try:
+        yield whole
+    except BaseException:
+        shutil.rmtree(whole if was_cut_short else scratch, ignore_errors=True)
+        raise
+    for file in sorted(whole.iterdir()):
+        file.replace(path / file.name)
+    shutil.rmtree(scratch)
 
 
 def is_vacant(folder: Path) -> bool:
