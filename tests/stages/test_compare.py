@@ -201,6 +201,8 @@ def test_scores_that_were_not_taken_alike_are_refused_or_left_untested(ablation,
     found = summary(compare(runs, allow_differences=True))
     assert (found["differences"][0]["verdict"], found["differences"][0]["p"]) == ("not comparable", None)
     assert named in found["notes"][0]
+    with pytest.raises(UsageError, match="differs from"):
+        compare(runs)
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,20 @@ def test_a_clip_has_the_split_that_its_row_names(tmp_path, film):
     assert sorted(table(path, "captions", "split")) == 2 * [("test",)] + 2 * [("train",)] + 2 * [("val",)]
 
 
+def test_keys_that_were_given_with_a_videos_clips_in_one_split_are_not_added_to(tmp_path, film):
+    rows = [("a", 0, 1, "train", "x"), ("a", 1, 2, "val", "x"), ("b", 0, 1, "train", "x")]
+    folder = folder_of(tmp_path / "films", {"a.mp4": film, "b.mp4": other(film, 1)})
+    options = {"captions": listed(folder / "a.csv", "video,start,end,split,caption", rows), "workers": 1}
+    old, new = (fetch(folder, limit=1, output=tmp_path / name, **options) for name in ("old", "new"))
+    assert len(samples(fetch(folder, output=new, **options))) == 3
+    manifest = Artifact.open(old).manifest
+    del manifest.details["plan"]["splits_by_clip"]
+    manifest.write(old)
+    with pytest.raises(VltkError, match="delete it, and fetch it again"):
+        fetch(folder, output=old, **options)
+    assert len(samples(old)) == 1
+
+
 def test_subtitles_may_have_another_encoding_than_their_list(tmp_path, film):
     files = {"a.mp4": film, "a.srt": SRT.replace("first", "café").encode("utf-16"), "b.mp4": other(film, 1)}
     folder = folder_of(tmp_path / "films", files | {"a.csv": "video,caption\na.mp4,thé\nb.mp4,bars\n"})

@@ -69,8 +69,10 @@ def test_an_empty_folder_is_filled_where_it_is_and_a_lost_picture_is_painted_aga
     whole, painted = {*Path().iterdir()}, picture.read_bytes()
     assert len(whole) == 4
     picture.unlink()
+    Path("sheet.html").write_text("edited")
     generate(models["dall-e"], text="a star", count=1, output=".")
     assert ({*Path().iterdir()}, picture.read_bytes()) == (whole, painted)
+    assert Path("sheet.html").read_text() == "edited"
 
 
 def test_a_picture_depends_on_its_text_and_the_seed_but_not_on_the_other_texts(models):

@@ -45,6 +45,7 @@ def gather(rows: Iterable[Row], limit: int | None) -> Listing:
         names_splits=any(split for split, *_ in found),
         problems=problems,
         has_clips=any(spans for *_, spans in found),
+        divides_videos=spool.divides_videos(),
         extra_types={name: common_type(seen - {type(None)}) for name, seen in types.items()},
     )
 
@@ -106,6 +107,9 @@ class Spool:
             "SELECT split, sum(clips), sum(is_bad * clips), sum(spans) FROM images GROUP BY split"
         )
         return sorted([*merged, *((split, count, 0, 0) for split, count in self._counts.items() if count)])
+
+    def divides_videos(self) -> bool:
+        return self._database.execute("SELECT 1 FROM apart").fetchone() is not None
 
     def rows_of(self, split: str) -> Iterator[Row]:
         splits = (split, "" if split == TRAIN else split)

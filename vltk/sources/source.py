@@ -73,6 +73,7 @@ class Listing:
     extra_types: Mapping[str, type] = field(default_factory=dict)  # over the whole source, whatever the limit
     media: Media = "image"  # a text row has examples only, and nothing to fetch
     has_clips: bool = False
+    divides_videos: bool = False  # whether some video's clips are in several splits
     # Called once before any `read`, with the locations that this run needs, to download their archives.
     before_reading: Callable[[Iterable[str]], None] | None = None
 

@@ -100,6 +100,11 @@ def _fetch(
             return out.path
 
     listing = source.open(None if has_moved else limit, obtain)
+    if listing.divides_videos and not (plan.splits_by_clip or has_moved):
+        raise VltkError(
+            f"{out.path} gave all of a video's clips one split, and its list gives them several: "
+            "delete it, and fetch it again."
+        )
     splits, rows = _select(listing.counts, options, listing.names_splits)
     if listing.media == "video":
         first = islice(

@@ -63,10 +63,11 @@ class Plan:
     shards: int = 0
     is_whole_source: bool = False
     was_updated: bool = False  # if so, `Places` gives the rows their keys
+    splits_by_clip: bool = False  # if not, its keys were given with each video's clips in one split
 
     @classmethod
     def of(cls, out: Output) -> Self:
-        saved = out.manifest.details.get("plan", {})
+        saved = out.manifest.details.get("plan", {"splits_by_clip": True})
         return cls(**saved | {"blocks": [Block(*block) for block in saved.get("blocks", ())]})
 
     def save(self, out: Output) -> None:

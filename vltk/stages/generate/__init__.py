@@ -101,8 +101,11 @@ def generate(
     easel.announce(texts, count, candidates, folder)
     if not dry_run:
         found = easel.best_pictures(texts, count, candidates, easel.codes_of(photo) if photo else None)
+        kept = [] if is_vacant(folder) else [one.name for one in folder.iterdir()]  # and perhaps edited
         with atomic_folder(folder) as partial:
             write_pictures(partial, found, identity)
+            for name in kept:
+                (partial / name).unlink(missing_ok=True)
     return folder
 
 
