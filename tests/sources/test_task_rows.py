@@ -111,3 +111,45 @@ def test_a_bad_row_costs_itself_and_ids_that_repeat_are_not_the_examples(folder,
 def test_refusals(folder, task, text, message):
     with pytest.raises(VltkError, match=message):
         fetched(folder, task, text)
+
+
+EPISODE = {
+    "images": ["a.jpg", "b.jpg", "c.jpg"],
+    "instruction": "go on",
+    "scan": "home",
+    "heading": 0,
+    "viewpoints": ["hall", "den", "yard"],
+    "positions": [[0, 0, 0], [0, 4, 0], [0, 8, 0]],
+    "links": [[1], [0, 2], [1]],
+    "path": ["hall", "den"],
+}
+
+
+@pytest.mark.parametrize("images", ["image", "images"])
+def test_an_episode_has_an_image_for_each_viewpoint(folder, images):
+    written = {images if name == "images" else name: cell for name, cell in EPISODE.items()}
+    [row] = fetched(folder, "navigation", json.dumps(written), "rows.jsonl")
+    assert row["media"] == [f"photos/{name}" for name in EPISODE["images"]]
+    assert row["path"] == EPISODE["path"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"links": [[2], [1, 3], [2]]}, "from 0"),
+        ({"path": ["hall", "yard"]}, "no link"),
+        ({"path": ["den", "yard"]}, "its start, 'den'"),
+        ({"images": ["a.jpg", "b.jpg"]}, "an image"),
+        ({"positions": [[0, 0], [0, 4], [0, 8]]}, "x, y and z"),
+    ],
+)
+def test_an_episode_that_cannot_be_walked_is_named(folder, change, message):
+    with pytest.raises(VltkError, match=message):
+        fetched(folder, "navigation", json.dumps(EPISODE | change), "rows.jsonl")
+
+
+@pytest.mark.parametrize(("words", "expected"), [("EXIT|", ["EXIT", ""]), ("EXIT|IN|", ["EXIT", "IN"])])
+def test_an_empty_last_item_stays_if_it_has_a_box(folder, words, expected):
+    text = f'image,question,answer,words,boxes\na.jpg,what?,EXIT,{words},"0,0,.5,.5|.5,.5,1,1"\n'
+    [row] = fetched(folder, "scene-text", text)
+    assert (row["words"], len(row["boxes"])) == (expected, 2)

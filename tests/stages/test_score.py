@@ -423,3 +423,15 @@ def test_bertscore_is_the_greedy_match_of_each_pair_alone(test_data):
     expected = [*sides.mean(0).tolist(), (2 * sides.prod(1) / sides.sum(1)).mean().item()]
     found = bertscore(f"{name}:2", texts, [[text] for text in truths]).scores
     assert [value / 100 for value in found.values()] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_dialogue_with_an_id_is_not_known_by_its_image(scored):
+    row = {
+        "id": "d1",
+        "image": "a.jpg",
+        "questions": ["who?"],
+        "options": [["me", "you"]],
+        "true_options": [1],
+    }
+    report = scored("dialogue", {"p.json": [{"id": "d1", "prediction": [[0, 1]]}]}, {"r.jsonl": lines([row])})
+    assert report["scores"]["r1"] == 100

@@ -18,6 +18,7 @@ from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.decoding.writers import Continuer, following
 from vltk.systems import SYSTEMS
 from vltk.systems.system import System
+from vltk.tasks.tuned import scoring_settings
 from vltk.tasks.vqa import Vqa
 
 GENERATE = replace(Vqa.defaults, generate=True)
@@ -66,6 +67,8 @@ def test_what_cannot_be_answered_by_writing_is_refused():
         Vqa(made_up.model("lxmert"), GENERATE)
     with pytest.raises(UsageError, match="no room for a question"):
         Vqa(made_up.model("m6"), replace(GENERATE, answer_tokens=38))
+    with pytest.raises(UsageError, match="no room for a question"):
+        scoring_settings(GENERATE, {"max_tokens": 8})
 
 
 def test_a_model_that_writes_its_answers_has_no_head_and_is_scored(shapes):

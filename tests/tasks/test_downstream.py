@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +20,10 @@ from vltk.batches.mixture import dataset_of
 from vltk.batches.task_loader import TaskLoader
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.boxes import iou
+from vltk.sources.tables import TABLES
 from vltk.stages.model_inputs import visual_source
 from vltk.stages.task_data import chosen, table_of
-from vltk.tasks import find_task
+from vltk.tasks import find_task, pair_readers
 from vltk.tasks.candidates import choice_loss
 from vltk.tasks.choices import spelled_out
 from vltk.tasks.fluency import Fluency
@@ -209,6 +211,43 @@ def test_relationships_are_offered_for_the_known_pairs_or_for_all(tuned):
         ):
             pairs, boxes = {(one["subject"], one["object"]) for one in found["prediction"]}, len(row["boxes"])
             assert len(pairs) == boxes * (boxes - 1) if all_pairs else pairs == {(1, 0)}
+
+
+def test_relationships_are_predicted_with_the_labels_of_their_boxes(tuned, tmp_path, monkeypatch):
+    (path, _, _), read, labels = tuned("lxmert"), [], pair_readers._labels
+    monkeypatch.setattr(pair_readers, "_labels", lambda batch: read.append(labels(batch)) or read[-1])
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.png")
+    ask = partial(vltk.predict, path, tmp_path / "a.png", boxes=[[0, 0, 9, 9], [9, 9, 60, 60]], **QUICK)
+    assert len(ask(task="relationships", choices=["man", "horse"])[0]["prediction"]) == 2
+    assert read[-1] == [["man", "horse"]]
+    with pytest.raises(UsageError, match="one for each --box"):
+        ask(task="relationships", choices=["man"])
+    (tmp_path / "a.csv").write_text(
+        'image,boxes,subjects,predicates,objects\na.png,"0,0,.5,.5|.5,.5,1,1",0,on,1\n'
+    )
+    protocol = report(tuned("vilt")[0], task="relationships", data=tmp_path / "a.csv")["protocol"]
+    assert protocol["without_labels"] == 1 and "labels" not in protocol
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "fault"),
+    [
+        ("relationships", {"boxes": [[0, 0, 1, 1]], "subjects": [0]}, "needs its object"),
+        ("relationships", {"boxes": [[0, 0, 1, 1]], "predicates": ["on"]}, "needs its subject"),
+        ("relationships", {"boxes": [[0, 0, 1, 1]], "subjects": [None]}, "must be a position"),
+        (
+            "dialogue",
+            {"questions": ["a", "b"], "options": [None, ["c"]], "true_options": [0, 0]},
+            "positions",
+        ),
+    ],
+)
+def test_an_example_with_a_gap_is_named(name, row, fault):
+    rows = pa.Table.from_pylist(
+        [{"id": "x", **row}], pa.schema([("id", pa.string()), *TABLES[find_task(name).table]])
+    )
+    with pytest.raises(VltkError, match=f"In the example 'x', .*{fault}"):
+        find_task(name).choose(rows, find_task(name).defaults, True)
 
 
 @pytest.mark.parametrize(

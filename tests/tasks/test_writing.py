@@ -9,20 +9,23 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
+import vltk
 from tests import made_up
 from vltk import evaluate, finetune
 from vltk.batches.draws import Draws
 from vltk.batches.examples import Examples
 from vltk.batches.streams import Layout, Stream
 from vltk.batches.task_loader import TaskBatch
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.decoding.writers import following
 from vltk.nn.layers import initialise
 from vltk.systems import SYSTEMS
 from vltk.tasks.captioning import Captioning
 from vltk.tasks.translation import Translation
+from vltk.tasks.tuned import scoring_settings
 
 CAPTIONS = ["a red dog runs", "the cat sits on grass", "dogs under water", "a blue cat"]
 GERMAN = ["Ein roter Hund läuft.", "Die Katze sitzt, „müde“.", "Hunde unter Wasser!", "Öko-Katze (blau)"]
@@ -124,6 +127,49 @@ def test_translations_into_several_languages_need_one_to_be_chosen():
         Translation.choose(rows, Translation.defaults, training=True)
     french = replace(Translation.defaults, language="fr")
     assert Translation.choose(rows, french, training=False)["translation"].to_pylist() == ["chien"]
+
+
+def test_no_translation_is_dropped_for_its_language_and_a_model_keeps_its_own():
+    german = replace(Translation.defaults, language="de")
+    assert len(Translation.choose(pa.table({"language": ["de", None]}), german, training=False)) == 2
+    for languages in (["de", "DE"], ["de", "fr", None]):
+        with pytest.raises(VltkError, match="spelt in one way"):
+            Translation.choose(pa.table({"language": languages}), german, training=False)
+    assert scoring_settings(Translation.defaults, {"language": "de"}) == german
+    assert scoring_settings(german, {"language": "de"}) == german
+    with pytest.raises(UsageError, match="language is settled"):
+        scoring_settings(german, {"language": "fr"})
+
+
+@pytest.mark.parametrize(("ids", "are_in_order"), [(["z", "a", "m"], False), (["9", "10", "11"], True)])
+def test_lines_of_translations_follow_the_rows_or_else_need_ids(tmp_path, ids, are_in_order):
+    texts = [f"das ist hier bild nummer {word}" for word in ("eins", "zwei", "drei")]
+    for at in range(3):
+        Image.new("RGB", (32, 32), (90 * at, 0, 0)).save(tmp_path / f"{at}.png")
+    rows = [f"{ids[at]},{at}.png,a picture,{texts[at]}" for at in range(3)]
+    (file := tmp_path / "rows.csv").write_text("\n".join(["id,image,text,translation", *rows]))
+    (lines := tmp_path / "lines.txt").write_text("\n".join(texts))
+    dataset = vltk.fetch(file, task="translation", split="val", workers=1)
+
+    def bleu(predictions, references):
+        return vltk.score(task="translation", predictions=predictions, references=references)["scores"][
+            "bleu4"
+        ]
+
+    assert bleu(lines, file) == 100
+    if are_in_order:
+        assert bleu(lines, dataset) == 100
+        return
+    with pytest.raises(VltkError, match="has no ids"):
+        bleu(lines, dataset)
+    options = {"arch": "vilt", "size": "tiny", "settings": {"width": 32, "image_size": 32}, "workers": 1}
+    model = finetune(task="translation", data=dataset, train_split="val", steps=1, **options)
+    scores = evaluate(model, data=dataset, workers=1)
+    [exported] = vltk.export(scores).iterdir()
+    predicted = pq.read_table(scores / "predictions.parquet").to_pylist()
+    assert {row["id"]: row["translation"] for row in json.loads(exported.read_text())} == {
+        row["id"]: " ".join(row["prediction"].split()) for row in predicted
+    }
 
 
 def test_a_captioner_goes_on_self_critically_and_is_scored_once_for_each_image(shapes):

@@ -2,7 +2,8 @@
 
 RANKS = ("mean_rank", "t2i_median_rank", "i2t_median_rank")
 LOWER_IS_BETTER = {"perplexity", "mae", "error", "length", "fid", "frechet_distance", "bits_per_code", *RANKS}
-ON_OTHER_SCALES = {*LOWER_IS_BETTER, "rsum", "cider", "inception_score", "classifier_score"}
+OF_PICTURES = ("inception_score", "inception_score_std", "classifier_score", "classifier_score_std")
+ON_OTHER_SCALES = {*LOWER_IS_BETTER, "rsum", "cider", *OF_PICTURES}
 
 
 def is_higher_better(measure: str) -> bool:

@@ -23,6 +23,7 @@ CAVEATS = {  # by the key of the protocol that calls for each
     "them there: report another split.",
     "other_network": "These were judged by {other_network}: they are not FID and Inception Score.",
     "texts_cut": "The model read only {cut_at} tokens of {texts_cut:,} of the texts: see --set max_tokens.",
+    "without_labels": "The boxes of {without_labels:,} examples have no labels, so each was an 'object'.",
     "shuffled_images": "Each example was shown another's image: this is a baseline.",
     "shuffled_frames": "Each video's frames were shown in a random order: this is a baseline.",
 }

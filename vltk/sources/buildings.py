@@ -5,16 +5,35 @@ panorama that spans a full turn from left to right, and half a turn from top to 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from vltk.metrics.navigation import Graph, distances, graph_of
+from vltk.sources.cells import BadCell
 from vltk.sources.source import Row
 
 VIEW_ANGLE = math.pi / 6  # between two of Room-to-Room's views
 LEFT_EDGE = -VIEW_ANGLE / 2  # a panorama's first heading, so that none of those views is cut in two
 # Twelve headings from 0: first looking down, then level, then up.
 VIEW_BOXES = [[at / 12, top / 6, (at + 1) / 12, (top + 1) / 6] for top in (3.5, 2.5, 1.5) for at in range(12)]
+
+
+def check_episode(example: Mapping[str, Any], images: int) -> None:
+    """Of a user's row for the table `paths`. Raises `BadCell`."""
+    names, positions, links = (example[column] for column in ("viewpoints", "positions", "links"))
+    if not len(names) == len(set(names)) == len(positions) == len(links) == images:
+        raise BadCell("each viewpoint needs a name of its own, an image, a position and a list of links")
+    if not all(one and len(one) == 3 and None not in one for one in positions):
+        raise BadCell("each position must be x, y and z")
+    if not all(own is not None and all(at in range(len(names)) for at in own) for own in links):
+        raise BadCell("its links must be positions among its viewpoints, from 0")
+    path, graph = example.get("path") or names[:1], graph_of(names, positions, links)
+    if path[0] != names[0]:
+        raise BadCell(f"its first viewpoint must be its start, {path[0]!r}")
+    for here, there in pairwise(path):
+        if there not in graph[here]:
+            raise BadCell(f"its path goes from {here!r} to {there!r}, which have no link")
 
 
 def directions_of(boxes: Any) -> tuple[Any, Any]:

@@ -51,6 +51,11 @@ def as_id(value: Any) -> str:
     return text[:-2] if text.endswith(".0") and WHOLE_WITH_POINT.fullmatch(text) else text
 
 
+def line_place(identifier: str) -> list[str]:
+    """Ids that count the lines of a file, as Multi30k's do, sort by that number."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", identifier)]
+
+
 def as_label(value: Any) -> str:
     """An accent is the same whether it is part of its letter or follows it, as on macOS."""
     return normalize("NFC", as_id(value))
@@ -124,7 +129,7 @@ def as_boxes(value: Any) -> list[list[float]]:
     numbers = [float(number) for number in NUMBER.findall(text)]
     boxes = [numbers[at : at + 4] for at in range(0, len(numbers), 4)]
     is_sound = all(len(box) == 4 and -1 < box[0] <= box[2] < 2 and -1 < box[1] <= box[3] < 2 for box in boxes)
-    if not is_sound or not re.fullmatch(r"[][(),\s]*", NUMBER.sub("", text)):
+    if not is_sound or not re.fullmatch(r"[][(),|\s]*", NUMBER.sub("", text)):
         raise BadCell(f"{text[:60]!r} is not a list of boxes as x0, y0, x1, y1 in 0..1")
     return boxes
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
+from vltk.sources.buildings import check_episode
 from vltk.sources.cells import BadCell, as_id, as_list, as_scalar, as_split, as_text, as_texts
 from vltk.sources.columns import FILE_NAMES, URL_NAMES, VIDEO_ID_NAMES, VIDEO_NAMES, Record, Sample, plain
 from vltk.sources.delimited import SAMPLE_LINES, BadRecord
@@ -99,6 +100,8 @@ class RowFile:
             raise BadCell(f"it names {len(locations)} images, not {images or 1}")
         identifier, group = as_id(record.get(self._id or "")), as_text(record.get(self._group or ""))
         example = self._wanted.example(record, self._columns) | ({"id": identifier} if identifier else {})
+        if self._wanted.table == "paths":
+            check_episode(example, len(locations))
         if self._extra:
             example[EXTRA] = {
                 name: as_id(as_scalar(record.get(own or ""))) or None for name, own in self._extra.items()
@@ -127,7 +130,7 @@ class RowFile:
         if self._wanted.images != 1 and len(two) == 2:
             return sorted(two, key=plain)  # left before right, and 1 before 2
         known = VIDEO_COLUMNS + IMAGE_NAMES if self._wanted.needs_video else IMAGE_NAMES + VIDEO_COLUMNS
-        usual = [name for name in known if not holding or name in map(plain, holding)]
+        usual = [name for name in known if name in map(plain, holding or others)]
         named = self._sample.choose(self._request.url_column, usual)
         return [named] if named else holding if len(holding) == (self._wanted.images or 1) else []
 

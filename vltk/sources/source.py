@@ -11,6 +11,7 @@ from vltk.sources.downloads import Obtain as Obtain
 from vltk.store.files import sha256_of
 
 TRAIN = "train"
+UNORDERED_IDS = "unordered_ids"  # in the details of a dataset whose listing lacks `has_ordered_ids`
 NO_SUBTITLES = "none"  # as a language
 
 Media = Literal["image", "video", "text"]
@@ -74,6 +75,7 @@ class Listing:
     media: Media = "image"  # a text row has examples only, and nothing to fetch
     has_clips: bool = False
     divides_videos: bool = False  # whether some video's clips are in several splits
+    has_ordered_ids: bool = True  # whether its examples' ids sort as their rows stood
     # Called once before any `read`, with the locations that this run needs, to download their archives.
     before_reading: Callable[[Iterable[str]], None] | None = None
 

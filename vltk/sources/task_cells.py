@@ -34,6 +34,7 @@ OTHER_NAMES = {
     "sentence2": ["text2", "hypothesis", "question2"],
 }
 POINTS_INTO = {"answer": "choices", "rationale": "rationales", "target": "boxes"}
+ONE_FOR_EACH = {"answers": "questions", "words": "boxes", "labels": "boxes"}
 MOST_CHOICES = 10_000  # all of an example's go through the model in one step
 
 
@@ -96,6 +97,11 @@ class TaskColumns:
                 example[name] = self._texts(as_list(cells[0]), name)
             elif cells and as_text(cells[0]):
                 example[name] = _value(cells[0], TEXT if name in POINTS_INTO else kind, name)
+        for name, leader in ONE_FOR_EACH.items():  # where an empty last item is not left over
+            if example.get(name) is not None and leader in example:
+                own = columns[name]
+                given = len(own) if own[1:] else len(as_list(record.get(own[0])))
+                example[name] += [""] * (min(given, len(example[leader])) - len(example[name]))
         for name in self.inputs:
             if example.get(name) in (None, []):
                 raise BadCell(f"it has no {name}")

@@ -1,14 +1,14 @@
 """Files of rows with a task's columns as a source. Their images or videos are URLs, or files in a folder."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vltk.errors import UsageError, VltkError
 from vltk.sources import class_folders
-from vltk.sources.cells import MATCHED_EXACTLY, near_twins
+from vltk.sources.cells import MATCHED_EXACTLY, line_place, near_twins
 from vltk.sources.corpus import SPLIT_IN_NAME
 from vltk.sources.files import Folder, Matcher
 from vltk.sources.gather import gather
@@ -48,6 +48,16 @@ def source(names: Sequence[str], request: Request, wanted: TaskColumns) -> Sourc
     return Source(paths[0].name.partition(".")[0], identity, rows.open, media=rows.media)
 
 
+def _ascend(ids: Iterable[tuple[str, str]]) -> bool:
+    """Within each split."""
+    latest: dict[str, list[str]] = {}
+    for split, identifier in ids:
+        if (place := line_place(identifier)) < latest.get(split, []):
+            return False
+        latest[split] = place
+    return True
+
+
 class Rows:
     """The files are read twice: first for all that only the whole of them can tell."""
 
@@ -82,6 +92,7 @@ class Rows:
             raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
         doubled = [name for (_, name), count in ids.items() if count > 1]  # perhaps they are the images'
         self._has_ids = bool(ids) and not doubled
+        self._has_ordered_ids = not self._has_ids or (len(ids) == sound and _ascend(ids))
         self._notes = [
             f"The id {name!r} is in several rows, so the rows' numbers are the ids." for name in doubled[:1]
         ]
@@ -106,6 +117,7 @@ class Rows:
             rows = with_subtitles(rows, self._subtitles, self._folder.read, self._request)
         listing = replace(gather(rows, limit if self._wanted.images == 1 else None), media=self.media)
         listing.notes += self._notes
+        listing.has_ordered_ids = self._has_ordered_ids
         if self._are_urls or not self.locations:
             return listing
         return replace(listing, read=self._folder.open if self.media == "video" else self._folder.read)

@@ -115,7 +115,7 @@ class Predictor:
         """The first of the model's own that takes what was given, or else what a pretrained model can do."""
         given = {option for option, values in (("--text", texts), ("--choice", choices)) if values}
         own = tuned_for(self._model.system)
-        if own and own != ["retrieval"]:
+        if own and not {*own} <= {"retrieval", "multilingual-retrieval"}:
             return next((name for name in own if _options_of(name) - {"--box"} == given), own[0])
         if not given and self._model.system.describes:
             return "captioning"
@@ -137,6 +137,11 @@ def _options_of(name: str) -> set[str | None]:
     return {OPTIONS.get(column) for column in find_task(name).inputs}
 
 
+def _optional_columns(table: str) -> list[str]:
+    own = (*OPTIONAL, "labels") if table == "relationships" else OPTIONAL
+    return [column for column, _ in TABLES[table] if column in own]
+
+
 def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bool) -> None:
     if name == "generation":
         raise UsageError("Pictures are painted by `vltk generate`: use that, or name another --task.")
@@ -145,7 +150,7 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
         raise UsageError(f"{name} reads more than a photo and a text: give its rows to `vltk eval --data`.")
     if needs_boxes and find_task(name).images != 0:
         needed.add("--box")
-    optional = {OPTIONS[column] for column, _ in TABLES[find_task(name).table] if column in OPTIONAL}
+    optional = {OPTIONS[column] for column in _optional_columns(find_task(name).table)}
     for option, values in given.items():
         if option in needed and not values:
             reason = "This model has no detector, and so" if option == "--box" and needs_boxes else name
@@ -154,7 +159,12 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
             raise UsageError(
                 f"This model's task, {name}, takes no {option}: leave it out, or name another --task."
             )
-    if len(given["--choice"]) == 1 and name != "steps":  # which finds a time for each
+    if name == "relationships" and len(given["--choice"]) not in (0, len(given["--box"])):
+        raise UsageError("Each --choice is the label of a box: give one for each --box, in their order.")
+    if len(given["--choice"]) == 1 and name not in (
+        "steps",
+        "relationships",
+    ):  # which do not choose among them
         raise UsageError("One --choice leaves nothing to choose: give two or more.")
 
 
@@ -173,7 +183,7 @@ def _groups(name: str, photos: int) -> list[list[int]]:
 def _row(task: Task, group: list[int], given: Mapping[str, Any]) -> Row:
     """An unlabelled example, in the columns of the task's table."""
     row: Row = dict.fromkeys(name for name, _ in TABLES[task.table])
-    row |= {column: given[OPTIONS[column]] for column in (*task.inputs, *OPTIONAL) if column in row}
+    row |= {column: given[OPTIONS[column]] for column in (*task.inputs, *_optional_columns(task.table))}
     first = group[0] if group else NO_SAMPLE
     return row | {
         "media": list(map(str, group)),

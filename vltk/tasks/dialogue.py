@@ -62,14 +62,16 @@ class Dialogue(Matching):
         require(
             rows,
             ["true_options", "options"],
-            lambda trues, options: all(0 <= trues[at] < len(options[at]) for at in _taught_rounds(trues)),
+            lambda trues, options: all(
+                0 <= trues[at] < len(options[at] or ()) for at in _taught_rounds(trues)
+            ),
             "true_options must be positions among each round's options, from 0",
         )
         require(
             rows,
             ["relevance_round", "relevance", "options"],
             lambda number, gains, options: (
-                0 < number <= len(options) and len(gains) == len(options[number - 1])
+                0 < number <= len(options) and len(gains) == len(options[number - 1] or ())
             ),
             "relevance needs a number for each option of relevance_round, which counts from 1",
         )

@@ -18,7 +18,7 @@ def require(rows: pa.Table, columns: list[str], holds: Callable[..., Any], rule:
 
 def require_positions(rows: pa.Table, position: str, among: str) -> None:
     def fits(found: int | list[int], candidates: list[Any]) -> bool:
-        return all(0 <= at < len(candidates) for at in (found if isinstance(found, list) else [found]))
+        return all(at in range(len(candidates)) for at in (found if isinstance(found, list) else [found]))
 
     require(rows, [position, among], fits, f"{position} must be a position in {among}, from 0")
 

@@ -1,8 +1,9 @@
 """Visual relationships (Lu et al., 2016): the predicate between two boxes, given with their labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
+from operator import eq, le
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from vltk.batches.examples import Examples
 from vltk.batches.streams import Layout, on_device_of, take
 from vltk.metrics.boxes import RELATIONSHIP_CUTOFFS
+from vltk.metrics.measures import Scored
 from vltk.nn.heads import Transform
 from vltk.nn.layers import Linear
 from vltk.objectives.losses import Loss, classification
@@ -68,6 +70,8 @@ class Relationships(Task):
 
     @classmethod
     def choose(cls, rows: pa.Table, settings: Settings, training: bool) -> pa.Table:
+        counts = {name: pc.list_value_length(rows[name]).fill_null(0) for name in cls.targets}
+        counted = pa.table({"id": rows["id"], **counts})
         for column in ("subjects", "objects"):
             require_positions(rows, column, "boxes")
             require(
@@ -76,6 +80,8 @@ class Relationships(Task):
                 lambda a, b: len(a) == len(b),
                 f"each predicate needs its {column[:-1]}",
             )
+        require(counted, ["subjects", "objects"], eq, "each subject needs its object")
+        require(counted, ["predicates", "subjects"], le, "each predicate needs its subject")
         require(rows, ["labels", "boxes"], lambda a, b: len(a) == len(b), "each box needs a label")
         rows = rows.filter(pc.greater(pc.list_value_length(rows["boxes"]), 0))
         return rows.filter(pc.greater(pc.list_value_length(rows["predicates"]), 0)) if training else rows
@@ -136,10 +142,12 @@ class Relationships(Task):
 
     @property
     def protocol(self) -> dict[str, Any]:
-        return {
-            "pairs": "every ordered pair" if self.settings.all_pairs else "those annotated",
-            "labels": "given",
-        }
+        return {"pairs": "every ordered pair" if self.settings.all_pairs else "those annotated"}
+
+    def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
+        scored, lacking = super().score(rows, predictions, intervals), rows["labels"].null_count
+        labels = {"without_labels": lacking} if lacking else {"labels": "given"}
+        return replace(scored, protocol=scored.protocol | labels)
 
 
 TASK = Relationships

@@ -35,6 +35,7 @@ class Settings:
 
     # Those that `eval --set` may change, since they do not touch the weights: a beam's width, say.
     when_scoring: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    kept_once_set: ClassVar[tuple[str, ...]] = ()  # of those, any that may only fill a gap that training left
 
     @property
     def pace(self) -> float:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from torch import nn
 
 from vltk.batches.streams import Layout, Stream, join
-from vltk.errors import UsageError
+from vltk.errors import UsageError, VltkError
 from vltk.nn.layers import Linear
 from vltk.systems.system import System
 from vltk.tasks.regions import Seen
@@ -26,6 +26,7 @@ class TranslationSettings(WritingSettings):
     language: str = ""  # needed only where the table has several
 
     when_scoring: ClassVar[tuple[str, ...]] = (*WritingSettings.when_scoring, "language")
+    kept_once_set: ClassVar[tuple[str, ...]] = ("language",)
 
 
 class Translation(WritingTask):
@@ -45,8 +46,15 @@ class Translation(WritingTask):
     def choose(cls, rows: pa.Table, settings: Any, training: bool) -> pa.Table:
         column = rows["language"] if "language" in rows.column_names else pa.nulls(len(rows), pa.string())
         languages = sorted(column.drop_null().unique().to_pylist())
-        if not languages or (len(languages) == 1 and not settings.language):
+        if not languages or (len(languages) == 1 and settings.language in ("", *languages)):
             return rows
+        if (column.null_count and languages[1:]) or len({one.casefold() for one in languages}) < len(
+            languages
+        ):
+            raise VltkError(
+                f"The translations are into {', '.join(languages)}, and {column.null_count:,} name none: "
+                "give each row its language, spelt in one way, and fetch it again."
+            )
         if settings.language not in languages:
             raise UsageError(
                 f"The translations are into {', '.join(languages)}: choose one, as in "

@@ -104,7 +104,8 @@ def tuned_for(model: System) -> list[str]:
 
 def scoring_settings(own: Any, settings: Mapping[str, Any]) -> Any:
     """The settings of a task whose head is trained, with those changes that scoring may make."""
-    for name in settings.keys() & asdict(own).keys() - {"max_tokens", *own.when_scoring}:
+    kept = {name for name in own.kept_once_set if getattr(own, name) not in ("", settings.get(name))}
+    for name in settings.keys() & asdict(own).keys() - ({"max_tokens", *own.when_scoring} - kept):
         raise UsageError(f"{name} is settled when a model is fine-tuned: leave out --set {name}.")
     return changed(own, settings)
 

@@ -40,6 +40,13 @@ class AnswerSettings(HeadSettings):
             raise UsageError(f"answer_tokens must be at least 2, not {self.answer_tokens}.")
         if self.most_answers < 2:
             raise UsageError(f"most_answers must be at least 2, not {self.most_answers}.")
+        if self.generate:
+            _require_room(self.max_tokens - self.answer_tokens)
+
+
+def _require_room(question_tokens: int) -> None:
+    if question_tokens < SHORTEST_QUESTION:
+        raise UsageError("answer_tokens leaves no room for a question: lower it, or raise max_tokens.")
 
 
 class Vqa(Classifying):
@@ -55,8 +62,7 @@ class Vqa(Classifying):
         Task.__init__(self, system, settings, labels, zero_shot)
         if not isinstance(system.writer(), Continuer):
             raise UsageError("This system cannot write after a question: leave out --set generate=true.")
-        if self.max_tokens < SHORTEST_QUESTION:
-            raise UsageError("answer_tokens leaves no room for a question: lower it, or raise max_tokens.")
+        _require_room(self.max_tokens)  # the system may have fewer positions than the settings ask for
 
     @property
     def max_tokens(self) -> int:

@@ -11,7 +11,8 @@ from vltk.errors import VltkError
 from vltk.metrics.dialogue import require_all_options
 from vltk.metrics.examples import Paired
 from vltk.reports.spreadsheets import is_formula
-from vltk.stages.score.predictions import TVR_LISTS, VCR_COLUMNS, in_line_order
+from vltk.sources.cells import line_place
+from vltk.stages.score.predictions import TVR_LISTS, VCR_COLUMNS
 
 GLUE_FILES = {"cola": "CoLA", "sst2": "SST-2", "stsb": "STS-B"}
 MOST_WINDOWS = 100
@@ -21,6 +22,7 @@ MOST_WINDOWS = 100
 class Origin:
     dataset: str
     split: str
+    has_ordered_ids: bool = True  # if not, a line could not be matched with its row, and needs its id
 
 
 File = tuple[str, str]  # its name and its text
@@ -70,9 +72,11 @@ def _captions(examples: Paired, origin: Origin) -> File:
 
 def _translations(examples: Paired, origin: Origin) -> File:
     texts = {id_: " ".join(text.split()) for text, id_ in examples.having("id")}
-    return f"{origin.split}.{examples.only('language') or 'txt'}", "\n".join(
-        map(texts.__getitem__, in_line_order(list(texts)))
-    )
+    if not origin.has_ordered_ids:
+        rows = [{"id": id_, "translation": text} for id_, text in texts.items()]
+        return f"{origin.split}.json", json.dumps(rows, ensure_ascii=False)
+    lines = map(texts.__getitem__, sorted(texts, key=line_place))
+    return f"{origin.split}.{examples.only('language') or 'txt'}", "\n".join(lines)
 
 
 def _dialogues(examples: Paired, origin: Origin) -> File:
@@ -96,7 +100,8 @@ def _glue(examples: Paired, origin: Origin) -> File:
     if subset == "mnli":
         name += "-mm" if "mismatched" in origin.split else "-m"
     labels = {id_: label for label, id_ in examples.having("id")}
-    rows = enumerate(map(labels.__getitem__, in_line_order(list(labels))))
+    lines = map(labels.__getitem__, sorted(labels, key=line_place))
+    rows = enumerate(lines) if origin.has_ordered_ids else labels.items()
     return f"{name}.tsv", _cells([["index", "prediction"], *rows], "\t")
 
 

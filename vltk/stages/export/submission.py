@@ -10,7 +10,7 @@ from vltk.metrics import scoring
 from vltk.metrics.examples import Paired
 from vltk.progress import say
 from vltk.stages.export.leaderboards import WRITERS, Origin
-from vltk.stages.score.artifacts import Evaluation, references_in, source_ids
+from vltk.stages.score.artifacts import Evaluation, has_ordered_ids, references_in, source_ids
 from vltk.stages.shortfalls import shortfalls
 from vltk.store import workspace
 from vltk.store.artifact import Artifact, PathLike
@@ -30,7 +30,9 @@ def export_submission(scores: Artifact, partial: bool, output: PathLike | None, 
         raise UsageError(
             "These predictions are a baseline from shuffled input: run `vltk eval` without that."
         )
-    origin = Origin(evaluation.dataset.manifest.options.get("source", ""), split)
+    origin = Origin(
+        evaluation.dataset.manifest.options.get("source", ""), split, has_ordered_ids(evaluation.dataset)
+    )
     predictions = evaluation.predictions()
     table = _examples(evaluation, set(predictions["id"].to_pylist()))
     ids = table["id"].to_pylist()

@@ -14,7 +14,7 @@ from vltk.download.policy import Crew
 from vltk.errors import VltkError
 from vltk.jobs.runner import Runner, Staff
 from vltk.progress import ProgressBar, say
-from vltk.sources.source import TRAIN, Listing, Row
+from vltk.sources.source import TRAIN, UNORDERED_IDS, Listing, Row
 from vltk.stages.fetch.copies import LENDS, Lenders
 from vltk.stages.fetch.engines import crew_file, is_downloaded, receiver
 from vltk.stages.fetch.holdout import VAL, Holdout, draw
@@ -110,6 +110,8 @@ class Run:
         details = self.out.manifest.details
         if self.listing.media != "image":
             details["media"] = self.listing.media
+        if not self.listing.has_ordered_ids:
+            details[UNORDERED_IDS] = True
         if self.lenders.source.collection:
             details[LENDS] = self.lenders.terms
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 from vltk.errors import UsageError, unknown
 from vltk.metrics import scoring
 from vltk.metrics.measures import Scored
+from vltk.sources.cells import line_place
 from vltk.stages.score.files import Given
-from vltk.stages.score.predictions import in_line_order, read_predictions
+from vltk.stages.score.predictions import read_predictions
 from vltk.stages.score.references import References, read_references
 from vltk.store.manifest import MANIFEST
 from vltk.store.names import PREDICTIONS
@@ -23,6 +24,7 @@ RETRIEVALS = {"retrieval": "captioning", "multilingual-retrieval": "translation"
 # What an evaluation's protocol says of its predictions, which holds whatever they are scored against.
 CAVEATS = (
     "images_seen_in_training",
+    "without_labels",
     "weights_chosen_on",
     "texts_cut",
     "cut_at",
@@ -53,6 +55,8 @@ def score(
         from vltk.store.artifact import Artifact
 
         evaluation = Evaluation(Artifact.open(folder, "scores"))
+        if evaluation.task == "generation":
+            raise UsageError(f"Only `vltk eval` can judge pictures, and its scores are in {folder}.")
         if evaluation.task in RETRIEVALS:
             if paths or split or subset or settings or bertscore or task not in (None, evaluation.task):
                 raise UsageError(
@@ -90,8 +94,8 @@ def score(
     truth = _references(task, paths, split)
     table = _in_subset(task, truth.table, subset) if subset else truth.table
     if predicted is None:
-        can_align = truth.is_lines or task == "translation"
-        line_ids = in_line_order(scoring.example_ids(task, table)) if can_align else None
+        can_align = truth.is_lines or (task == "translation" and truth.is_in_order)
+        line_ids = scoring.example_ids(task, table) if can_align else None
         predicted = read_predictions(task, Given(path), line_ids, table)
     protocol = truth.protocol | caveats | ({"subset": subset} if subset else {})
     if subset:
@@ -133,7 +137,7 @@ def _retrieval(
 def _references(task: str, paths: Sequence[Path], split: str | None) -> References:
     if not _is_artifact(paths[0]):
         return read_references(task, paths, split)
-    from vltk.stages.score.artifacts import dataset_behind, references_in
+    from vltk.stages.score.artifacts import dataset_behind, has_ordered_ids, references_in
     from vltk.stages.shortfalls import shortfalls
     from vltk.store.artifact import Artifact
 
@@ -142,16 +146,20 @@ def _references(task: str, paths: Sequence[Path], split: str | None) -> Referenc
     dataset = dataset_behind(Artifact.open(paths[0], "dataset", "features"))
     table, split = references_in(dataset, task, split)
     lacking = "; ".join(shortfalls(dataset, split))
-    return References(table, {"split": split} | ({"incomplete": lacking} if lacking else {}))
+    if is_in_order := task == "translation" and has_ordered_ids(dataset):
+        ids = table["id"].to_pylist()
+        table = table.take(sorted(range(len(ids)), key=lambda at: line_place(ids[at])))
+    protocol = {"split": split} | ({"incomplete": lacking} if lacking else {})
+    return References(table, protocol, is_in_order=is_in_order)
 
 
 def _in_subset(task: str, table: pa.Table, subset: str) -> pa.Table:
-    """Translations are chosen by language. Where no row names one, all are of the one that is asked for."""
+    """Translations are chosen by language. Where no row names another, all are of the one asked for."""
     name = "language" if task == "translation" else "subset"
     if name not in table.column_names:
         raise UsageError(f"The references of {task} have no subsets: leave out --subset.")
     values = table[name].to_pylist()
-    if not any(values) and task in ("glue", "translation"):
+    if {*values} <= {None, "", subset} and task in ("glue", "translation"):
         return table.set_column(table.column_names.index(name), name, pa.array([subset] * len(table)))
     if subset not in values:
         raise unknown(name, subset, sorted(set(filter(None, values))) or ["none"])

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from vltk.errors import UsageError, VltkError
 from vltk.metrics.scoring import scorer_of
+from vltk.sources.source import UNORDERED_IDS
 from vltk.sources.tables import table_for
 from vltk.store.artifact import Artifact
 from vltk.store.names import PREDICTIONS, SCORES
@@ -23,6 +24,11 @@ def dataset_behind(artifact: Artifact) -> Artifact:
     while artifact.kind != "dataset":
         artifact = artifact.input(artifact.manifest.inputs[-1 if artifact.kind == "scores" else 0])
     return artifact
+
+
+def has_ordered_ids(dataset: Artifact) -> bool:
+    """Whether `line_place` gives back the order of the rows from which its examples came."""
+    return not any(one.manifest.details.get(UNORDERED_IDS) for one in dataset.lineage())
 
 
 def source_ids(dataset: Artifact) -> Mapping[str, str]:

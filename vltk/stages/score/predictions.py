@@ -16,6 +16,7 @@ from vltk.stages.score.files import Given, Record, column, explaining, first_nam
 
 ID_NAMES = ("question_id", "identifier", "annot_id", "qid", "desc_id", "instr_id", "pairID", "id", "index")
 IMAGE_ID_NAMES = ("clip_id", "image_id", "video_id", "image", "media", "id")
+DIALOGUE_ID_NAMES = ("id", *IMAGE_ID_NAMES[:-1])  # only VisDial knows a dialogue by its image
 SAID = ("answer", "caption", "translation", "label")
 # Beside any of these, a column named as in `SAID` holds the truth.
 PREDICTED = re.compile(rf"(pred|predicted|generated)({'|'.join(SAID)}|class|text)?|preds|predictions")
@@ -35,14 +36,7 @@ FORMS: dict[str, Callable[[Record], Any]] = {
 
 
 def id_names(task: str) -> Sequence[str]:
-    return IMAGE_ID_NAMES if task in ("captioning", "dialogue") else ID_NAMES
-
-
-def in_line_order(ids: Sequence[str]) -> list[str]:
-    """Ids that count the lines of a file, as Multi30k's do, sort by that number."""
-    return sorted(
-        ids, key=lambda id_: [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", id_)]
-    )
+    return {"captioning": IMAGE_ID_NAMES, "dialogue": DIALOGUE_ID_NAMES}.get(task, ID_NAMES)
 
 
 def read_predictions(
@@ -95,7 +89,9 @@ def _as_labels(predicted: pa.Array, labels: list[str], file: Given) -> pa.Array:
 
 def _lines(file: Given, ids: Sequence[str] | None) -> tuple[Sequence[str], list[Any]]:
     if ids is None:
-        raise ValueError("a text on each line has no ids; a table's name ends in .json, .csv or .parquet")
+        raise ValueError(
+            "the file has no ids, nor the examples an order; a table's name ends in .json, .csv or .parquet"
+        )
     lines = file.lines
     if len(lines) < len(ids) or any(lines[len(ids) :]):
         raise VltkError(

@@ -31,6 +31,7 @@ class References:
     protocol: Record = field(default_factory=dict)
     settings: Record = field(default_factory=dict)
     is_lines: bool = False
+    is_in_order: bool = True  # whether the rows stand as they did in their file
 
 
 def read_references(task: str, paths: Sequence[Path], split: str | None) -> References:
