@@ -24,12 +24,12 @@ from vltk.batches.streams import Stream
 from vltk.batches.tokenizer import Tokenizer
 from vltk.devices import PRECISIONS
 from vltk.metrics.retrieval import blocks
+from vltk.metrics.scoring import main_measure
 from vltk.nn.decoding.search import Strategy, search
 from vltk.nn.int8 import int8_state, load_int8_state
 from vltk.nn.layers import initialise, set_precision
 from vltk.nn.packing import fixed_weights
 from vltk.stages.evaluate import beside
-from vltk.stages.evaluate.breakdown import main_measure
 from vltk.stages.hardware import Hardware
 from vltk.systems import find_system
 from vltk.systems.presets import BERT_TOKENIZER

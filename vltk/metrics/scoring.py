@@ -1,7 +1,7 @@
 """How each task is scored: the one way, for `vltk eval` and `vltk score` alike."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import compress
@@ -16,6 +16,7 @@ from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics import answers, boxes, dialogue, foils, labels, moments, navigation, steps, texts
 from vltk.metrics.examples import Findings, Paired
 from vltk.metrics.measures import Scored, estimate
+from vltk.metrics.scales import BITS
 
 TEXT, NUMBER, INDEX = pa.string(), pa.float64(), pa.int32()
 NUMBERS = pa.list_(NUMBER)
@@ -74,6 +75,12 @@ def scorer_of(task: str) -> Scorer:
     if task not in SCORERS:
         raise unknown("task", task, SCORERS)
     return SCORERS[task]
+
+
+def main_measure(task: str, scores: Mapping[str, float]) -> str:
+    """The name of the one that chooses the best weights."""
+    usual = [SCORERS[task].main] if task in SCORERS else ["rsum", BITS]
+    return next(name for name in (*usual, *scores) if name in scores)
 
 
 def unknown_setting(task: str, name: str) -> UsageError:

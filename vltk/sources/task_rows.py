@@ -19,6 +19,7 @@ from vltk.sources.task_cells import POINTS_INTO, TaskColumns, readings
 from vltk.sources.times import clip_name
 from vltk.sources.url_list import find_lists
 
+EXPORTED_AS_LINES = ("translations", "glue")  # the tables whose predictions may go without their ids
 LONGEST_NAME = 255  # to ask a file system about a longer one is an error
 
 
@@ -92,7 +93,8 @@ class Rows:
             raise VltkError(f"No row is one for {wanted.task} ({fault}): repair them.")
         doubled = [name for (_, name), count in ids.items() if count > 1]  # perhaps they are the images'
         self._has_ids = bool(ids) and not doubled
-        self._has_ordered_ids = not self._has_ids or (len(ids) == sound and _ascend(ids))
+        needs_order = self._has_ids and wanted.table in EXPORTED_AS_LINES
+        self._has_ordered_ids = not needs_order or (len(ids) == sound and _ascend(ids))
         self._notes = [
             f"The id {name!r} is in several rows, so the rows' numbers are the ids." for name in doubled[:1]
         ]

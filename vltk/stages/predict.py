@@ -31,6 +31,7 @@ OPTIONS = dict.fromkeys(("question", "sentence", "sentence1", "text", "caption")
     "boxes": "--box",
 }
 OPTIONAL = ("boxes", "text")  # taken by any task whose table has them
+NOT_CHOOSING = ("steps", "relationships")  # the tasks that use every --choice
 POINTING = ("referring", "phrases")  # the tables of tasks that predict boxes
 
 
@@ -161,10 +162,7 @@ def _check_inputs(name: str, given: Mapping[str, Sequence[Any]], needs_boxes: bo
             )
     if name == "relationships" and len(given["--choice"]) not in (0, len(given["--box"])):
         raise UsageError("Each --choice is the label of a box: give one for each --box, in their order.")
-    if len(given["--choice"]) == 1 and name not in (
-        "steps",
-        "relationships",
-    ):  # which do not choose among them
+    if len(given["--choice"]) == 1 and name not in NOT_CHOOSING:
         raise UsageError("One --choice leaves nothing to choose: give two or more.")
 
 

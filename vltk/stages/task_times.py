@@ -17,8 +17,8 @@ from vltk.store.artifact import Artifact
 def require_times_inside(data: Artifact, table: str) -> None:
     """Of a user's own rows. If some are in another unit, so are those that happen to fit."""
     dataset = dataset_of(data)
-    is_own = any(one.manifest.options.get("source") == "rows" for one in dataset.lineage())
-    if is_own and (times := _time_columns(dataset, table)):
+    times = _time_columns(dataset, table)
+    if times and any(one.manifest.options.get("source") == "rows" for one in dataset.lineage()):
         rows = dataset.table(table, ["id", "media", *times])
         if fault := _outside(dataset, rows, times)[1]:
             raise VltkError(

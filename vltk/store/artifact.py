@@ -210,6 +210,13 @@ class Artifact:
         """Checked once, since that reads the index of every shard."""
         return self.input(self.manifest.inputs[0])
 
+    def models_behind(self) -> Iterator["Artifact"]:
+        """This model, and then those that it started from. Raises if one has gone or changed."""
+        yield self
+        for record in self.manifest.inputs:
+            if record.kind == "model":
+                yield from self.input(record).models_behind()
+
     def lineage(self) -> Iterator["Artifact"]:
         """This artifact and those of its ancestors that still exist, nearest first, unchecked."""
         queue = [self]

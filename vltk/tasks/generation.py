@@ -6,6 +6,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from vltk.metrics.measures import Scored, estimate, mean
+from vltk.metrics.scales import BITS
 from vltk.nn.decoding.search import Strategy
 from vltk.objectives.losses import Loss
 from vltk.systems.painting.base import Painter
@@ -14,7 +15,6 @@ from vltk.systems.system import System
 from vltk.tasks.negatives import as_pairs
 from vltk.tasks.task import Row, Settings, Task, TaskBatch
 
-BITS = "bits_per_code"
 INCEPTION = "inception"
 
 
@@ -68,9 +68,6 @@ class Generation(Task):
         return replace(
             estimate({BITS: bits}, {}, rows["image"].to_pylist(), intervals=intervals), protocol={}
         )
-
-    def main_score(self, scored: Scored) -> float:
-        return -scored.scores[BITS]
 
 
 TASK = Generation

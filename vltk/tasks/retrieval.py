@@ -164,9 +164,6 @@ class Retrieval(Task):
     def score(self, rows: pa.Table, predictions: pa.Table, intervals: bool = True) -> Scored:
         return score_rankings(rows, predictions, intervals, medians=self._is_of_videos)
 
-    def main_score(self, scored: Scored) -> float:
-        return scored.scores["rsum"]
-
     def shortlist(self, own: Ranker) -> Shortlist | None:
         if not self.settings.shortlist:
             return None

@@ -16,7 +16,7 @@ from vltk.batches.task_loader import Row, TaskBatch, TaskLoader
 from vltk.errors import UsageError
 from vltk.metrics.measures import Scored
 from vltk.metrics.scales import is_higher_better
-from vltk.metrics.scoring import SCORERS, score
+from vltk.metrics.scoring import main_measure, score
 from vltk.nn.embedders import TextEmbedder
 from vltk.nn.layers import Shape
 from vltk.objectives.losses import Loss
@@ -125,9 +125,10 @@ class Task(nn.Module):
 
     def main_score(self, scored: Scored) -> float:
         """Higher is better. It chooses the best weights."""
-        for name in (one for one in (SCORERS[self.name].main, *scored.scores) if one in scored.scores):
-            return scored.scores[name] if is_higher_better(name) else -scored.scores[name]
-        return 0.0
+        if not scored.scores:
+            return 0.0
+        name = main_measure(self.name, scored.scores)
+        return scored.scores[name] if is_higher_better(name) else -scored.scores[name]
 
     def part_scorer(self, whole: pa.Table) -> Callable[[pa.Table, pa.Table], Scored]:
         """`score`, for some of these rows."""

@@ -48,9 +48,8 @@ class Translation(WritingTask):
         languages = sorted(column.drop_null().unique().to_pylist())
         if not languages or (len(languages) == 1 and settings.language in ("", *languages)):
             return rows
-        if (column.null_count and languages[1:]) or len({one.casefold() for one in languages}) < len(
-            languages
-        ):
+        has_twins = len({one.casefold() for one in languages}) < len(languages)
+        if has_twins or (column.null_count and languages[1:]):
             raise VltkError(
                 f"The translations are into {', '.join(languages)}, and {column.null_count:,} name none: "
                 "give each row its language, spelt in one way, and fetch it again."

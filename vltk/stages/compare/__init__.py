@@ -81,9 +81,8 @@ def compare(
     with _as_inner_stages(opened[0]):
         plan = (OfTraining if trains else OfFinishedRuns)(opened, given)
     options = plan.options | {name: given[name] for name in ("measure", "baseline")}
-    if (
-        not trains
-    ):  # one that trains has its folder by the time that it is refused, and is then finished in it
+    # One that trains has its folder by the time that it is refused, and is then finished in it.
+    if not trains:
         options["allow_differences"] = allow_differences
     name = stem(opened[0]).removesuffix("-scores")  # or a pattern for all the scores would match it next time
     out = Output("comparison", f"{name}-comparison", options, plan.inputs, output)

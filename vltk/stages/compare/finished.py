@@ -34,10 +34,7 @@ def grouped(results: Sequence[Result]) -> dict[str, list[Result]]:
         for model in own[0].models
         for record in model.manifest.inputs
     } | {
-        _own_mark(model): model.path.name
-        for own in runs
-        for model in own[0].models
-        if not model.manifest.inputs
+        _mark(model): model.path.name for own in runs for model in own[0].models if not model.manifest.inputs
     }
     is_clear = len(set(folders.values())) == len(folders)  # many folders are called `features`
     names = _names([traits_of(own[0]) for own in runs], folders if is_clear else {})
@@ -53,7 +50,7 @@ def traits_of(result: Result) -> Traits:
         options = dict(model.manifest.options)
         taught, rounded = options.pop(DISTILLED, None), options.pop("int8", None)
         data = [_mark(one) for one in model.manifest.inputs if one.kind != "model"]
-        first = {"task": options.get("task"), "data": "+".join(data) or _own_mark(model)}
+        first = {"task": options.get("task"), "data": "+".join(data) or _mark(model)}
         own = first | dict(_flat(options.pop("preset", {}) | options))
         own.pop("seed", None)
         stage = "distil" if taught else "finetune" if "task" in options else "pretrain"
@@ -72,12 +69,8 @@ def traits_of(result: Result) -> Traits:
     return {"arch": before.get("arch", result.models[0].path.name)} | traits
 
 
-def _mark(record: Input) -> str:
+def _mark(record: Input | Artifact) -> str:
     return f"{record.kind}-{record.fingerprint[:8]}"
-
-
-def _own_mark(model: Artifact) -> str:
-    return f"model-{model.fingerprint[:8]}"
 
 
 def _flat(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

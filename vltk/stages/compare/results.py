@@ -38,16 +38,16 @@ class Result(Evaluation):
     @cached_property
     def models(self) -> list[Artifact]:
         """The one that was scored, and then those behind it that still exist as they were."""
-        models = [self.artifact.first_input]
+        behind, models = self.artifact.first_input.models_behind(), []
         with suppress(VltkError):
-            while record := _start_of(models[-1]):
-                models.append(models[-1].input(record))
+            for model in behind:
+                models.append(model)
         return models
 
     @property
     def lost_start(self) -> Input | None:
         """The record of a model behind these that has gone or changed."""
-        return _start_of(self.models[-1])
+        return next((record for record in self.models[-1].manifest.inputs if record.kind == "model"), None)
 
     @property
     def tokenizer(self) -> str:
@@ -144,10 +144,6 @@ def choose_measure(asked: str | None, task: str, measures: Mapping[str, Sequence
         other = f", or choose a --measure that all have ({', '.join(shared)})" if shared else ""
         raise UsageError(f"There is no {chosen} for {lacking}: score all on one --task{other}.")
     return chosen
-
-
-def _start_of(model: Artifact) -> Input | None:
-    return next((record for record in model.manifest.inputs if record.kind == "model"), None)
 
 
 def _fingerprint(*tables: pa.Table) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from vltk.batches.mixture import dataset_of
 from vltk.errors import VltkError
+from vltk.metrics.scoring import main_measure
 from vltk.progress import format_bytes, say, show_table, silence
-from vltk.stages.evaluate.breakdown import main_measure
 from vltk.stages.evaluate.objectives import ObjectivesExam
 from vltk.stages.evaluate.request import Request
 from vltk.stages.evaluate.sitting import Sitting

@@ -12,13 +12,12 @@ from vltk.errors import UsageError, VltkError, unknown
 from vltk.metrics.groups import Cut, Group, groups_of
 from vltk.metrics.measures import Scored
 from vltk.metrics.scales import is_higher_better
-from vltk.metrics.scoring import SCORERS
+from vltk.metrics.scoring import main_measure
 from vltk.progress import ProgressBar
 from vltk.sources.cells import DECIMAL_COMMA
 from vltk.sources.columns import plain
 from vltk.store.artifact import Artifact
 from vltk.store.shards import EXTRA, is_place
-from vltk.tasks.generation import BITS
 
 BY = "by"  # in `scores.json`
 MOST_GROUPS = 20_000
@@ -77,12 +76,6 @@ class Breakdown:
                 )
                 found[column] = {"measure": measure, "groups": entries}
         return {**report, BY: report.get(BY, {}) | found}
-
-
-def main_measure(task: str, scores: Mapping[str, float]) -> str:
-    """The name of the one that chooses the best weights."""
-    usual = [SCORERS[task].main] if task in SCORERS else ["rsum", BITS]
-    return next(name for name in (*usual, *scores) if name in scores)
 
 
 def _entry(task: str, group: Group, scorer: GroupScorer) -> dict[str, Any]:

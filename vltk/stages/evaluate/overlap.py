@@ -13,7 +13,7 @@ from vltk.batches.mixture import dataset_of, with_images
 from vltk.errors import VltkError
 from vltk.stages.evaluate.source import own_choice
 from vltk.stages.import_model import is_imported
-from vltk.stages.training.history import mixture_of, models_behind
+from vltk.stages.training.history import mixture_of
 from vltk.store.artifact import Artifact
 
 
@@ -58,7 +58,7 @@ def validated_split(model: Artifact, task: str | None, dataset: Artifact) -> str
 
 def _training_samples(model: Artifact) -> Iterator[tuple[Artifact, np.ndarray]]:
     """Each input of a model and of those that it started from, with its samples that were trained on."""
-    for stage in models_behind(model):
+    for stage in model.models_behind():
         for part in mixture_of(stage):
             if with_images([part.artifact]):
                 yield part.artifact, part.training.every("samples") - part.first_sample

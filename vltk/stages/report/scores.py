@@ -69,7 +69,7 @@ class Scores(Subject):
         intervals, chance = (report["protocol"].get(name, {}) for name in ("intervals", "chance"))
         header = ["measure", "score", *["95% interval"] * bool(intervals), *["chance"] * bool(chance)]
         rows = [
-            [label(name), _bar(report["task"], name, score, intervals.get(name))]
+            [label(name), _bar(name, score, intervals.get(name))]
             + [_span(intervals.get(name))] * bool(intervals)
             + [chance.get(name)] * bool(chance)
             for name, score in scores.items()
@@ -81,14 +81,14 @@ class Scores(Subject):
         report = self._evaluation.report
         for column, found in report.get("by", {}).items():
             shown, remark = some_groups(found["groups"], name := found["measure"])
-            rows = [_group_row(report["task"], name, group) for group in shown]
+            rows = [_group_row(name, group) for group in shown]
             yield Table([column, "examples", label(name), "95% interval"], rows, f"By {column}, worst first")
             yield from [Note(remark)] * bool(remark)
         if "question_type" not in report.get("by", {}) and (
             types := report["protocol"].get("by_question_type")
         ):
             weakest = sorted(types.items(), key=lambda pair: pair[1])[:MOST_TYPES]
-            rows = [[name, _bar(report["task"], "accuracy", score)] for name, score in weakest]
+            rows = [[name, _bar("accuracy", score)] for name, score in weakest]
             some = f": {MOST_TYPES} of {len(types):,}" * (len(types) > MOST_TYPES)
             yield Table(["question type", "accuracy"], rows, f"By question type, worst first{some}")
 
@@ -100,16 +100,16 @@ class Scores(Subject):
         yield facts({name: value for name, value in protocol.items() if name not in SHOWN_APART})
 
 
-def _group_row(task: str, measure: str, group: Mapping[str, Any] | None) -> list[Any]:
+def _group_row(measure: str, group: Mapping[str, Any] | None) -> list[Any]:
     if group is None:
         return ["\u2026", None, Bar("", None), ""]
     score, interval = group["scores"].get(measure), group["intervals"].get(measure)
-    bar = Bar("", None) if score is None else _bar(task, measure, score, interval)
+    bar = Bar("", None) if score is None else _bar(measure, score, interval)
     return [NO_VALUE if group["value"] is None else group["value"], group["examples"], bar, _span(interval)]
 
 
-def _bar(task: str, name: str, score: float, interval: list[float] | None = None) -> Bar:
-    if task == "generation" or not is_percentage(name) or not 0 <= score <= 100:
+def _bar(name: str, score: float, interval: list[float] | None = None) -> Bar:
+    if not is_percentage(name) or not 0 <= score <= 100:
         return Bar(_figure(score), None)
     return Bar(
         _figure(score), score / 100, (max(interval[0], 0) / 100, interval[1] / 100) if interval else None

@@ -1,7 +1,5 @@
 """What a model, and those that it started from, were trained on."""
 
-from collections.abc import Iterator
-
 from vltk.batches.joined import JOINED, input_of
 from vltk.batches.mixture import Ingredient, Stage, read_mixture
 from vltk.errors import VltkError
@@ -10,14 +8,6 @@ from vltk.store.artifact import Artifact
 
 INHERITS = "inherits_held_out"  # in the details of a run that left out what earlier stages held out
 TABLES = "tables"  # in those of a fine-tuned model: each task's inputs, by number, with the table of each
-
-
-def models_behind(model: Artifact) -> Iterator[Artifact]:
-    """The model, and then those that it started from. Raises if one has gone or changed."""
-    yield model
-    for record in model.manifest.inputs:
-        if record.kind == "model":
-            yield from models_behind(model.input(record))
 
 
 def data_of(model: Artifact) -> list[Artifact]:
@@ -31,7 +21,7 @@ def earlier_stages(start: Artifact) -> list[Stage]:
     """Those that led to the model that a run starts from, as far back as their data is still there."""
     stages = []
     try:
-        for model in models_behind(start):
+        for model in start.models_behind():
             if data := data_of(model):
                 stages.append(Stage(data, *_splits(model)))
     except VltkError as error:
